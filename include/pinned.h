@@ -1,0 +1,691 @@
+/*
+ * pinned: allocates, registers and pools CUDA page-locked host memory.
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ * LINKING    find_package(pinned), then pinned::pinned or pinned::static; or `pkg-config pinned`. No CUDA header or
+ *            library is needed: the driver is loaded at first use. With no GPU, memory is locked by the OS instead.
+ *
+ * ERRORS     On failure an out pointer is NULL, nothing else has changed, and pinned_last_error() tells why.
+ *
+ * STRUCTS    Start each from PINNED_INIT(type). Zero in a field, or a NULL input struct, means the default. Structs
+ *            grow only at their end: a program built against any release works with every later one. A newer program
+ *            works too while the fields that this release lacks are zero. An output struct's struct_size is set to the
+ *            bytes that were filled.
+ *
+ * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL succeeds. Blocks are aligned to 256
+ *            bytes, and from 4 KiB up to 4096, so direct I/O works. One copy can always span a whole block.
+ *
+ * THREADS    Every function is thread-safe, except that destroying a handle must not race with calls on it. Any thread
+ *            may release what another acquired. The thread's CUDA context and capture mode are left as they were.
+ *
+ * WAITING    Only calls marked WAITS ever wait for the GPU.
+ *
+ * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
+ */
+
+#ifndef PINNED_H
+#define PINNED_H
+
+/* Generated from src/ffi by `make header`. Do not edit. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define PINNED_VERSION_MAJOR 0
+#define PINNED_VERSION_MINOR 1
+#define PINNED_VERSION_PATCH 0
+/** The header's version as one number: 1.2.3 is 1002003. */
+#define PINNED_VERSION (PINNED_VERSION_MAJOR * 1000000 + PINNED_VERSION_MINOR * 1000 + PINNED_VERSION_PATCH)
+
+/** Initialises a struct to its size and all defaults: pinned_stats_t stats = PINNED_INIT(pinned_stats_t); */
+#ifdef __cplusplus
+extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
+  Struct value{};
+  value.struct_size = sizeof(Struct);
+  return value;
+}
+#define PINNED_INIT(type) (::pinned_initial_value<type>())
+#else
+#define PINNED_INIT(type) {.struct_size = sizeof(type)}
+#endif
+
+/**
+ * Flag: every context may use the memory. It always holds for memory that CUDA pins.
+ */
+#define PINNED_PORTABLE 1
+
+/**
+ * Flag: kernels may use the memory, at `device_ptr`. It always holds for memory that CUDA pins.
+ */
+#define PINNED_DEVICE_MAP 2
+
+/**
+ * Flag, for allocation and pools: write-combined memory, which the CPU reads very slowly.
+ */
+#define PINNED_WRITE_COMBINED 4
+
+/**
+ * Flag, for registration: the GPU only reads. A read-only mapping needs it, as does a shared mapping of a disk file.
+ */
+#define PINNED_READ_ONLY 8
+
+/**
+ * Flag, for allocation and acquiring: the block is zeroed. Without it the contents are unspecified.
+ */
+#define PINNED_ZERO 16
+
+/**
+ * Flag, for allocation, registration and pools: if pinning fails, give pageable memory instead of an error.
+ */
+#define PINNED_ALLOW_PAGEABLE 32
+
+/**
+ * Flag, for allocation, registration and pools: with no GPU, fail instead of giving OS-locked or pageable memory.
+ */
+#define PINNED_REQUIRE_CUDA 64
+
+/**
+ * Flag, for fixed-slot pools: refuse a request above `block_size` instead of serving it outside the slots.
+ */
+#define PINNED_NO_OVERSIZE 128
+
+/**
+ * Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
+ */
+#define PINNED_BACKING_AUTO 0
+
+/**
+ * Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread.
+ */
+#define PINNED_BACKING_MAPPED 16777216
+
+/**
+ * Backing: huge pages given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
+ */
+#define PINNED_BACKING_REGISTERED 33554432
+
+/**
+ * Backing: from `cuMemHostAlloc`. The only one that can be write-combined; returning it waits for running kernels.
+ */
+#define PINNED_BACKING_HOST_ALLOC 50331648
+
+/**
+ * Backing: locked with `mlock`, and unknown to CUDA. The default with no GPU.
+ */
+#define PINNED_BACKING_OS_LOCKED 67108864
+
+/**
+ * Backing: not pinned at all. With no GPU, the default for memory past `RLIMIT_MEMLOCK`.
+ */
+#define PINNED_BACKING_PAGEABLE 83886080
+
+/**
+ * GPU kind: the caller's current GPU, else one that the process already uses, else the first. `gpu` must be 0.
+ */
+#define PINNED_GPU_CURRENT 0
+
+/**
+ * GPU kind: the GPU whose CUDA ordinal is in `gpu`.
+ */
+#define PINNED_GPU_ORDINAL 1
+
+/**
+ * For `keep_bytes`: keep no idle memory.
+ */
+#define PINNED_KEEP_NONE 1
+
+/**
+ * Log level: memory is not what was hoped for, or could not be given back.
+ */
+#define PINNED_LOG_WARNING 1
+
+/**
+ * Log level: a pool grew or shrank.
+ */
+#define PINNED_LOG_INFO 2
+
+/**
+ * A pool of pinned blocks.
+ */
+typedef struct pinned_pool pinned_pool;
+
+/**
+ * `PINNED_OK` or a `PINNED_ERR_*` value. Later releases may add more.
+ */
+typedef int32_t pinned_status_t;
+
+/**
+ * Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
+ */
+typedef struct pinned_alloc_options_t {
+  size_t struct_size;
+  /**
+   * A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+   */
+  size_t alignment;
+  /**
+   * The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
+   * Default: the whole block can. At most the size.
+   */
+  size_t block_size;
+  /**
+   * As for `pinned_alloc`.
+   */
+  uint32_t flags;
+  /**
+   * A `PINNED_BACKING_*` value. Default: mapped, but registered from 256 MiB.
+   */
+  uint32_t backing;
+  /**
+   * A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+   */
+  uint32_t gpu_kind;
+  /**
+   * The ordinal, for `PINNED_GPU_ORDINAL`.
+   */
+  int32_t gpu;
+} pinned_alloc_options_t;
+
+/**
+ * What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
+ */
+typedef struct pinned_info_t {
+  size_t struct_size;
+  /**
+   * Its start.
+   */
+  void *base;
+  /**
+   * The bytes that were asked for.
+   */
+  size_t size;
+  /**
+   * The address of `base` for kernels, or NULL if CUDA has not pinned it.
+   */
+  void *device_ptr;
+  /**
+   * The start of the range around it that one copy may span.
+   */
+  void *region_base;
+  /**
+   * The bytes of that range.
+   */
+  size_t region_size;
+  /**
+   * Which of `PINNED_PORTABLE`, `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED` and `PINNED_READ_ONLY` hold.
+   */
+  uint32_t flags;
+  /**
+   * What it is now, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
+   */
+  uint32_t backing;
+  /**
+   * The NUMA node of its first page, or -1 if the system does not tell.
+   */
+  int32_t numa_node;
+  /**
+   * Always 0.
+   */
+  uint32_t reserved;
+} pinned_info_t;
+
+/**
+ * How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
+ */
+typedef struct pinned_pool_config_t {
+  size_t struct_size;
+  /**
+   * Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
+   */
+  size_t initial_bytes;
+  /**
+   * The most that the pool ever holds. Only its whole pages count. Default: no limit of its own.
+   */
+  size_t max_bytes;
+  /**
+   * Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
+   * hold a quarter as much again, up to 16 MiB. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+   */
+  size_t keep_bytes;
+  /**
+   * Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
+   * outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
+   */
+  size_t block_size;
+  /**
+   * Slots pinned at creation. Default: none.
+   */
+  size_t initial_blocks;
+  /**
+   * The most slots that are out at once. Default: no limit.
+   */
+  size_t max_blocks;
+  /**
+   * For messages. It is copied. Default: none.
+   */
+  const char *name;
+  /**
+   * Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_NO_OVERSIZE`.
+   */
+  uint32_t flags;
+  /**
+   * A `PINNED_BACKING_*` value. Default: mapped, but registered for initial slots.
+   */
+  uint32_t backing;
+  /**
+   * A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+   */
+  uint32_t gpu_kind;
+  /**
+   * The ordinal, for `PINNED_GPU_ORDINAL`.
+   */
+  int32_t gpu;
+} pinned_pool_config_t;
+
+/**
+ * A pool is always handled by pointer.
+ */
+typedef struct pinned_pool pinned_pool_t;
+
+/**
+ * Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
+ */
+typedef struct pinned_acquire_options_t {
+  size_t struct_size;
+  /**
+   * A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+   */
+  size_t alignment;
+  /**
+   * Must be 0: do not wait at the pool's limit.
+   */
+  uint64_t timeout_us;
+  /**
+   * `PINNED_ZERO`, or 0.
+   */
+  uint32_t flags;
+  /**
+   * Must be 0.
+   */
+  uint32_t reserved;
+} pinned_acquire_options_t;
+
+/**
+ * Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
+ */
+typedef struct pinned_stats_t {
+  size_t struct_size;
+  /**
+   * All the memory held. It is the sum of the next four.
+   */
+  uint64_t held_bytes;
+  /**
+   * In blocks that callers have.
+   */
+  uint64_t in_use_bytes;
+  /**
+   * Idle, in any thread's cache or in a heap.
+   */
+  uint64_t cached_bytes;
+  /**
+   * Released, but the GPU may still use it.
+   */
+  uint64_t pending_bytes;
+  /**
+   * Released, and never reused because a use by the GPU could not be followed.
+   */
+  uint64_t quarantined_bytes;
+  /**
+   * The highest `held_bytes`.
+   */
+  uint64_t peak_held_bytes;
+  /**
+   * The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
+   */
+  uint64_t peak_in_use_bytes;
+  /**
+   * For a pool, its `max_bytes`, or 0. For the process, the most that it could hold and register now.
+   */
+  uint64_t limit_bytes;
+  /**
+   * What callers asked for, of `in_use_bytes`. The rest is rounding.
+   */
+  uint64_t requested_bytes;
+  /**
+   * The caller's own memory in `pinned_register`. It is not part of `held_bytes`, and is 0 for a pool.
+   */
+  uint64_t registered_bytes;
+  /**
+   * Of `held_bytes` and `registered_bytes`, what is not pinned at all.
+   */
+  uint64_t pageable_bytes;
+  /**
+   * Of `pending_bytes`, what waits for a CUDA graph to be destroyed.
+   */
+  uint64_t graph_bytes;
+  /**
+   * The largest block to be had without growing.
+   */
+  uint64_t largest_free_bytes;
+  /**
+   * Blocks that callers have.
+   */
+  uint64_t in_use_blocks;
+  /**
+   * Separate free ranges; in a fixed-slot pool, the slots to be had without growing.
+   */
+  uint64_t free_blocks;
+  /**
+   * Requests served from memory already held. This and the following only rise.
+   */
+  uint64_t hits;
+  /**
+   * Requests for which the pool grew.
+   */
+  uint64_t misses;
+  /**
+   * Well-formed requests that failed.
+   */
+  uint64_t failures;
+  /**
+   * Requests that waited at a limit.
+   */
+  uint64_t waits;
+  /**
+   * The bytes of all requests served.
+   */
+  uint64_t served_bytes;
+  /**
+   * Nanoseconds spent getting, pinning and returning memory.
+   */
+  uint64_t driver_ns;
+} pinned_stats_t;
+
+/**
+ * Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
+ */
+typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void *user_data);
+
+/**
+ * Success.
+ */
+#define PINNED_OK 0
+
+/**
+ * A NULL, flag, alignment, range, struct size or `PINNED_*` variable that cannot be right.
+ */
+#define PINNED_ERR_INVALID_ARGUMENT 1
+
+/**
+ * The system, the cgroup, the process's budget or the driver has no more.
+ */
+#define PINNED_ERR_OUT_OF_MEMORY 2
+
+/**
+ * The pool is at its limit now.
+ */
+#define PINNED_ERR_EXHAUSTED 3
+
+/**
+ * The deadline passed.
+ */
+#define PINNED_ERR_TIMEOUT 4
+
+/**
+ * This pool could never serve that size.
+ */
+#define PINNED_ERR_TOO_LARGE 5
+
+/**
+ * The pointer is not one of ours.
+ */
+#define PINNED_ERR_UNKNOWN_POINTER 6
+
+/**
+ * The pointer is inside a block or a registration, not at its start.
+ */
+#define PINNED_ERR_INNER_POINTER 7
+
+/**
+ * The block was already released. This is caught until its address is handed out again.
+ */
+#define PINNED_ERR_DOUBLE_FREE 8
+
+/**
+ * The block is from another pool.
+ */
+#define PINNED_ERR_WRONG_POOL 9
+
+/**
+ * The whole range is pinned already, by us or by anyone.
+ */
+#define PINNED_ERR_ALREADY_PINNED 10
+
+/**
+ * Part of the range is pinned already.
+ */
+#define PINNED_ERR_OVERLAP 11
+
+/**
+ * The call needs CUDA, and there is no usable driver or GPU.
+ */
+#define PINNED_ERR_NO_DRIVER 12
+
+/**
+ * This driver or GPU cannot do it.
+ */
+#define PINNED_ERR_UNSUPPORTED 13
+
+/**
+ * The driver failed. `pinned_last_cuda_error` has its code.
+ */
+#define PINNED_ERR_CUDA 14
+
+/**
+ * The call was made in a child that was forked after first use.
+ */
+#define PINNED_ERR_FORKED 15
+
+/**
+ * A file failed.
+ */
+#define PINNED_ERR_IO 16
+
+/**
+ * The pool is closed.
+ */
+#define PINNED_ERR_CANCELLED 17
+
+/**
+ * A bug of ours.
+ */
+#define PINNED_ERR_INTERNAL 18
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * The name of a status, such as "PINNED_ERR_EXHAUSTED", or "unknown status". The string is static. Never blocks.
+ */
+const char *pinned_status_name(pinned_status_t status);
+
+/**
+ * One sentence about this thread's latest failure: the cause, the numbers and the remedy. It is "" before the first,
+ * and a success does not clear it. The string is ours, and lasts until this thread's next failure. Never blocks.
+ */
+const char *pinned_last_error(void);
+
+/**
+ * The `CUresult` behind this thread's latest failure, or 0 if the driver had no part in it. Never blocks.
+ */
+int32_t pinned_last_cuda_error(void);
+
+/**
+ * Allocates `size` bytes, which one copy can always span. The caller owns the block until a `pinned_free*`.
+ *
+ * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A block
+ * below 256 MiB comes from the default pool, which keeps idle the larger of 256 MiB and what is in use. A larger one
+ * gets a dedicated region.
+ *
+ * Never waits for the GPU. It blocks while new memory is pinned, and so do other threads' launches while a dedicated
+ * region is registered.
+ */
+pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
+
+/**
+ * `pinned_alloc` with an alignment, a backing or a GPU. `options` may be NULL. It blocks as `pinned_alloc` does.
+ */
+pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options_t *options, void **out);
+
+/**
+ * Releases any block of ours, a pool's too. The caller vouches that the GPU has finished with it.
+ *
+ * Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
+ */
+pinned_status_t pinned_free(void *ptr);
+
+/**
+ * Pins `size` bytes of the caller's own memory, at any alignment. The caller keeps them mapped until
+ * `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
+ *
+ * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
+ * already, by anyone, is refused and left as it is.
+ *
+ * It blocks, and so do other threads' launches, for about 30 ms a GiB.
+ */
+pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
+
+/**
+ * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted.
+ *
+ * WAITS for running kernels.
+ */
+pinned_status_t pinned_unregister(const void *ptr);
+
+/**
+ * Describes the block or registration that `ptr` points into. Never waits for the GPU.
+ */
+pinned_status_t pinned_query(const void *ptr, struct pinned_info_t *out);
+
+/**
+ * `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses
+ * several threads from 32 MiB. Never waits for the GPU.
+ */
+pinned_status_t pinned_memset(void *ptr, int value, size_t size);
+
+/**
+ * Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
+ *
+ * It blocks while the initial memory is pinned.
+ */
+pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
+
+/**
+ * Makes every later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+ */
+pinned_status_t pinned_pool_close(pinned_pool_t *pool);
+
+/**
+ * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
+ * handle. Blocks that are still out stay valid until a `pinned_free*`; registered and host-alloc memory under them then
+ * goes with the next `pinned_trim`.
+ *
+ * WAITS as `pinned_pool_trim` does.
+ */
+pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
+
+/**
+ * Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
+ * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache.
+ *
+ * Never waits for the GPU. It blocks while the pool grows.
+ */
+pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
+
+/**
+ * `pinned_pool_acquire` with an alignment or zeroing. `options` may be NULL. It blocks as `pinned_pool_acquire` does.
+ */
+pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
+                                         size_t size,
+                                         const struct pinned_acquire_options_t *options,
+                                         void **out);
+
+/**
+ * `pinned_free` that also checks that the block is from this pool. Never waits for the GPU.
+ */
+pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
+
+/**
+ * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a trim
+ * does.
+ *
+ * Never waits for the GPU. It blocks while the pool grows.
+ */
+pinned_status_t pinned_pool_reserve(pinned_pool_t *pool,
+                                    size_t bytes);
+
+/**
+ * `pinned_trim` for one pool.
+ *
+ * WAITS for running kernels, if registered or host-alloc memory is given back.
+ */
+pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t *released);
+
+/**
+ * Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
+ * memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
+ * they lie in, count toward the pool's limits.
+ *
+ * WAITS as `pinned_pool_trim` does.
+ */
+pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
+
+/**
+ * Fills `out` with an exact snapshot of the pool, the caches of all threads included. It takes some microseconds, and
+ * never waits for the GPU.
+ */
+pinned_status_t pinned_pool_stats(const pinned_pool_t *pool, struct pinned_stats_t *out);
+
+/**
+ * Sets the pool's two peaks to their present values. Never waits for the GPU.
+ */
+pinned_status_t pinned_pool_reset_peaks(pinned_pool_t *pool);
+
+/**
+ * The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.
+ */
+uint32_t pinned_version(void);
+
+/**
+ * The same as text, such as "1.2.3". The string is static. Never blocks.
+ */
+const char *pinned_version_string(void);
+
+/**
+ * Sends the log to `callback`, or nowhere if it is NULL, which is the default. It runs on the thread that caused the
+ * line, just before that call returns, and may call the library. A callback that was replaced may still be running on
+ * another thread, so keep its `user_data` alive. Never blocks.
+ */
+pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *user_data);
+
+/**
+ * Gives idle memory back to the system until at most `keep_bytes` of it is left in all pools together. Memory goes in
+ * whole pieces, so one that a live block lies in stays. `released` may be NULL; it gets the bytes given back, even if
+ * others failed.
+ *
+ * WAITS for running kernels, if registered or host-alloc memory is given back.
+ */
+pinned_status_t pinned_trim(size_t keep_bytes, size_t *released);
+
+/**
+ * Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. It takes some microseconds for
+ * each pool, and never waits for the GPU.
+ */
+pinned_status_t pinned_stats(struct pinned_stats_t *out);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* PINNED_H */

@@ -1,0 +1,66 @@
+//! What tests call to steer and inspect the simulation.
+
+use crate::host::Kind;
+use crate::world;
+use std::ffi::{CStr, c_char};
+
+pub(crate) struct Fault {
+    prefix: String,
+    skip: u64,
+    count: u64,
+    code: i32,
+}
+
+impl Fault {
+    pub(crate) fn strikes(&mut self, call: &str) -> Option<i32> {
+        // A thread could not undo a failed pop, and the real one fails only on an empty stack.
+        if !call.starts_with(&self.prefix) || call == "cuCtxPopCurrent_v2" || self.count == 0 {
+            return None;
+        }
+        match self.skip.checked_sub(1) {
+            Some(left) => self.skip = left,
+            None => {
+                self.count -= 1;
+                return Some(self.code);
+            }
+        }
+        None
+    }
+}
+
+/// Of the calls whose name starts with `prefix`, lets `skip` pass and then fails `count` with `code`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sim_fail(prefix: *const c_char, skip: u64, count: u64, code: i32) {
+    world::lock().fault = Some(Fault { prefix: CStr::from_ptr(prefix).to_string_lossy().into(), skip, count, code });
+}
+
+/// Stops failing calls, and gives how many failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn sim_heal() -> u64 {
+    let mut world = world::lock();
+    world.fault = None;
+    std::mem::take(&mut world.faults_injected)
+}
+
+/// Gives every context a sticky error, as a kernel's bad access would. Only a reset clears it.
+#[unsafe(no_mangle)]
+pub extern "C" fn sim_fault_gpu() {
+    world::lock().contexts.values_mut().for_each(|context| context.faulted = true);
+    world::notify();
+}
+
+/// One of `pinned_bytes`, `pins`, `reservations`, `creations` and `events`, or else the calls with this prefix so far.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
+    let world = world::lock();
+    let pins = || world.memory.values().filter(|allocation| allocation.kind != Kind::Device);
+    let count = match &*CStr::from_ptr(what).to_string_lossy() {
+        "pinned_bytes" => pins().map(|pin| pin.len).sum(),
+        "pins" => pins().count(),
+        "reservations" => world.reservations.len(),
+        "creations" => world.creations.len(),
+        "events" => world.events.len(),
+        prefix => return world.calls.iter().filter(|(call, _)| call.starts_with(prefix)).map(|(_, count)| count).sum(),
+    };
+    count as u64
+}

@@ -1,0 +1,157 @@
+//! Allocated and registered memory. GPU memory is host memory here, but the CPU is not meant to touch it.
+
+use crate::codes::*;
+use crate::streams::drain;
+use crate::world::{Handle, Locked, Result, World, require, violation};
+use std::ffi::c_void;
+use std::ops::Range;
+
+const READ_ONLY: u32 = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Device,
+    Allocated,
+    Registered,
+    #[cfg(feature = "modern")]
+    Mapped,
+}
+
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    pub kind: Kind,
+    pub len: usize,
+    pub flags: u32,
+    /// Zero for mapped memory, which outlives every context.
+    pub context: Handle,
+    /// One bit for each GPU that may use it.
+    pub devices: u64,
+}
+
+impl World {
+    pub fn memory_at(&self, address: usize) -> Option<(usize, Allocation)> {
+        self.memory_in(&(address..address + 1))
+    }
+
+    pub fn memory_in(&self, range: &Range<usize>) -> Option<(usize, Allocation)> {
+        let (&start, &allocation) = self.memory.range(..range.end).next_back()?;
+        (start + allocation.len > range.start).then_some((start, allocation))
+    }
+
+    pub fn free_memory_of(&mut self, context: Handle) {
+        let starts: Vec<_> =
+            self.memory.iter().filter(|(_, it)| it.context == context).map(|(&start, _)| start).collect();
+        starts.into_iter().for_each(|start| self.remove_memory(start));
+    }
+
+    fn remove_memory(&mut self, start: usize) {
+        let allocation = self.memory.remove(&start).expect("it is listed");
+        if allocation.kind != Kind::Registered {
+            // SAFETY: `allocate` mapped exactly these pages.
+            unsafe { libc::munmap((start & !4095) as *mut c_void, allocation.len + start % 4096) };
+        } else if protection(&(start..start + allocation.len)).is_none() {
+            violation("memory was unmapped while it was registered");
+        }
+    }
+}
+
+fn allocate(mut world: Locked, kind: Kind, len: usize, flags: u32) -> Result<usize> {
+    let context = world.current()?;
+    world.forbid_under_capture()?;
+    if len == 0 {
+        return Ok(0);
+    }
+    // The real driver packs small allocations, so they need not start on a page.
+    let offset = if len < 1 << 20 { 512 } else { 0 };
+    let (access, sharing) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+    let sharing = if kind == Kind::Device { sharing } else { sharing | libc::MAP_POPULATE };
+    // SAFETY: the kernel chooses the address.
+    let base = unsafe { libc::mmap(std::ptr::null_mut(), len + offset, access, sharing, -1, 0) };
+    require(base != libc::MAP_FAILED, OUT_OF_MEMORY)?;
+    world.memory.insert(base as usize + offset, Allocation { kind, len, flags, context, devices: u64::MAX });
+    Ok(base as usize + offset)
+}
+
+fn free(mut world: Locked, kind: Kind, address: usize, unknown: i32) -> Result {
+    world.current()?;
+    world.forbid_under_capture()?;
+    let (start, allocation) = world.memory_at(address).ok_or(unknown)?;
+    require(start == address && allocation.kind == kind, INVALID_VALUE)?;
+    drain(world, None).remove_memory(address);
+    Ok(())
+}
+
+/// Whether the driver could pin all of a readable range for writing; `None` if it is not all readable.
+fn protection(range: &Range<usize>) -> Option<bool> {
+    let (mut reached, mut writable) = (range.start, true);
+    for line in std::fs::read_to_string("/proc/self/maps").ok()?.lines() {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let bounds: Vec<_> = fields[0].split('-').map(|hex| usize::from_str_radix(hex, 16).unwrap()).collect();
+        if (bounds[0]..bounds[1]).contains(&reached) && reached < range.end && fields[1].starts_with('r') {
+            let on_disk = fields.get(5).is_some_and(|path| !path.starts_with("/memfd:") && !path.starts_with("/dev/"));
+            writable &= fields[1].contains('w') && !(on_disk && fields[1].ends_with('s'));
+            reached = bounds[1];
+        }
+    }
+    (reached >= range.end).then_some(writable)
+}
+
+driver_calls! {
+    fn cuMemAlloc_v2(world, address: *mut usize, len: usize) {
+        require(len > 0, INVALID_VALUE)?;
+        allocate(world, Kind::Device, len, 0).map(|made| *address = made)
+    }
+
+    fn cuMemFree_v2(world, address: usize) {
+        free(world, Kind::Device, address, INVALID_VALUE)
+    }
+
+    fn cuMemHostAlloc(world, address: *mut usize, len: usize, flags: u32) {
+        require(flags < 8, INVALID_VALUE)?;
+        allocate(world, Kind::Allocated, len, flags).map(|made| *address = made)
+    }
+
+    fn cuMemFreeHost(world, address: usize) {
+        free(world, Kind::Allocated, address, INVALID_VALUE)
+    }
+
+    fn cuMemHostRegister_v2(world, address: usize, len: usize, flags: u32) {
+        let (context, range) = (world.current()?, address..address + len);
+        world.forbid_under_capture()?;
+        require(len > 0 && flags & !(3 | READ_ONLY) == 0, INVALID_VALUE)?;
+        if let Some((_, other)) = world.memory_in(&range) {
+            return Err(if other.kind == Kind::Registered { HOST_MEMORY_ALREADY_REGISTERED } else { INVALID_VALUE });
+        }
+        require(protection(&range).is_some_and(|writable| writable || flags & READ_ONLY != 0), INVALID_VALUE)?;
+        world.memory.insert(address, Allocation { kind: Kind::Registered, len, flags, context, devices: u64::MAX });
+        Ok(())
+    }
+
+    fn cuMemHostUnregister(world, address: usize) {
+        free(world, Kind::Registered, address, HOST_MEMORY_NOT_REGISTERED)
+    }
+
+    fn cuMemHostGetDevicePointer_v2(world, device_address: *mut usize, address: usize, _flags: u32) {
+        world.current()?;
+        *device_address = address;
+        require(world.memory_at(address).is_some_and(|(_, found)| found.kind != Kind::Device), INVALID_VALUE)
+    }
+
+    fn cuMemHostGetFlags(world, flags: *mut u32, address: usize) {
+        world.current()?;
+        let (_, found) = world.memory_at(address).filter(|(_, found)| found.kind != Kind::Device).ok_or(INVALID_VALUE)?;
+        *flags = found.flags;
+        Ok(())
+    }
+
+    fn cuPointerGetAttribute(world, value: *mut c_void, attribute: i32, address: usize) {
+        let (start, found) = world.memory_at(address).ok_or(INVALID_VALUE)?;
+        match attribute {
+            2 => *value.cast::<u32>() = if found.kind == Kind::Device { 2 } else { 1 },
+            11 => *value.cast::<usize>() = start,
+            12 => *value.cast::<usize>() = found.len,
+            _ => return Err(INVALID_VALUE),
+        }
+        Ok(())
+    }
+}

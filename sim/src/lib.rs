@@ -1,0 +1,38 @@
+//! A simulated `libcuda.so.1`, for tests only. It is loaded the way the real one is.
+//!
+//! Its streams run on threads, and it refuses, waits and loses registrations where the real driver does. When the two
+//! disagree, this one is wrong. No figure of speed comes from it.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `SIM_DEVICES` | How many GPUs there are; 1 by default |
+//! | `SIM_INIT` | What `cuInit` answers; 0 by default |
+//!
+//! [`control`] has the calls with which a test makes it fail and reads its counts. Every function has the safety contract
+//! that the driver documents for its name.
+
+#![allow(non_snake_case, unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)]
+
+/// Exports driver calls. Each body has the world, locked, and gives `Ok(())` or an error code.
+macro_rules! driver_calls {
+    ($($(#[$attribute:meta])* fn $name:ident($world:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
+        $(#[$attribute])*
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+            #[allow(unused_mut)]
+            let body = |mut $world: $crate::world::Locked| -> $crate::world::Result { $body };
+            $crate::world::enter(stringify!($name)).and_then(body).err().unwrap_or(0)
+        }
+    )*};
+}
+
+mod codes;
+mod contexts;
+pub mod control;
+mod graphs;
+mod host;
+#[cfg(feature = "modern")]
+mod mapped;
+mod streams;
+mod work;
+mod world;

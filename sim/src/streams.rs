@@ -1,0 +1,260 @@
+//! Streams, each run by a thread, and events.
+
+use crate::codes::*;
+use crate::graphs::Capture;
+use crate::work::Work;
+use crate::world::{self, Handle, Locked, Result, World, require, violation};
+use std::collections::VecDeque;
+
+const LEGACY: Handle = 1;
+const PER_THREAD: Handle = 2;
+const FIRST_HANDLE: Handle = 0x100;
+
+/// A stream's id, and how much of its work has to be done.
+type Point = (Handle, u64);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Legacy,
+    PerThread(libc::pthread_t),
+    Blocking,
+    NonBlocking,
+}
+
+pub struct Stream {
+    pub context: Handle,
+    role: Role,
+    queue: VecDeque<(Vec<Point>, Work)>,
+    submitted: u64,
+    done: u64,
+    destroyed: bool,
+    pub capture: Option<Capture>,
+}
+
+pub struct Event {
+    context: Handle,
+    /// The life of that context.
+    context_id: u64,
+    point: Option<Point>,
+    captured: bool,
+}
+
+impl World {
+    /// The id behind a stream's handle.
+    pub fn stream(&mut self, handle: Handle) -> Result<Handle> {
+        let role = match handle {
+            0 | LEGACY => Role::Legacy,
+            // SAFETY: it has no preconditions.
+            PER_THREAD => Role::PerThread(unsafe { libc::pthread_self() }),
+            _ => return self.stream_handles.get(&handle).copied().ok_or(INVALID_HANDLE),
+        };
+        let context = self.current()?;
+        let known = self.streams.iter().find(|(_, it)| it.role == role && it.context == context && !it.destroyed);
+        Ok(known.map(|(&id, _)| id).unwrap_or_else(|| self.start_stream(context, role)))
+    }
+
+    fn start_stream(&mut self, context: Handle, role: Role) -> Handle {
+        let id = self.new_handle();
+        let stream =
+            Stream { context, role, queue: VecDeque::new(), submitted: 0, done: 0, destroyed: false, capture: None };
+        self.streams.insert(id, stream);
+        std::thread::spawn(move || serve(id));
+        id
+    }
+
+    pub fn end_streams_of(&mut self, context: Handle) {
+        self.streams.values_mut().filter(|stream| stream.context == context).for_each(|stream| stream.destroyed = true);
+        self.stream_handles.retain(|_, id| !self.streams[id].destroyed);
+    }
+
+    /// The ends of the streams that the legacy stream's rule orders before new work on stream `id`.
+    fn predecessors(&self, id: Handle) -> Vec<Point> {
+        let this = &self.streams[&id];
+        let ordered = |other: &Stream| match (this.role, other.role) {
+            (Role::NonBlocking, _) | (_, Role::NonBlocking) => false,
+            (one, other) => (one == Role::Legacy) != (other == Role::Legacy),
+        };
+        let others = self.streams.iter().filter(|(_, other)| other.context == this.context && ordered(other));
+        others.map(|(&id, other)| (id, other.submitted)).filter(|&point| !self.reached(point)).collect()
+    }
+
+    /// Whether this is a legacy stream that a blocking stream's capture makes unusable.
+    pub fn is_shadowed(&self, id: Handle) -> bool {
+        let this = &self.streams[&id];
+        let shadows = |it: &Stream| it.context == this.context && it.role != Role::NonBlocking && it.capture.is_some();
+        this.role == Role::Legacy && self.streams.values().any(shadows)
+    }
+
+    /// Checks that stream `id` can take work.
+    fn check_usable(&mut self, id: Handle) -> Result {
+        let context = self.streams[&id].context;
+        self.check_healthy(context)?;
+        if self.is_shadowed(id) {
+            let _ = self.ruin_captures(|stream, _| stream.context == context && stream.role != Role::NonBlocking);
+            return Err(STREAM_CAPTURE_IMPLICIT);
+        }
+        Ok(())
+    }
+
+    fn reached(&self, (id, count): Point) -> bool {
+        self.streams[&id].done >= count
+    }
+
+    fn end_of(&self, id: Handle) -> Point {
+        (id, self.streams[&id].submitted)
+    }
+
+    fn push(&mut self, id: Handle, work: Work) {
+        let after = self.predecessors(id);
+        let stream = self.streams.get_mut(&id).unwrap();
+        stream.queue.push_back((after, work));
+        stream.submitted += 1;
+        world::notify();
+    }
+
+    /// The point after all that stream `id` is ordered behind now.
+    fn mark(&mut self, id: Handle) -> Point {
+        if !self.predecessors(id).is_empty() {
+            self.push(id, Work::Nothing);
+        }
+        self.end_of(id)
+    }
+
+    fn event(&mut self, handle: Handle) -> Result<&mut Event> {
+        let event = self.events.get_mut(&handle).ok_or(INVALID_HANDLE)?;
+        if self.contexts.get(&event.context).is_none_or(|context| !context.alive || context.id != event.context_id) {
+            violation("an event was used after its context was destroyed");
+        }
+        Ok(event)
+    }
+
+    /// What a query or a wait has to see pass.
+    fn event_point(&mut self, handle: Handle) -> Result<(Handle, Option<Point>)> {
+        let Event { context, point, captured, .. } = *self.event(handle)?;
+        self.check_healthy(context).and(self.forbid_under_capture()).and(require(!captured, CAPTURED_EVENT))?;
+        Ok((context, point))
+    }
+}
+
+/// Queues work on a stream, or adds it to the stream's capture.
+pub fn submit(world: Locked, handle: Handle, work: Work) -> Result<Locked> {
+    let mut world = world::wait_until(world, |world| world.draining == 0);
+    let id = world.stream(handle)?;
+    world.check_usable(id)?;
+    match world.streams[&id].capture {
+        Some(capture) => world.capture_work(capture, work)?,
+        None => world.push(id, work),
+    }
+    Ok(world)
+}
+
+pub fn synchronize(mut world: Locked, handle: Handle) -> Result {
+    let id = world.stream(handle)?;
+    world.check_usable(id)?;
+    world.ruin_captures(|_, capturing| capturing == id)?;
+    let (context, end) = (world.streams[&id].context, world.mark(id));
+    wait_for(world, context, &[end]).check_healthy(context)
+}
+
+/// Waits for all the work of a context, or of all contexts, and holds up other threads' launches meanwhile.
+pub fn drain(mut world: Locked, context: Option<Handle>) -> Locked {
+    let streams = world.streams.iter().filter(|(_, stream)| context.is_none_or(|context| context == stream.context));
+    let ends: Vec<_> = streams.map(|(&id, _)| world.end_of(id)).collect();
+    world.draining += 1;
+    world = wait_for(world, context.unwrap_or(0), &ends);
+    world.draining -= 1;
+    world::notify();
+    world
+}
+
+fn wait_for(world: Locked, context: Handle, points: &[Point]) -> Locked {
+    let faulted = |world: &World| world.contexts.get(&context).is_some_and(|context| context.faulted);
+    world::wait_until(world, |world| faulted(world) || points.iter().all(|&point| world.reached(point)))
+}
+
+fn serve(id: Handle) {
+    loop {
+        let ready = |world: &World| match world.streams[&id].queue.front() {
+            Some((after, _)) => after.iter().all(|&point| world.reached(point)),
+            None => world.streams[&id].destroyed,
+        };
+        let mut world = world::wait_until(world::lock(), ready);
+        let Some((_, work)) = world.streams.get_mut(&id).unwrap().queue.pop_front() else { return };
+        let healthy = world.check_healthy(world.streams[&id].context).is_ok();
+        drop(world);
+        if healthy {
+            work.run();
+        }
+        drop(work);
+        world::lock().streams.get_mut(&id).unwrap().done += 1;
+        world::notify();
+    }
+}
+
+driver_calls! {
+    fn cuStreamCreate(world, handle: *mut Handle, flags: u32) {
+        let context = world.current()?;
+        let id = world.start_stream(context, if flags & 1 == 0 { Role::Blocking } else { Role::NonBlocking });
+        *handle = (FIRST_HANDLE..).find(|handle| !world.stream_handles.contains_key(handle)).unwrap();
+        world.stream_handles.insert(*handle, id);
+        Ok(())
+    }
+
+    fn cuStreamDestroy_v2(world, handle: Handle) {
+        let id = world.stream_handles.remove(&handle).ok_or(INVALID_HANDLE)?;
+        world.streams.get_mut(&id).unwrap().destroyed = true;
+        world::notify();
+        Ok(())
+    }
+
+    fn cuStreamSynchronize(world, handle: Handle) {
+        synchronize(world, handle)
+    }
+
+    fn cuStreamQuery(world, handle: Handle) {
+        let id = world.stream(handle)?;
+        world.check_usable(id).and(world.ruin_captures(|_, capturing| capturing == id))?;
+        require(world.reached(world.end_of(id)), NOT_READY)
+    }
+
+    #[cfg(feature = "modern")]
+    fn cuStreamGetId(world, handle: Handle, id: *mut usize) {
+        world.stream(handle).map(|found| *id = found)
+    }
+
+    fn cuStreamGetCtx(world, handle: Handle, context: *mut Handle) {
+        world.stream(handle).map(|id| *context = world.streams[&id].context)
+    }
+
+    fn cuEventCreate(world, handle: *mut Handle, _flags: u32) {
+        let context = world.current()?;
+        let event = Event { context, context_id: world.context(context)?.id, point: None, captured: false };
+        *handle = world.new_handle();
+        world.events.insert(*handle, event);
+        Ok(())
+    }
+
+    fn cuEventDestroy_v2(world, handle: Handle) {
+        world.event(handle)?;
+        world.events.remove(&handle);
+        Ok(())
+    }
+
+    fn cuEventRecord(world, handle: Handle, stream: Handle) {
+        let id = world.stream(stream)?;
+        require(world.event(handle)?.context == world.streams[&id].context, INVALID_HANDLE)?;
+        world.check_usable(id)?;
+        let (point, captured) = (world.mark(id), world.streams[&id].capture.is_some());
+        world.event(handle).map(|event| (event.point, event.captured) = (Some(point), captured))
+    }
+
+    fn cuEventQuery(world, handle: Handle) {
+        let (_, point) = world.event_point(handle)?;
+        require(point.is_none_or(|point| world.reached(point)), NOT_READY)
+    }
+
+    fn cuEventSynchronize(world, handle: Handle) {
+        let (context, point) = world.event_point(handle)?;
+        wait_for(world, context, point.as_slice()).check_healthy(context)
+    }
+}

@@ -1,0 +1,106 @@
+//! Host memory that is pinned in a context: by registration, or by the driver's own allocator.
+
+use super::{Driver, Primary, code};
+use crate::error::Result;
+use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+use std::ffi::c_void;
+use std::ops::Range;
+
+/// Portable and mapped: every context may copy it, and every kernel may read it.
+const EVERYWHERE: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+
+/// Pinned host memory. Unpinning waits for every running kernel, so only [`Self::unpin`] does it, never a drop.
+pub struct Pin {
+    context: Primary,
+    pub base: usize,
+    pub device_base: usize,
+    /// Whether the driver made the memory too, so that it goes with the pin.
+    allocated: bool,
+}
+
+impl Pin {
+    /// # Safety
+    /// `range` stays mapped until it is unpinned.
+    pub unsafe fn register(context: Primary, range: &Range<usize>, read_only: bool) -> Result<Self> {
+        let _entered = context.enter()?;
+        let flags = EVERYWHERE | if read_only { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        // SAFETY: the driver checks the range, and the caller keeps it mapped.
+        unsafe { context.driver.table.cuMemHostRegister_v2(range.start as *mut c_void, range.len(), flags) }.check()?;
+        Self { context, base: range.start, device_base: 0, allocated: false }.with_device_base()
+    }
+
+    pub fn allocate(context: Primary, len: usize, write_combined: bool) -> Result<Self> {
+        let _entered = context.enter()?;
+        let flags = EVERYWHERE | if write_combined { sys::CU_MEMHOSTALLOC_WRITECOMBINED } else { 0 };
+        let mut base = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live pointer.
+        unsafe { context.driver.table.cuMemHostAlloc(&mut base, len, flags) }.check()?;
+        Self { context, base: base as usize, device_base: 0, allocated: true }.with_device_base()
+    }
+
+    fn with_device_base(self) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: the memory was just pinned in the current context, and the pointer is to a live integer.
+        match unsafe { self.context.driver.table.cuMemHostGetDevicePointer_v2(&mut address, self.pointer(), 0) }.check()
+        {
+            Ok(()) => Ok(Self { device_base: address as usize, ..self }),
+            // SAFETY: nobody has seen the memory.
+            Err(error) => unsafe { self.unpin() }.and(Err(error)),
+        }
+    }
+
+    pub fn context(&self) -> Primary {
+        self.context
+    }
+
+    /// # Safety
+    /// It has not succeeded before, and memory that the driver allocated is not used again.
+    pub unsafe fn unpin(&self) -> Result<()> {
+        // After a reset the address may be pinned again by someone else.
+        if self.context.is_gone()? {
+            return Ok(());
+        }
+        let (_entered, table) = (self.context.enter()?, &self.context.driver.table);
+        // SAFETY: the pin is ours and alive, and the caller has finished with it.
+        let answer = unsafe {
+            if self.allocated { table.cuMemFreeHost(self.pointer()) } else { table.cuMemHostUnregister(self.pointer()) }
+        };
+        if answer.code == code::NOT_REGISTERED { Ok(()) } else { answer.check() }
+    }
+
+    fn pointer(&self) -> *mut c_void {
+        self.base as *mut c_void
+    }
+}
+
+/// What the driver knows about an address.
+pub enum Known {
+    Pinned(Range<usize>),
+    DeviceMemory,
+}
+
+impl Primary {
+    pub fn lookup(&self, address: usize) -> Option<Known> {
+        let _entered = self.enter().ok()?;
+        if self.driver.pointer_attribute::<u32>(address, Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE)?
+            != CUmemorytype::CU_MEMORYTYPE_HOST as u32
+        {
+            return Some(Known::DeviceMemory);
+        }
+        let start =
+            self.driver.pointer_attribute::<usize>(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)?;
+        let len = self.driver.pointer_attribute::<usize>(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE)?;
+        Some(start..start + len).filter(|range| range.contains(&address)).map(Known::Pinned)
+    }
+}
+
+impl Driver {
+    /// `T` is the integer type that the driver documents for the attribute.
+    fn pointer_attribute<T: Default>(&self, address: usize, attribute: Attribute) -> Option<T> {
+        let mut value = T::default();
+        // SAFETY: the driver only looks the address up, and writes one `T`.
+        let answer =
+            unsafe { self.table.cuPointerGetAttribute((&raw mut value).cast(), attribute as i32, address as _) };
+        answer.ok().then_some(value)
+    }
+}

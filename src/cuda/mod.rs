@@ -1,0 +1,83 @@
+//! The CUDA driver, loaded at first use. Every call leaves the thread's context and capture mode as it found them.
+
+mod context;
+pub mod host;
+mod table;
+pub mod vmm;
+
+pub use context::Primary;
+pub use table::code;
+
+use crate::error::{Error, Kind, Result, ensure, error};
+use crate::log;
+use crate::os::library::Library;
+use crate::sync::Unpoisoned;
+use std::sync::{Mutex, OnceLock};
+use table::Table;
+
+/// A GPU's ordinal, which the driver also takes as its handle.
+pub type Device = i32;
+
+pub struct Driver {
+    table: Table,
+    /// For each GPU, its primary context once we have retained it.
+    primaries: Vec<Mutex<Option<Primary>>>,
+}
+
+/// The driver. The error's kind is `NoDriver` if this process will never have a usable one.
+pub fn driver() -> Result<&'static Driver> {
+    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+    static LOADING: Mutex<()> = Mutex::new(());
+    if DRIVER.get().is_none() {
+        let _alone = LOADING.lock().unpoisoned();
+        if DRIVER.get().is_none() {
+            match Driver::load() {
+                // A stream callback may not call the driver, which says nothing about later calls.
+                Err(error) if error.cuda_code() == code::NOT_PERMITTED => return Err(error),
+                loaded => drop(DRIVER.set(loaded.map_err(absent))),
+            }
+        }
+    }
+    DRIVER.wait().as_ref().map_err(Clone::clone)
+}
+
+/// The driver, or `None` on a machine without a usable GPU.
+pub fn driver_if_any() -> Result<Option<&'static Driver>> {
+    match driver() {
+        Err(error) if error.kind() == Kind::NoDriver => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+fn absent(cause: Error) -> Error {
+    let error = cause.with_kind(Kind::NoDriver).during("there is no usable CUDA GPU");
+    log::warn(format_args!("{error}; memory is locked by the OS instead"));
+    error
+}
+
+impl Driver {
+    fn load() -> Result<Self> {
+        // SAFETY: this name is the CUDA driver's. `libcuda.so` would be the toolkit's stub on many machines.
+        let library = unsafe { Library::open(c"libcuda.so.1") }.map_err(|reason| error!(NoDriver, "{reason}"))?;
+        // SAFETY: as above.
+        let table = unsafe { Table::load(&library) }.map_err(|call| error!(NoDriver, "the driver lacks {call}"))?;
+        let mut count = 0;
+        // SAFETY: the one pointer is to a live integer.
+        unsafe {
+            table.cuInit(0).check()?;
+            table.cuDeviceGetCount(&mut count).check()?;
+        }
+        ensure!(count > 0, NoDriver, "the driver sees no device");
+        Ok(Self { table, primaries: (0..count).map(|_| Mutex::default()).collect() })
+    }
+
+    pub fn devices(&self) -> std::ops::Range<Device> {
+        0..self.primaries.len() as Device
+    }
+
+    fn attribute(&self, device: Device, attribute: i32) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { self.table.cuDeviceGetAttribute(&mut value, attribute, device) }.check().map(|()| value)
+    }
+}

@@ -1,0 +1,152 @@
+//! The driver's entry points.
+//!
+//! They return plain integers: cudarc's `CUresult` is a closed enum, which a newer driver's codes would break. For the
+//! same reason the structs that change between CUDA versions are declared here.
+
+use crate::error::{Error, Kind, Result};
+use crate::os::library::Library;
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUresult};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+
+pub mod code {
+    use super::CUresult;
+
+    pub const SUCCESS: i32 = CUresult::CUDA_SUCCESS as i32;
+    pub const OUT_OF_MEMORY: i32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32;
+    pub const ALREADY_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED as i32;
+    pub const NOT_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED as i32;
+    pub const NOT_PERMITTED: i32 = CUresult::CUDA_ERROR_NOT_PERMITTED as i32;
+    pub const NOT_SUPPORTED: i32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as i32;
+}
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Location {
+    pub kind: c_int,
+    pub id: c_int,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct AllocationProperties {
+    pub kind: c_int,
+    pub handle_types: c_int,
+    pub location: Location,
+    pub unused: [u64; 2],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    pub location: Location,
+    pub flags: c_int,
+}
+
+/// What a driver call answered.
+#[must_use]
+pub struct Answer<'a> {
+    pub code: i32,
+    call: &'static str,
+    table: &'a Table,
+}
+
+impl Answer<'_> {
+    #[inline]
+    pub fn ok(&self) -> bool {
+        self.code == code::SUCCESS
+    }
+
+    #[inline]
+    pub fn check(self) -> Result<()> {
+        if self.ok() { Ok(()) } else { Err(self.error()) }
+    }
+
+    #[cold]
+    fn error(self) -> Error {
+        let mut name = std::ptr::null();
+        // SAFETY: the driver writes one pointer.
+        let known = unsafe { self.table.cuGetErrorName(self.code, &mut name) }.ok() && !name.is_null();
+        // SAFETY: the driver's names are static C strings.
+        let name = if known { unsafe { CStr::from_ptr(name) } } else { c"an unknown error" };
+        let kind = match self.code {
+            code::OUT_OF_MEMORY => Kind::OutOfMemory,
+            code::NOT_SUPPORTED => Kind::Unsupported,
+            _ => Kind::Cuda,
+        };
+        let message = format!("{} failed with {} ({})", self.call, name.to_string_lossy(), self.code);
+        Error::new(kind, message).with_cuda_code(self.code)
+    }
+}
+
+/// Declares the table. A call that the driver lacks answers `NOT_SUPPORTED`.
+macro_rules! table {
+    ($($need:ident $name:ident($($argument:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub struct Table {
+            $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
+        }
+
+        #[allow(non_snake_case)]
+        impl Table {
+            /// Finds the entry points, or names a required one that is missing.
+            ///
+            /// # Safety
+            /// `library` is a CUDA driver.
+            pub unsafe fn load(library: &Library) -> Result<Self, &'static str> {
+                let find = |name: &str| library.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
+                Ok(Self {$(
+                    $name: match find(concat!(stringify!($name), "\0")) {
+                        None if stringify!($need) == "required" => return Err(stringify!($name)),
+                        // SAFETY: this is the signature that the driver documents for the name.
+                        found => found.map(|symbol| unsafe {
+                            std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> c_int>(symbol.as_ptr())
+                        }),
+                    },
+                )*})
+            }
+
+            $(
+                /// # Safety
+                /// As the driver documents for this call.
+                #[inline]
+                pub unsafe fn $name(&self, $($argument: $type),*) -> Answer<'_> {
+                    // SAFETY: passed on to the caller.
+                    let code = self.$name.map_or(code::NOT_SUPPORTED, |call| unsafe { call($($argument),*) });
+                    Answer { code, call: stringify!($name).trim_end_matches("_v2"), table: self }
+                }
+            )*
+        }
+    };
+}
+
+table! {
+    required cuInit(flags: c_uint);
+    optional cuGetErrorName(code: c_int, name: *mut *const c_char);
+    required cuDeviceGetCount(count: *mut c_int);
+    required cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: CUdevice);
+    required cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+    required cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
+    required cuCtxGetCurrent(context: *mut CUcontext);
+    required cuCtxGetDevice(device: *mut CUdevice);
+    required cuCtxPushCurrent_v2(context: CUcontext);
+    required cuCtxPopCurrent_v2(context: *mut CUcontext);
+    optional cuCtxGetId(context: CUcontext, id: *mut u64);
+    optional cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
+
+    required cuMemHostAlloc(pointer: *mut *mut c_void, size: usize, flags: c_uint);
+    required cuMemFreeHost(pointer: *mut c_void);
+    optional cuMemHostRegister_v2(pointer: *mut c_void, size: usize, flags: c_uint);
+    optional cuMemHostUnregister(pointer: *mut c_void);
+    required cuMemHostGetDevicePointer_v2(device_pointer: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint);
+    optional cuPointerGetAttribute(value: *mut c_void, attribute: c_int, pointer: CUdeviceptr);
+
+    optional cuMemGetAllocationGranularity(granule: *mut usize, properties: *const AllocationProperties, option: c_int);
+    optional cuMemAddressReserve(base: *mut CUdeviceptr, size: usize, alignment: usize, hint: CUdeviceptr, flags: u64);
+    optional cuMemAddressFree(base: CUdeviceptr, size: usize);
+    optional cuMemCreate(handle: *mut u64, size: usize, properties: *const AllocationProperties, flags: u64);
+    optional cuMemRelease(handle: u64);
+    optional cuMemMap(base: CUdeviceptr, size: usize, offset: usize, handle: u64, flags: u64);
+    optional cuMemUnmap(base: CUdeviceptr, size: usize);
+    optional cuMemSetAccess(base: CUdeviceptr, size: usize, access: *const Access, count: usize);
+}

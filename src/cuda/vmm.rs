@@ -1,0 +1,104 @@
+//! Host memory made with the driver's virtual memory calls. It needs no context, and stalls no other thread.
+
+use super::table::{Access, AllocationProperties, Location};
+use super::{Device, Driver, code};
+use crate::error::{Kind, Result, ensure};
+use std::ops::Range;
+
+// cudarc has these only when it is built for CUDA 12.2 or later.
+const VIRTUAL_MEMORY_SUPPORTED: i32 = 102;
+const HOST_NUMA_ID: i32 = 134;
+const ON_DEVICE: i32 = 1;
+const ON_HOST_NODE: i32 = 3;
+const PINNED: i32 = 1;
+const READ_WRITE: i32 = 3;
+
+/// Reserved addresses, freed on drop.
+pub struct Reservation {
+    driver: &'static Driver,
+    range: Range<usize>,
+}
+
+fn properties(node: i32) -> AllocationProperties {
+    let location = Location { kind: ON_HOST_NODE, id: node };
+    AllocationProperties { kind: PINNED, handle_types: 0, location, unused: [0; 2] }
+}
+
+impl Driver {
+    /// The NUMA node nearest to a GPU. Drivers before 12.2, which cannot map host memory, do not know.
+    pub fn host_node(&self, device: Device) -> Result<i32> {
+        Ok(self.attribute(device, HOST_NUMA_ID)?.max(0))
+    }
+
+    /// The unit in which memory is mapped. The error is `Unsupported` unless every GPU could use such memory.
+    pub fn map_granule(&self) -> Result<usize> {
+        let probe = || {
+            for device in self.devices() {
+                let supported = self.attribute(device, VIRTUAL_MEMORY_SUPPORTED)? != 0;
+                ensure!(supported, Unsupported, "GPU {device} has no virtual memory management");
+            }
+            let mut granule = 0;
+            // SAFETY: both pointers are to live values.
+            unsafe { self.table.cuMemGetAllocationGranularity(&mut granule, &properties(self.host_node(0)?), 0) }
+                .check()?;
+            ensure!(granule.is_power_of_two(), Unsupported, "its granule is {granule} bytes");
+            Ok(granule)
+        };
+        probe().map_err(|error: crate::error::Error| match error.cuda_code() {
+            code::NOT_PERMITTED => error,
+            _ => error.with_kind(Kind::Unsupported).during("this driver cannot map host memory"),
+        })
+    }
+}
+
+impl Reservation {
+    pub fn new(driver: &'static Driver, len: usize, alignment: usize) -> Result<Self> {
+        let mut base = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { driver.table.cuMemAddressReserve(&mut base, len, alignment, 0, 0) }.check()?;
+        Ok(Self { driver, range: base as usize..base as usize + len })
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    pub fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    /// Puts memory of a NUMA node behind `piece`, for the host and every GPU. The driver refuses a piece in use.
+    pub fn map(&self, piece: &Range<usize>, node: i32) -> Result<()> {
+        assert!(self.range.start <= piece.start && piece.end <= self.range.end);
+        let (table, base, len) = (&self.driver.table, piece.start as _, piece.len());
+        let properties = properties(node);
+        let users = self.driver.devices().map(|id| Location { kind: ON_DEVICE, id }).chain([properties.location]);
+        let access: Vec<_> = users.map(|location| Access { location, flags: READ_WRITE }).collect();
+        let mut handle = 0;
+        // SAFETY: the piece is in our reservation, the pointers are to live values, and nobody has seen what is undone.
+        unsafe {
+            table.cuMemCreate(&mut handle, len, &properties, 0).check()?;
+            let mapped = table.cuMemMap(base, len, 0, handle, 0).check();
+            // From here the mapping alone keeps the memory alive. A handle that stayed would keep it for good.
+            let released = table.cuMemRelease(handle).check().or_else(|_| table.cuMemRelease(handle).check());
+            mapped?;
+            released
+                .and_then(|()| table.cuMemSetAccess(base, len, access.as_ptr(), access.len()).check())
+                .or_else(|error| self.unmap(piece).and(Err(error)))
+        }
+    }
+
+    /// # Safety
+    /// `piece` is one that was mapped, and neither the CPU nor a GPU uses it: the driver does not wait for copies.
+    pub unsafe fn unmap(&self, piece: &Range<usize>) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.driver.table.cuMemUnmap(piece.start as _, piece.len()) }.check()
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are ours. If the driver refuses, only addresses are lost.
+        let _ = unsafe { self.driver.table.cuMemAddressFree(self.range.start as _, self.range.len()) };
+    }
+}

@@ -1,0 +1,94 @@
+//! Errors: a kind for programs, and one sentence for people.
+
+#![forbid(unsafe_code)]
+
+/// What went wrong. Each kind is one `PINNED_ERR_*` status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    InvalidArgument,
+    OutOfMemory,
+    Exhausted,
+    TooLarge,
+    UnknownPointer,
+    InnerPointer,
+    DoubleFree,
+    WrongPool,
+    AlreadyPinned,
+    Overlap,
+    NoDriver,
+    Unsupported,
+    Cuda,
+    Forked,
+    Cancelled,
+    Internal,
+}
+
+/// A failure. It is boxed so that a `Result` on the warm path fits in registers.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: Kind,
+    cuda_code: i32,
+    message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    #[cold]
+    pub fn new(kind: Kind, message: String) -> Self {
+        Self(Box::new(Details { kind, cuda_code: 0, message }))
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.0.kind
+    }
+
+    /// The driver's code behind this error, or 0.
+    pub fn cuda_code(&self) -> i32 {
+        self.0.cuda_code
+    }
+
+    pub fn with_cuda_code(mut self, code: i32) -> Self {
+        self.0.cuda_code = code;
+        self
+    }
+
+    pub fn with_kind(mut self, kind: Kind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Says what was being done, in front of the cause.
+    pub fn during(mut self, work: impl std::fmt::Display) -> Self {
+        self.0.message = format!("{work}: {}", self.0.message);
+        self
+    }
+
+    /// Says what to do about it, after the cause.
+    pub fn advise(mut self, remedy: impl std::fmt::Display) -> Self {
+        self.0.message = format!("{}; {remedy}", self.0.message);
+        self
+    }
+}
+
+/// Makes an [`Error`] from a [`Kind`]'s name and a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::Kind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns the error that [`error!`] makes unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        if !$condition {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

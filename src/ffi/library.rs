@@ -1,0 +1,63 @@
+//! Calls about the library as a whole.
+
+use super::{PINNED_LOG_INFO, PINNED_LOG_WARNING, guard, pinned_stats_t, pinned_status_t, translate};
+use crate::log::{self, Level, Sink};
+use crate::os::fork;
+use crate::process::pools;
+use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
+
+/// Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
+pub type pinned_log_callback_t =
+    Option<unsafe extern "C" fn(level: u32, message: *const c_char, user_data: *mut c_void)>;
+
+/// The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_version() -> u32 {
+    let parts = [env!("CARGO_PKG_VERSION_MAJOR"), env!("CARGO_PKG_VERSION_MINOR"), env!("CARGO_PKG_VERSION_PATCH")];
+    parts.iter().fold(0, |number, part| number * 1000 + part.parse().unwrap_or(0))
+}
+
+/// The same as text, such as "1.2.3". The string is static. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_version_string() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Sends the log to `callback`, or nowhere if it is NULL, which is the default. It runs on the thread that caused the
+/// line, just before that call returns, and may call the library. A callback that was replaced may still be running on
+/// another thread, so keep its `user_data` alive. Never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_set_log_callback(
+    callback: pinned_log_callback_t,
+    user_data: *mut c_void,
+) -> pinned_status_t {
+    let user_data = user_data as usize;
+    let sink = |callback: unsafe extern "C" fn(u32, *const c_char, *mut c_void)| -> Sink {
+        Arc::new(move |level, line| {
+            let level = if level == Level::Warning { PINNED_LOG_WARNING } else { PINNED_LOG_INFO };
+            // SAFETY: the caller gave this function for this purpose, and the string outlasts the call.
+            unsafe { callback(level, CString::new(line).unwrap_or_default().as_ptr(), user_data as *mut c_void) };
+        })
+    };
+    guard::configure(|| fork::check().map(|()| log::set_sink(callback.map(sink))))
+}
+
+/// Gives idle memory back to the system until at most `keep_bytes` of it is left in all pools together. Memory goes in
+/// whole pieces, so one that a live block lies in stays. `released` may be NULL; it gets the bytes given back, even if
+/// others failed.
+///
+/// WAITS for running kernels, if registered or host-alloc memory is given back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_trim(keep_bytes: usize, released: *mut usize) -> pinned_status_t {
+    // SAFETY: `released` is NULL or writable.
+    unsafe { guard::trim(released, || Ok(pools::trim(keep_bytes))) }
+}
+
+/// Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. It takes some microseconds for
+/// each pool, and never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_stats(out: *mut pinned_stats_t) -> pinned_status_t {
+    // SAFETY: `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || Ok(translate::stats(pools::stats()))) })
+}

@@ -1,0 +1,22 @@
+//! The C interface. Each function checks its arguments, calls one layer down, and translates the result.
+//!
+//! The doc comments here become those of `include/pinned.h`, which opens with the contract that all functions share:
+//! every pointer is NULL or valid for what its type says, and a pool handle is one that has not been destroyed.
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod constants;
+mod guard;
+mod library;
+mod memory;
+mod pool;
+mod status;
+mod structs;
+mod translate;
+
+pub use constants::*;
+pub use library::*;
+pub use memory::*;
+pub use pool::*;
+pub use status::*;
+pub use structs::*;

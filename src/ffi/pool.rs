@@ -1,0 +1,136 @@
+//! Calls on a pool.
+
+use super::{
+    guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t, translate,
+};
+use crate::error::{Result, error};
+use crate::pool::{self, Pool, Request};
+use crate::process::pools;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+/// # Safety
+/// `handle` is NULL, or from `pinned_pool_create` and not destroyed.
+#[inline]
+unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
+    // SAFETY: a handle is a counted reference to a `Pool`.
+    unsafe { handle.cast::<Pool>().as_ref() }
+        .ok_or_else(|| error!(InvalidArgument, "pool is NULL; pass a handle from pinned_pool_create"))
+}
+
+/// Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
+///
+/// It blocks while the initial memory is pinned.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_create(
+    config: *const pinned_pool_config_t,
+    out: *mut *mut pinned_pool_t,
+) -> pinned_status_t {
+    // SAFETY: `config` is NULL or as large as it says, with a valid name, and `out` is NULL or writable.
+    unsafe { guard::produce(out, || Ok(Arc::into_raw(pools::create(guard::read(config)?.translate()?)?) as usize)) }
+}
+
+/// Makes every later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle.
+    guard::call(|| unsafe { open(pool) }.map(Pool::close))
+}
+
+/// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
+/// handle. Blocks that are still out stay valid until a `pinned_free*`; registered and host-alloc memory under them then
+/// goes with the next `pinned_trim`.
+///
+/// WAITS as `pinned_pool_trim` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned_status_t {
+    guard::give_back(|| {
+        if !pool.is_null() {
+            // SAFETY: a handle is a counted reference to a `Pool`, and this is its last use.
+            pools::destroy(&*unsafe { Arc::from_raw(pool.cast::<Pool>()) });
+        }
+        Ok(())
+    })
+}
+
+/// Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
+/// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache.
+///
+/// Never waits for the GPU. It blocks while the pool grows.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_acquire(
+    pool: *mut pinned_pool_t,
+    size: usize,
+    out: *mut *mut c_void,
+) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or writable.
+    unsafe { guard::produce(out, || open(pool)?.acquire(Request { size, ..Request::default() })) }
+}
+
+/// `pinned_pool_acquire` with an alignment or zeroing. `options` may be NULL. It blocks as `pinned_pool_acquire` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_acquire_with(
+    pool: *mut pinned_pool_t,
+    size: usize,
+    options: *const pinned_acquire_options_t,
+    out: *mut *mut c_void,
+) -> pinned_status_t {
+    // SAFETY: as in `pinned_pool_acquire`, and `options` is NULL or as large as it says.
+    unsafe { guard::produce(out, || open(pool)?.acquire(guard::read(options)?.translate(size)?)) }
+}
+
+/// `pinned_free` that also checks that the block is from this pool. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut c_void) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle.
+    guard::give_back(|| pool::release(ptr as usize, Some(unsafe { open(pool) }?)))
+}
+
+/// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a trim
+/// does.
+///
+/// Never waits for the GPU. It blocks while the pool grows.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_reserve(pool: *mut pinned_pool_t, bytes: usize) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle.
+    guard::call(|| unsafe { open(pool) }?.reserve(bytes))
+}
+
+/// `pinned_trim` for one pool.
+///
+/// WAITS for running kernels, if registered or host-alloc memory is given back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_trim(
+    pool: *mut pinned_pool_t,
+    keep_bytes: usize,
+    released: *mut usize,
+) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle, and `released` is NULL or writable.
+    unsafe { guard::trim(released, || Ok(open(pool)?.trim(keep_bytes))) }
+}
+
+/// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
+/// memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
+/// they lie in, count toward the pool's limits.
+///
+/// WAITS as `pinned_pool_trim` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle.
+    guard::call(|| unsafe { open(pool) }.map(Pool::invalidate))
+}
+
+/// Fills `out` with an exact snapshot of the pool, the caches of all threads included. It takes some microseconds, and
+/// never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_stats(pool: *const pinned_pool_t, out: *mut pinned_stats_t) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || Ok(translate::stats(open(pool)?.stats()))) })
+}
+
+/// Sets the pool's two peaks to their present values. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_reset_peaks(pool: *mut pinned_pool_t) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle.
+    guard::call(|| unsafe { open(pool) }.map(Pool::reset_peaks))
+}

@@ -1,0 +1,151 @@
+//! The structs. Each starts with its size, has no hidden padding, and grows only at its end.
+
+use std::ffi::{c_char, c_void};
+
+/// A pool of pinned blocks.
+pub struct pinned_pool {
+    _opaque: (),
+}
+
+/// A pool is always handled by pointer.
+pub type pinned_pool_t = pinned_pool;
+
+/// How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_pool_config_t {
+    pub struct_size: usize,
+    /// Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
+    pub initial_bytes: usize,
+    /// The most that the pool ever holds. Only its whole pages count. Default: no limit of its own.
+    pub max_bytes: usize,
+    /// Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
+    /// hold a quarter as much again, up to 16 MiB. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+    pub keep_bytes: usize,
+    /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
+    /// outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
+    pub block_size: usize,
+    /// Slots pinned at creation. Default: none.
+    pub initial_blocks: usize,
+    /// The most slots that are out at once. Default: no limit.
+    pub max_blocks: usize,
+    /// For messages. It is copied. Default: none.
+    pub name: *const c_char,
+    /// Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_NO_OVERSIZE`.
+    pub flags: u32,
+    /// A `PINNED_BACKING_*` value. Default: mapped, but registered for initial slots.
+    pub backing: u32,
+    /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+    pub gpu_kind: u32,
+    /// The ordinal, for `PINNED_GPU_ORDINAL`.
+    pub gpu: i32,
+}
+
+/// Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_alloc_options_t {
+    pub struct_size: usize,
+    /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+    pub alignment: usize,
+    /// The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
+    /// Default: the whole block can. At most the size.
+    pub block_size: usize,
+    /// As for `pinned_alloc`.
+    pub flags: u32,
+    /// A `PINNED_BACKING_*` value. Default: mapped, but registered from 256 MiB.
+    pub backing: u32,
+    /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+    pub gpu_kind: u32,
+    /// The ordinal, for `PINNED_GPU_ORDINAL`.
+    pub gpu: i32,
+}
+
+/// Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_acquire_options_t {
+    pub struct_size: usize,
+    /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+    pub alignment: usize,
+    /// Must be 0: do not wait at the pool's limit.
+    pub timeout_us: u64,
+    /// `PINNED_ZERO`, or 0.
+    pub flags: u32,
+    /// Must be 0.
+    pub reserved: u32,
+}
+
+/// What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_info_t {
+    pub struct_size: usize,
+    /// Its start.
+    pub base: *mut c_void,
+    /// The bytes that were asked for.
+    pub size: usize,
+    /// The address of `base` for kernels, or NULL if CUDA has not pinned it.
+    pub device_ptr: *mut c_void,
+    /// The start of the range around it that one copy may span.
+    pub region_base: *mut c_void,
+    /// The bytes of that range.
+    pub region_size: usize,
+    /// Which of `PINNED_PORTABLE`, `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED` and `PINNED_READ_ONLY` hold.
+    pub flags: u32,
+    /// What it is now, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
+    pub backing: u32,
+    /// The NUMA node of its first page, or -1 if the system does not tell.
+    pub numa_node: i32,
+    /// Always 0.
+    pub reserved: u32,
+}
+
+/// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_stats_t {
+    pub struct_size: usize,
+    /// All the memory held. It is the sum of the next four.
+    pub held_bytes: u64,
+    /// In blocks that callers have.
+    pub in_use_bytes: u64,
+    /// Idle, in any thread's cache or in a heap.
+    pub cached_bytes: u64,
+    /// Released, but the GPU may still use it.
+    pub pending_bytes: u64,
+    /// Released, and never reused because a use by the GPU could not be followed.
+    pub quarantined_bytes: u64,
+    /// The highest `held_bytes`.
+    pub peak_held_bytes: u64,
+    /// The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
+    pub peak_in_use_bytes: u64,
+    /// For a pool, its `max_bytes`, or 0. For the process, the most that it could hold and register now.
+    pub limit_bytes: u64,
+    /// What callers asked for, of `in_use_bytes`. The rest is rounding.
+    pub requested_bytes: u64,
+    /// The caller's own memory in `pinned_register`. It is not part of `held_bytes`, and is 0 for a pool.
+    pub registered_bytes: u64,
+    /// Of `held_bytes` and `registered_bytes`, what is not pinned at all.
+    pub pageable_bytes: u64,
+    /// Of `pending_bytes`, what waits for a CUDA graph to be destroyed.
+    pub graph_bytes: u64,
+    /// The largest block to be had without growing.
+    pub largest_free_bytes: u64,
+    /// Blocks that callers have.
+    pub in_use_blocks: u64,
+    /// Separate free ranges; in a fixed-slot pool, the slots to be had without growing.
+    pub free_blocks: u64,
+    /// Requests served from memory already held. This and the following only rise.
+    pub hits: u64,
+    /// Requests for which the pool grew.
+    pub misses: u64,
+    /// Well-formed requests that failed.
+    pub failures: u64,
+    /// Requests that waited at a limit.
+    pub waits: u64,
+    /// The bytes of all requests served.
+    pub served_bytes: u64,
+    /// Nanoseconds spent getting, pinning and returning memory.
+    pub driver_ns: u64,
+}

@@ -1,0 +1,55 @@
+//! How sizes are rounded, and grouped into classes for the caches.
+
+use crate::units::MIB;
+
+/// Every block starts on, and is as long as, a multiple of this.
+pub const UNIT: usize = 256;
+/// The same for blocks of this size and more, so that direct I/O works.
+pub const IO_UNIT: usize = 4096;
+/// The largest block that has a class.
+pub const LARGEST: usize = MIB;
+pub const COUNT: usize = of(LARGEST) + 1;
+
+#[inline]
+pub const fn alignment(size: usize) -> usize {
+    if size > IO_UNIT - UNIT { IO_UNIT } else { UNIT }
+}
+
+/// The length of the block that serves `size` bytes.
+#[inline]
+pub const fn block_len(size: usize) -> usize {
+    let mask = alignment(size) - 1;
+    (size + mask) & !mask
+}
+
+/// The class of a block's length: one for each length up to [`IO_UNIT`], then four for each doubling.
+///
+/// Blocks are cut to their own length, not their class's, so that `n` blocks fit in `n` times their size.
+#[inline]
+pub const fn of(len: usize) -> usize {
+    let last = len - 1;
+    if len <= IO_UNIT {
+        return last / UNIT;
+    }
+    let doubling = last.ilog2();
+    IO_UNIT / UNIT + 4 * (doubling - IO_UNIT.ilog2()) as usize + ((last >> (doubling - 2)) & 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_of_one_class_share_an_alignment_and_differ_by_a_quarter_at_most() {
+        let mut smallest = [0; COUNT];
+        for size in (1..=LARGEST).step_by(61) {
+            let len = block_len(size);
+            assert!(len >= size && len - size < IO_UNIT && len.is_multiple_of(alignment(size)));
+            let first = &mut smallest[of(len)];
+            if *first == 0 {
+                *first = len;
+            }
+            assert!(len <= *first + *first / 4 && alignment(len) == alignment(*first), "{len} and {first}");
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Allocates, registers and pools CUDA page-locked host memory. [`ffi`] is the interface, and `include/pinned.h` is
+//! generated from it.
+//!
+//! The modules are layers. Each uses only those before it:
+//!
+//! 1. `error`, `units`, `sync`, `options`, `log`
+//! 2. `heap`: splitting and merging ranges
+//! 3. `os`: Linux
+//! 4. `cuda`: the driver
+//! 5. `region`: pinned ranges, the budget, and finding them by address
+//! 6. `pool`: caches, growth, trimming, statistics
+//! 7. `process`: what there is one of
+//! 8. `ffi`: the C functions
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("pinned supports 64-bit Linux only");
+
+mod cuda;
+mod error;
+pub mod ffi;
+mod heap;
+mod log;
+mod options;
+mod os;
+mod pool;
+mod process;
+mod region;
+mod sync;
+mod units;

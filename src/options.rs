@@ -1,0 +1,82 @@
+//! The settings that come from the environment. They are read once, at first use.
+
+#![forbid(unsafe_code)]
+
+use crate::error::{Result, error};
+use std::sync::OnceLock;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    pub require_cuda: bool,
+    pub log: bool,
+}
+
+struct Setting {
+    variable: &'static str,
+    expects: &'static str,
+    /// Stores the value, or gives `None` if it makes no sense.
+    apply: fn(&mut Options, &str) -> Option<()>,
+}
+
+const SWITCH: &str = "1 or 0";
+
+const SETTINGS: &[Setting] = &[
+    Setting {
+        variable: "PINNED_REQUIRE_CUDA",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.require_cuda = on),
+    },
+    Setting { variable: "PINNED_LOG", expects: SWITCH, apply: |options, text| switch(text).map(|on| options.log = on) },
+];
+
+fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
+    let mut options = Options::default();
+    for Setting { variable, expects, apply } in SETTINGS {
+        if let Some(text) = lookup(variable).filter(|text| !text.trim().is_empty()) {
+            apply(&mut options, text.trim())
+                .ok_or_else(|| error!(InvalidArgument, "{variable} is {text:?}; set it to {expects}, or unset it"))?;
+        }
+    }
+    Ok(options)
+}
+
+/// The settings. A variable that makes no sense fails every call that would depend on it.
+pub fn get() -> Result<&'static Options> {
+    static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
+    let read = || parse(|variable| std::env::var_os(variable).map(|text| text.to_string_lossy().into_owned()));
+    OPTIONS.get_or_init(read).as_ref().map_err(Clone::clone)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nonsense_names_its_variable() {
+        for setting in SETTINGS {
+            let error = parse(|variable| (variable == setting.variable).then(|| "banana".into())).unwrap_err();
+            assert!(error.to_string().starts_with(&format!("{} is \"banana\"", setting.variable)), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        assert_eq!(parse(|_| Some(" ".into())).unwrap(), Options::default());
+    }
+
+    #[test]
+    fn the_manual_lists_exactly_these_variables() {
+        let manual = include_str!("../docs/settings.md");
+        let listed = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+        let listed: Vec<_> = listed.filter(|name| name.starts_with("PINNED_")).collect();
+        assert_eq!(listed, SETTINGS.iter().map(|setting| setting.variable).collect::<Vec<_>>());
+    }
+}

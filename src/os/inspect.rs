@@ -1,0 +1,77 @@
+//! Learns about addresses without touching them.
+
+use super::{page_size, pages_of};
+use std::ffi::{c_int, c_ulong, c_void};
+use std::ops::Range;
+
+/// The bytes of `range`'s pages that are not in memory, or `None` if some are not mapped at all.
+pub fn absent_bytes(range: &Range<usize>) -> Option<usize> {
+    let (pages, page) = (pages_of(range), page_size());
+    let (mut present, mut absent) = ([0u8; 4096], 0);
+    for start in pages.clone().step_by(present.len() * page) {
+        let count = present.len().min((pages.end - start) / page);
+        // SAFETY: the kernel checks the range, and writes one byte for each of `count` pages.
+        if unsafe { libc::mincore(start as *mut c_void, count * page, present.as_mut_ptr()) } == 0 {
+            absent += present[..count].iter().filter(|&&state| state & 1 == 0).count() * page;
+        } else if std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM) {
+            return None;
+        }
+    }
+    Some(absent)
+}
+
+/// What keeps a mapped range from being pinned for writing.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    Inaccessible,
+    ReadOnly,
+    SharedFile(String),
+}
+
+pub fn obstacle(range: &Range<usize>) -> Option<Obstacle> {
+    obstacle_in(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), range)
+}
+
+fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
+    maps.lines().find_map(|line| {
+        let (span, rest) = line.split_once(' ')?;
+        let (start, end) = span.split_once('-')?;
+        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+        if end <= range.start || range.end <= start {
+            return None;
+        }
+        let path = rest.find('/').map_or("", |at| &rest[at..]);
+        let on_disk = !path.is_empty() && !["/memfd:", "/dev/", "/SYSV"].iter().any(|prefix| path.starts_with(prefix));
+        match rest.as_bytes() {
+            [b'-', ..] => Some(Obstacle::Inaccessible),
+            [_, b'-', ..] => Some(Obstacle::ReadOnly),
+            [_, _, _, b's', ..] if on_disk => Some(Obstacle::SharedFile(path.into())),
+            _ => None,
+        }
+    })
+}
+
+/// The NUMA node of the page at `address`, where the kernel tells.
+pub fn numa_node(address: usize) -> Option<i32> {
+    const NODE_OF_ADDRESS: c_ulong = 0b11; // MPOL_F_NODE | MPOL_F_ADDR
+    let mut node: c_int = -1;
+    // SAFETY: the kernel checks the address, and writes only `node`.
+    let result = unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut node, 0usize, 0usize, address, NODE_OF_ADDRESS) };
+    (result == 0).then_some(node)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_obstacle_is_found_anywhere_in_the_range() {
+        let maps = "1000-2000 rw-p 0 00:00 0\n2000-3000 r--p 0 08:01 7 /a\n3000-4000 rw-s 0 08:01 8   /b c\n\
+                    4000-5000 rw-s 0 00:01 9 /memfd:x (deleted)\n5000-6000 ---p 0 00:00 0";
+        assert_eq!(obstacle_in(maps, &(0x1000..0x2000)), None);
+        assert_eq!(obstacle_in(maps, &(0x1000..0x2001)), Some(Obstacle::ReadOnly));
+        assert_eq!(obstacle_in(maps, &(0x3000..0x3001)), Some(Obstacle::SharedFile("/b c".into())));
+        assert_eq!(obstacle_in(maps, &(0x4000..0x5000)), None);
+        assert_eq!(obstacle_in(maps, &(0x4000..0x6000)), Some(Obstacle::Inaccessible));
+    }
+}

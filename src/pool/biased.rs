@@ -1,0 +1,123 @@
+//! A cell that one thread uses without any atomic read-modify-write, and that others can still take over.
+//!
+//! The [`Owner`] raises `busy` and then reads `frozen`; the [`Warden`] raises `frozen` and then reads `busy`. A barrier
+//! between the two steps makes at least one of them see the other, and the warden pays for both halves of it.
+
+use crate::os::barrier;
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+/// Aligned to the pair of cache lines that a processor fetches together.
+#[repr(align(128))]
+struct Shared<T> {
+    busy: AtomicBool,
+    frozen: AtomicBool,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the protocol above gives `value` to one thread at a time.
+unsafe impl<T: Send> Sync for Shared<T> {}
+
+pub struct Owner<T>(Arc<Shared<T>>);
+
+pub struct Warden<T> {
+    shared: Arc<Shared<T>>,
+    frozen: bool,
+}
+
+/// Makes a cell, frozen.
+pub fn new<T>(value: T) -> (Owner<T>, Warden<T>) {
+    let shared = Shared { busy: AtomicBool::new(false), frozen: AtomicBool::new(true), value: UnsafeCell::new(value) };
+    let shared = Arc::new(shared);
+    (Owner(shared.clone()), Warden { shared, frozen: true })
+}
+
+impl<T> Owner<T> {
+    /// Runs `work`, which must be short, unless the cell is frozen.
+    #[inline]
+    pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        struct Leave<'a>(&'a AtomicBool);
+        impl Drop for Leave<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.store(false, Release);
+            }
+        }
+        let shared = &*self.0;
+        shared.busy.store(true, Release);
+        let _leave = Leave(&shared.busy);
+        barrier::light();
+        // SAFETY: a warden that freezes the cell from here on sees `busy`, and waits.
+        (!shared.frozen.load(Acquire)).then(|| work(unsafe { &mut *shared.value.get() }))
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.0.frozen.load(Relaxed)
+    }
+}
+
+impl<T> Warden<T> {
+    pub fn guards(&self, owner: &Owner<T>) -> bool {
+        Arc::ptr_eq(&self.shared, &owner.0)
+    }
+
+    /// Freezes all the cells with one barrier. The cell of `mine` needs none, as its owner is borrowed.
+    pub fn freeze_all(wardens: &mut [Self], mine: Option<&mut Owner<T>>) {
+        let mut others = false;
+        for warden in wardens.iter().filter(|warden| !warden.frozen) {
+            warden.shared.frozen.store(true, Relaxed);
+            others |= mine.as_ref().is_none_or(|mine| !warden.guards(mine));
+        }
+        if others {
+            barrier::heavy();
+        }
+        for warden in wardens.iter_mut().filter(|warden| !warden.frozen) {
+            while warden.shared.busy.load(Acquire) {
+                std::thread::yield_now();
+            }
+            warden.frozen = true;
+        }
+    }
+
+    /// The value, if the cell is frozen.
+    pub fn get(&mut self) -> Option<&mut T> {
+        // SAFETY: the owner has left the cell, and stays out until `thaw`, which needs this borrow to end.
+        self.frozen.then(|| unsafe { &mut *self.shared.value.get() })
+    }
+
+    pub fn thaw(&mut self) {
+        self.frozen = false;
+        self.shared.frozen.store(false, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_update_is_lost_between_owner_and_warden() {
+        barrier::prepare();
+        let (mut owner, warden) = new(0u64);
+        let (mut wardens, stop) = ([warden], AtomicBool::new(false));
+        let (added, taken) = std::thread::scope(|scope| {
+            let adder = scope.spawn(|| {
+                let tries = std::iter::repeat_with(|| owner.with(|count| *count = std::hint::black_box(*count) + 1));
+                tries.take_while(|done| done.is_some() || !stop.load(Relaxed)).flatten().count() as u64
+            });
+            let mut taken = 0;
+            while taken < 2_000_000 {
+                wardens[0].thaw();
+                Warden::freeze_all(&mut wardens, None);
+                taken += std::mem::take(wardens[0].get().unwrap());
+                wardens[0].thaw();
+                std::thread::yield_now();
+            }
+            Warden::freeze_all(&mut wardens, None);
+            stop.store(true, Relaxed);
+            (adder.join().unwrap(), taken)
+        });
+        assert_eq!(added, taken + *wardens[0].get().unwrap());
+    }
+}

@@ -1,0 +1,177 @@
+//! The record of one block, kept outside the pinned memory.
+//!
+//! A block is *carved* from a heap, then goes back and forth between *idle* (in a cache) and *out* (with the caller), and
+//! is at last *dissolved* into the heap. Records are reused but never freed, so a stale pointer to one is harmless.
+
+use super::Pool;
+use super::stock::StockId;
+use crate::error::{Error, Result, error};
+use crate::heap::Extent;
+use crate::heap::class::UNIT;
+use crate::region::table::Table;
+use crate::sync::Unpoisoned;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering::*};
+
+static BLOCKS: Table<Block> = Table::new();
+
+/// Set in `state` while the caller has the block.
+const OUT: usize = 1;
+
+/// One cache line, so that threads with neighbouring blocks do not slow each other.
+#[derive(Default)]
+#[repr(align(64))]
+pub struct Block {
+    /// The block's address, with flags in its low bits. One compare-and-swap so checks a pointer and wins its release.
+    state: AtomicUsize,
+    len: AtomicUsize,
+    requested: AtomicUsize,
+    pool: AtomicPtr<Pool>,
+    stock: AtomicU32,
+    extent: AtomicU32,
+    is_slot: AtomicBool,
+}
+
+/// The sole right to a carved block that is not out. The address and length are copies, to spare a cache miss.
+pub struct Idle {
+    block: &'static Block,
+    pub base: usize,
+    pub len: usize,
+}
+
+/// A block that was out when it was looked up.
+pub struct Found {
+    /// The bytes that the caller asked for.
+    pub range: Range<usize>,
+}
+
+/// Makes room for blocks in new memory.
+pub fn prepare(range: &Range<usize>) -> Result<()> {
+    BLOCKS.prepare(range)
+}
+
+/// The block that is out and holds `address`.
+pub fn around(address: usize) -> Option<Found> {
+    BLOCKS.candidates(address).find_map(|block| {
+        let state = block.state.load(Acquire);
+        let (base, requested) = (state & !(UNIT - 1), block.requested.load(Acquire));
+        let unchanged = block.state.load(Relaxed) & !(UNIT - 1) == base;
+        Some(Found { range: base..base + requested })
+            .filter(|found| state & OUT != 0 && unchanged && found.range.contains(&address))
+    })
+}
+
+/// Takes back the block that starts at `address`. Of several threads that try, one succeeds.
+#[inline]
+pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<Idle> {
+    let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;
+    if pool.is_some_and(|pool| !std::ptr::eq(pool, block.pool.load(Relaxed))) {
+        return None;
+    }
+    block.state.compare_exchange(address | OUT, address, AcqRel, Relaxed).ok()?;
+    Some(Idle { block, base: address, len: block.len.load(Relaxed) })
+}
+
+/// Why [`take_back`] failed.
+#[cold]
+pub fn refusal(address: usize, pool: Option<&Pool>) -> Error {
+    let elsewhere =
+        |pool: &&Pool| BLOCKS.get(address).is_some_and(|block| !std::ptr::eq(*pool, block.pool.load(Relaxed)));
+    match (around(address), pool.filter(elsewhere)) {
+        (Some(Found { range, .. }), _) if range.start != address => error!(
+            InnerPointer,
+            "{address:#x} is {} bytes into the block at {:#x}; release a block by its start",
+            address - range.start,
+            range.start
+        ),
+        (Some(_), Some(pool)) => {
+            error!(WrongPool, "the block at {address:#x} is not from {pool}; pinned_free takes a block of any pool")
+        }
+        _ if BLOCKS.has_known(address) => {
+            error!(DoubleFree, "the block at {address:#x} was already released; release each block once")
+        }
+        _ => error!(
+            UnknownPointer,
+            "{address:#x} is no block of this library; give memory back to whatever made it, \
+             and a registered range to pinned_unregister"
+        ),
+    }
+}
+
+impl Idle {
+    /// Gives the block to the caller, who asked for `size` bytes.
+    #[inline]
+    pub fn hand_out(self, size: usize) -> usize {
+        self.block.requested.store(size, Release);
+        self.block.state.store(self.base | OUT, Release);
+        self.base
+    }
+
+    /// What its last user asked for.
+    #[inline]
+    pub fn requested(&self) -> usize {
+        self.block.requested.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn stock(&self) -> StockId {
+        self.block.stock.load(Relaxed)
+    }
+
+    pub fn is_slot(&self) -> bool {
+        self.block.is_slot.load(Relaxed)
+    }
+
+    /// Its pool, which the list of pools keeps alive for as long as the block is carved.
+    #[inline]
+    pub fn pool(&self) -> *const Pool {
+        self.block.pool.load(Relaxed)
+    }
+}
+
+/// One pool's unused records.
+#[derive(Default)]
+pub struct Records(Vec<&'static Block>);
+
+/// The records of no pool, and every batch ever made, which shows leak checkers that they are still wanted.
+static SPARE: Mutex<(Vec<&'static Block>, Vec<&'static [Block]>)> = Mutex::new((Vec::new(), Vec::new()));
+const BATCH: usize = 256;
+
+impl Records {
+    pub fn carve(&mut self, pool: &Pool, stock: StockId, extent: Extent, range: Range<usize>, slot: bool) -> Idle {
+        let block = self.0.pop().unwrap_or_else(|| self.refill());
+        block.state.store(range.start, Release);
+        block.len.store(range.len(), Relaxed);
+        block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
+        block.stock.store(stock, Relaxed);
+        block.extent.store(extent.0, Relaxed);
+        block.is_slot.store(slot, Relaxed);
+        BLOCKS.insert(&range, block);
+        Idle { block, base: range.start, len: range.len() }
+    }
+
+    /// Gives the extent for the heap to free.
+    pub fn dissolve(&mut self, idle: Idle) -> Extent {
+        BLOCKS.remove(idle.base);
+        self.0.push(idle.block);
+        Extent(idle.block.extent.load(Relaxed))
+    }
+
+    fn refill(&mut self) -> &'static Block {
+        let (spare, batches) = &mut *SPARE.lock().unpoisoned();
+        if spare.is_empty() {
+            let batch: &[Block] = Vec::leak((0..BATCH).map(|_| Block::default()).collect());
+            batches.push(batch);
+            spare.extend(batch.iter().rev());
+        }
+        self.0.extend(spare.drain(spare.len().saturating_sub(BATCH)..));
+        self.0.pop().expect("it was just refilled")
+    }
+}
+
+impl Drop for Records {
+    fn drop(&mut self) {
+        SPARE.lock().unpoisoned().0.append(&mut self.0);
+    }
+}

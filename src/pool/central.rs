@@ -1,0 +1,212 @@
+//! The part of a pool that all threads share, and the moves of blocks between it and their caches.
+
+use super::Pool;
+use super::biased::{self, Owner, Warden};
+use super::block::{Idle, Records};
+use super::config::{Config, Fit};
+use super::front::{self, Front};
+use super::shelf::Shelf;
+use super::stats::Tally;
+use super::stock::{Stock, StockId};
+use crate::region::Source;
+use crate::sync::Unpoisoned;
+use std::ops::{Deref, DerefMut};
+use std::sync::MutexGuard;
+
+/// Places in [`Central::stocks`]. Those after these two are of earlier generations.
+pub const MAIN: usize = 0;
+pub const OVERSIZE: usize = 1;
+
+pub struct Central {
+    pub source: Source,
+    pub stocks: Vec<Stock>,
+    next_stock: StockId,
+    records: Records,
+    /// Blocks that are cut from a heap, whether out or cached.
+    pub carved: Carved,
+    wardens: Vec<Warden<Front>>,
+    /// Carries blocks from threads that release to threads that acquire.
+    pub shelf: Shelf,
+    pub tally: Tally,
+    /// Growths and shrinks under way, none of which waits for the GPU.
+    pub resizing: usize,
+    /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
+    pub floor: usize,
+    /// How often emptying the caches has stood in for growth since the pool last grew.
+    pub recalls: u32,
+    /// How many more visits pass before caches are used again, after the pool ran short.
+    pub cool_down: u32,
+    pub closed: bool,
+    pub destroyed: bool,
+}
+
+#[derive(Default)]
+pub struct Carved {
+    pub bytes: usize,
+    pub blocks: usize,
+    pub slots: usize,
+}
+
+/// A pool with its lock held.
+pub struct Locked<'a> {
+    pub pool: &'a Pool,
+    guard: Option<MutexGuard<'a, Central>>,
+}
+
+impl Pool {
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked { pool: self, guard: Some(self.central.lock().unpoisoned()) }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Central;
+
+    fn deref(&self) -> &Central {
+        self.guard.as_ref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Central {
+        self.guard.as_mut().expect("the lock is held")
+    }
+}
+
+impl Central {
+    pub fn new(config: &Config, source: Source) -> Self {
+        let mut central = Self {
+            source,
+            stocks: Vec::new(),
+            next_stock: 0,
+            records: Records::default(),
+            carved: Carved::default(),
+            wardens: Vec::new(),
+            shelf: Shelf::new(config.front_bytes(), 4 * front::PER_CLASS),
+            tally: Tally::default(),
+            resizing: 0,
+            floor: 0,
+            recalls: 0,
+            cool_down: 0,
+            closed: false,
+            destroyed: false,
+        };
+        central.new_generation();
+        central
+    }
+
+    /// Starts new stocks. The old ones serve nothing more, and go as their blocks come back.
+    pub fn new_generation(&mut self) {
+        self.stocks.splice(..0, [Stock::new(self.next_stock), Stock::new(self.next_stock + 1)]);
+        self.next_stock += 2;
+    }
+
+    pub fn main(&self) -> &Stock {
+        &self.stocks[MAIN]
+    }
+
+    /// A stock stays for as long as it holds a region, and every stock stays during a resize.
+    pub fn stock(&mut self, id: StockId) -> &mut Stock {
+        self.stocks.iter_mut().find(|stock| stock.id == id).expect("the stock is still there")
+    }
+
+    pub fn dissolve(&mut self, idle: Idle) {
+        self.carved.bytes -= idle.len;
+        self.carved.blocks -= 1;
+        self.carved.slots -= usize::from(idle.is_slot());
+        let (stock, extent) = (idle.stock(), self.records.dissolve(idle));
+        self.stock(stock).free(extent);
+    }
+
+    /// Keeps a block for any thread, or merges it if there is no room.
+    pub fn shelve(&mut self, idle: Idle) {
+        self.shelf.put(idle).unwrap_or_else(|idle| self.dissolve(idle));
+    }
+}
+
+impl Locked<'_> {
+    /// Lets go of the lock for the length of `work`.
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.guard = None;
+        let result = work();
+        self.guard = Some(self.pool.central.lock().unpoisoned());
+        result
+    }
+
+    /// Sleeps until the pool may have changed.
+    pub fn wait(&mut self) {
+        self.guard = self.guard.take().map(|guard| self.pool.changed.wait(guard).unpoisoned());
+    }
+
+    pub fn carve(&mut self, place: usize, fit: &Fit) -> Option<Idle> {
+        let (pool, central) = (self.pool, &mut **self);
+        let slots = pool.config.slots.filter(|_| !fit.oversize);
+        if slots.is_some_and(|slots| central.carved.slots >= slots.max) {
+            return None;
+        }
+        let stock = &mut central.stocks[place];
+        let extent = stock.heap_mut().take(fit.len, fit.alignment)?;
+        central.carved.bytes += fit.len;
+        central.carved.blocks += 1;
+        central.carved.slots += usize::from(slots.is_some());
+        Some(central.records.carve(pool, stock.id, extent, stock.heap().range(extent), slots.is_some()))
+    }
+
+    /// Readies this thread's cache, if the pool is using caches now, and squares its account.
+    pub fn open_front(&mut self) {
+        let (pool, front_bytes) = (self.pool, self.pool.config.front_bytes());
+        self.cool_down = self.cool_down.saturating_sub(1);
+        if self.closed || self.cool_down > 0 || front_bytes == 0 {
+            return;
+        }
+        if pool.ticket.with_owner(|owner| owner.is_none()) {
+            pool.ticket.seat(pool.this.clone(), || {
+                let (owner, warden) = biased::new(Front::new(front_bytes, pool.config.largest_cached()));
+                self.wardens.push(warden);
+                owner
+            });
+        }
+        pool.ticket.with_owner(|owner| {
+            let (owner, stock) = (owner?, self.main().id);
+            if owner.is_frozen() {
+                let warden = self.wardens.iter_mut().find(|warden| warden.guards(owner))?;
+                warden.get()?.stock = stock;
+                warden.thaw();
+            }
+            owner.with(|front| pool.in_use.lower(std::mem::take(&mut front.credit)))
+        });
+    }
+
+    /// Merges every cached block, of any thread, back into the heap. Gives whether there was one.
+    ///
+    /// The caches stay frozen, and so empty, until their threads next come here.
+    pub fn recall(&mut self) -> bool {
+        let before = self.carved.blocks;
+        let mut wardens = std::mem::take(&mut self.wardens);
+        self.pool.ticket.with_owner(|mine| Warden::freeze_all(&mut wardens, mine));
+        wardens.iter_mut().filter_map(Warden::get).for_each(|front| self.empty(front));
+        self.wardens = wardens;
+        if self.shelf.bytes() > 0 {
+            let shelved: Vec<_> = self.shelf.drain().collect();
+            shelved.into_iter().for_each(|idle| self.dissolve(idle));
+        }
+        self.carved.blocks != before
+    }
+
+    /// Takes over the cache of a thread that is ending.
+    pub fn dismiss(&mut self, owner: &mut Owner<Front>) {
+        if let Some(place) = self.wardens.iter().position(|warden| warden.guards(owner)) {
+            let mut warden = [self.wardens.swap_remove(place)];
+            Warden::freeze_all(&mut warden, Some(owner));
+            warden.iter_mut().filter_map(Warden::get).for_each(|front| self.empty(front));
+        }
+    }
+
+    fn empty(&mut self, front: &mut Front) {
+        self.pool.in_use.lower(std::mem::take(&mut front.credit));
+        self.tally.add(&std::mem::take(&mut front.tally));
+        if front.shelf.bytes() > 0 {
+            front.shelf.drain().for_each(|idle| self.dissolve(idle));
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What kind of pool it is, and what that means for a request.
+
+use crate::error::{Result, ensure};
+use crate::heap::class;
+use crate::os;
+use crate::region::Recipe;
+use crate::units::{Bytes, GIB, MIB, round_down};
+
+/// No machine has this much, and sums of such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 46;
+const MAX_ALIGNMENT: usize = GIB;
+/// The most that one thread's cache holds, unless two slots are more.
+const FRONT_BYTES: usize = 16 * MIB;
+
+/// How much idle memory a pool keeps without being trimmed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Keep {
+    #[default]
+    Everything,
+    Bytes(usize),
+    /// This much, or as much as is in use.
+    InUseOr(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Slots {
+    pub size: usize,
+    pub initial: usize,
+    pub max: usize,
+    pub oversize: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub name: Option<String>,
+    pub recipe: Recipe,
+    pub initial_bytes: usize,
+    pub max_bytes: Option<usize>,
+    pub keep: Keep,
+    pub slots: Option<Slots>,
+    /// Each block is a region of its own, and freeing it gives that back even if it has to wait.
+    pub dedicated: bool,
+}
+
+/// What a caller asks of a pool.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Request {
+    pub size: usize,
+    /// Zero for the default.
+    pub alignment: usize,
+    pub zero: bool,
+}
+
+/// The block that serves a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Fit {
+    pub len: usize,
+    pub alignment: usize,
+    pub oversize: bool,
+    /// Whether any cached block of this length will do.
+    pub cacheable: bool,
+}
+
+impl Slots {
+    #[inline]
+    pub fn len(&self) -> usize {
+        class::block_len(self.size)
+    }
+}
+
+pub fn check_size(size: usize) -> Result<()> {
+    ensure!(size <= MAX_SIZE, TooLarge, "{size} bytes is more than any machine has; check how the size was computed");
+    Ok(())
+}
+
+impl Request {
+    pub fn check(&self) -> Result<()> {
+        let alignment = self.alignment;
+        ensure!(
+            alignment == 0 || (alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT),
+            InvalidArgument,
+            "alignment is {alignment}; it must be a power of two up to {}, or 0 for the default",
+            Bytes(MAX_ALIGNMENT)
+        );
+        check_size(self.size)
+    }
+}
+
+impl Config {
+    pub fn check(&self) -> Result<()> {
+        self.recipe.check()?;
+        let (limit, page) = (self.limit(), os::page_size());
+        ensure!(
+            limit > 0,
+            InvalidArgument,
+            "max_bytes is less than one page; memory is pinned in units of {page} bytes"
+        );
+        let mut wanted = vec![("initial_bytes", self.initial_bytes)];
+        if let Some(slots) = self.slots {
+            let Slots { size, initial, max, .. } = slots;
+            ensure!(initial <= max, InvalidArgument, "initial_blocks is {initial}, above max_blocks of {max}");
+            let len = if size <= MAX_SIZE { slots.len() } else { size };
+            wanted.extend([("block_size", len), ("initial_blocks times block_size", len.saturating_mul(initial))]);
+        }
+        for (what, bytes) in wanted {
+            ensure!(
+                bytes <= MAX_SIZE,
+                InvalidArgument,
+                "{what} is more than any machine has; check how it was computed"
+            );
+            // `initial_bytes` may equal a `max_bytes` that is not whole pages.
+            let room = if what == "initial_bytes" { self.max_bytes.unwrap_or(limit) } else { limit };
+            ensure!(bytes <= room, InvalidArgument, "{what} needs {bytes} bytes, and max_bytes leaves room for {room}");
+        }
+        Ok(())
+    }
+
+    /// The most that the pool may hold: `max_bytes` in whole pages.
+    pub fn limit(&self) -> usize {
+        round_down(self.max_bytes.unwrap_or(usize::MAX).min(2 * MAX_SIZE), os::page_size())
+    }
+
+    pub fn initial(&self) -> usize {
+        self.slots.map_or(0, |slots| slots.initial * slots.len()).max(self.initial_bytes)
+    }
+
+    /// The longest block that is cached.
+    pub fn largest_cached(&self) -> usize {
+        self.slots.map_or(class::LARGEST, |slots| slots.len())
+    }
+
+    /// The most that one thread's cache may hold.
+    pub fn front_bytes(&self) -> usize {
+        let most = FRONT_BYTES.max(2 * self.largest_cached());
+        match self.keep {
+            Keep::Everything => most,
+            Keep::Bytes(bytes) | Keep::InUseOr(bytes) => most.min(bytes / 4),
+        }
+    }
+
+    /// The length of the cached block that can serve `size`, if one can.
+    #[inline]
+    pub fn cached_len(&self, size: usize) -> Option<usize> {
+        let last = size.wrapping_sub(1);
+        match self.slots {
+            None => (last < class::LARGEST).then(|| class::block_len(size)),
+            Some(slots) => (last < slots.size).then(|| slots.len()),
+        }
+    }
+
+    /// The block for a checked request of at least one byte.
+    pub fn fit(&self, request: &Request) -> Result<Fit> {
+        let cached = self.cached_len(request.size);
+        let len = cached.unwrap_or_else(|| class::block_len(request.size));
+        let natural = class::alignment(len);
+        let oversize = self.slots.filter(|_| cached.is_none());
+        if let Some(slots) = oversize {
+            let size = slots.size;
+            ensure!(
+                slots.oversize,
+                TooLarge,
+                "its slots hold {size} bytes; raise block_size or drop PINNED_NO_OVERSIZE"
+            );
+        }
+        if self.max_bytes.is_some_and(|_| len > self.limit()) {
+            let limit = self.limit();
+            ensure!(false, TooLarge, "the block takes {len} bytes, and max_bytes leaves room for {limit}; raise it");
+        }
+        let cacheable = cached.is_some() && request.alignment <= natural;
+        Ok(Fit { len, alignment: request.alignment.max(natural), oversize: oversize.is_some(), cacheable })
+    }
+}

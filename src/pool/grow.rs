@@ -1,0 +1,208 @@
+//! Adding memory to a pool. One thread grows at a time, with the lock released.
+
+use super::block;
+use super::central::{Locked, MAIN, OVERSIZE};
+use super::config::Fit;
+use super::stock::StockId;
+use crate::error::{Error, Result};
+use crate::heap::{Need, Plan, class};
+use crate::log;
+use crate::os;
+use crate::region::{self, Backing, Region, Source};
+use crate::units::{Bytes, GIB, MIB, round_down};
+use std::time::Instant;
+
+/// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
+const SPACE: usize = 64 * GIB;
+/// A pool up to this size whose limit mapped memory cannot reach is registered in one piece instead.
+const SMALL_POOL: usize = 32 * MIB;
+
+/// Why the pool grows.
+#[derive(Clone, Copy)]
+pub enum Order {
+    Block(Fit),
+    /// By this many bytes, ahead of need.
+    Reserve(usize),
+}
+
+/// How it grows next.
+#[derive(Clone, Copy)]
+pub enum Growth {
+    Addresses,
+    InPlace(Plan),
+    Region(Backing, usize),
+}
+
+impl Order {
+    pub fn len(self) -> usize {
+        match self {
+            Self::Block(fit) => fit.len,
+            Self::Reserve(bytes) => bytes,
+        }
+    }
+
+    fn alignment(self) -> usize {
+        match self {
+            Self::Block(fit) => fit.alignment,
+            Self::Reserve(_) => class::UNIT,
+        }
+    }
+
+    fn place(self) -> usize {
+        if matches!(self, Self::Block(Fit { oversize: true, .. })) { OVERSIZE } else { MAIN }
+    }
+}
+
+impl Locked<'_> {
+    pub fn room(&self) -> usize {
+        self.pool.config.limit() - self.pool.held.level()
+    }
+
+    /// The next step toward `order`, or `None` at the pool's limit.
+    pub fn plan(&self, order: Order) -> Option<Growth> {
+        let (source, room) = (&self.source, self.room());
+        let worthwhile = self.worthwhile(order)?.min(room);
+        let region = |backing, room: usize| {
+            let len = order.len().max(worthwhile.min(room)).next_multiple_of(os::page_size());
+            (len <= room).then_some(Growth::Region(backing, len))
+        };
+        if !source.backing.grows_in_place() {
+            return region(source.backing, room);
+        }
+        if self.prefers_registered(order) {
+            return region(Backing::Registered, room);
+        }
+        let at_least = if let Order::Reserve(bytes) = order { bytes } else { worthwhile };
+        let len = if let Order::Block(fit) = order { fit.len } else { 0 };
+        let need = Need { len, alignment: order.alignment(), at_least };
+        match self.stocks[order.place()].heap().plan(need, source.granule) {
+            Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
+            _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
+            // What is left below the limit is no whole granule.
+            _ => region(Backing::Registered, room).filter(|_| source.may_register()),
+        }
+    }
+
+    /// How much is worth adding for `order`, or `None` if all slots exist.
+    fn worthwhile(&self, order: Order) -> Option<usize> {
+        let config = &self.pool.config;
+        let fit = match order {
+            Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
+            _ => return Some(0),
+        };
+        let step = self.source.step();
+        match config.slots {
+            Some(slots) => {
+                let unmade = slots.max - self.carved.slots;
+                (unmade > 0).then(|| (step / fit.len).min(unmade) * fit.len)
+            }
+            None if self.prefers_registered(order) => Some(config.limit()),
+            None if self.source.backing.grows_in_place() => Some(step),
+            None => Some(round_down(step, fit.len)),
+        }
+    }
+
+    /// Registered memory is faster to get in bulk, and comes in pages where granules would not add up to `max_bytes`.
+    fn prefers_registered(&self, order: Order) -> bool {
+        let (config, granule) = (&self.pool.config, self.source.granule);
+        let limit = config.limit();
+        self.source.may_register()
+            && match config.slots {
+                _ if config.dedicated => true,
+                None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
+                Some(_) if order.place() == OVERSIZE => false,
+                Some(_) if matches!(order, Order::Reserve(_)) && self.main().held() == 0 => true,
+                Some(slots) => {
+                    let tight = limit < slots.max.saturating_mul(slots.len()).saturating_add(2 * granule);
+                    config.max_bytes.is_some() && tight && !slots.len().is_multiple_of(granule)
+                }
+            }
+    }
+
+    /// The bytes that `order` takes from the limit at most.
+    pub fn cost(&self, order: Order) -> usize {
+        let whole_granules = self.source.backing == Backing::Mapped && !self.source.may_register();
+        order.len().next_multiple_of(if whole_granules { self.source.granule } else { os::page_size() })
+    }
+
+    pub fn could_never_hold(&self, fit: &Fit) -> bool {
+        self.cost(Order::Block(*fit)) > self.pool.config.limit()
+    }
+
+    /// Takes one step. Success means that it is worth looking at the heap again.
+    pub fn grow(&mut self, order: Order, growth: Growth) -> Result<()> {
+        let (source, stock) = (self.source, self.stocks[order.place()].id);
+        let (backing, grown) = match growth {
+            Growth::Addresses => (source.backing, self.add_addresses(source, stock, order)),
+            Growth::InPlace(plan) => (source.backing, self.fill(source, stock, plan)),
+            Growth::Region(backing, len) => (backing, self.add_region(source, stock, backing, len, order)),
+        };
+        grown.or_else(|error| self.fall_back(error, backing, stock, order))
+    }
+
+    fn fall_back(&mut self, error: Error, failed: Backing, stock: StockId, order: Order) -> Result<()> {
+        if self.source.step_down(failed, &error) {
+            return Ok(());
+        }
+        let len = order.len().max(self.worthwhile(order).unwrap_or(0).min(self.room()));
+        let len = len.next_multiple_of(os::page_size());
+        if !self.source.may_page(&error) || len > self.room() {
+            return Err(error);
+        }
+        self.add_region(self.source, stock, Backing::Pageable, len, order)?;
+        region::note_pageable(&error);
+        Ok(())
+    }
+
+    fn add_addresses(&mut self, source: Source, stock: StockId, order: Order) -> Result<()> {
+        let limit = self.pool.config.limit();
+        let needed = order.len().max(source.step());
+        let wanted = SPACE.min(4 * limit).max(2 * self.pool.held.level());
+        let space = self.resize(|| source.reserve(needed, wanted, order.alignment()))?;
+        self.stock(stock).add_space(space);
+        Ok(())
+    }
+
+    fn fill(&mut self, source: Source, id: StockId, plan: Plan) -> Result<()> {
+        let stock = self.stock(id);
+        let claim = stock.heap_mut().claim(plan);
+        let range = stock.heap().range(claim.gap);
+        let space = stock.space_at(range.start).expect("a gap lies in a space").clone();
+        let regions = self.resize(move || block::prepare(&range).and_then(|()| source.fill(&space, range)));
+        self.stock(id).heap_mut().settle(claim, regions.is_ok());
+        regions.map(|regions| self.adopt(id, regions))
+    }
+
+    fn add_region(&mut self, source: Source, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
+        let make = || source.region(backing, len, order.alignment());
+        let region = self.resize(|| make().and_then(|region| block::prepare(&region.range()).map(|()| region)))?;
+        self.adopt(id, vec![region]);
+        Ok(())
+    }
+
+    fn adopt(&mut self, stock: StockId, regions: Vec<Region>) {
+        let bytes = regions.iter().map(|region| region.range().len()).sum();
+        let backing = regions[0].facts().backing.name();
+        log::info(format_args!("{} grew by {} of {backing} memory", self.pool, Bytes(bytes)));
+        self.pool.held.raise(bytes);
+        self.recalls = 0;
+        regions.into_iter().for_each(|region| self.stock(stock).add(region));
+    }
+
+    /// Runs `work` unlocked. Threads that find no memory meanwhile wait to see what comes of it.
+    pub fn resize<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.resizing += 1;
+        let result = self.in_driver(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)));
+        self.resizing -= 1;
+        self.pool.changed.notify_all();
+        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// Runs `work` unlocked, and counts its time.
+    pub fn in_driver<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let start = Instant::now();
+        let (result, time) = self.unlocked(|| (work(), start.elapsed()));
+        self.tally.driver_ns += time.as_nanos() as u64;
+        result
+    }
+}

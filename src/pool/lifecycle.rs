@@ -1,0 +1,130 @@
+//! Making, sizing and ending a pool.
+
+use super::central::{Central, Locked};
+use super::config::{self, Config};
+use super::grow::Order;
+use super::seat::Ticket;
+use super::shrink::Released;
+use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
+use super::{Neighbours, Pool};
+use crate::error::{Kind, Result, ensure};
+use crate::os::barrier;
+use crate::region::{Facts, Source};
+use crate::units::{Bytes, round_down};
+use std::sync::{Arc, Condvar, Mutex};
+
+impl Pool {
+    /// An empty pool for a checked configuration.
+    pub fn new(config: Config, source: Source, neighbours: Neighbours) -> Arc<Self> {
+        barrier::prepare();
+        Arc::new_cyclic(|this| Self {
+            ticket: Ticket::issue(),
+            this: this.clone(),
+            neighbours,
+            held: Gauge::new(Some(&PROCESS_HELD)),
+            in_use: Gauge::new(Some(&PROCESS_IN_USE)),
+            central: Mutex::new(Central::new(&config, source)),
+            changed: Condvar::new(),
+            config,
+        })
+    }
+
+    /// Grows until the pool holds `bytes`.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        let reserve = || {
+            config::check_size(bytes)?;
+            let in_slots = self.config.slots.map_or(usize::MAX, |slots| slots.max.saturating_mul(slots.len()));
+            let most = self.config.max_bytes.unwrap_or(usize::MAX).min(in_slots);
+            ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise max_bytes or max_blocks");
+            self.lock().reserve(bytes)
+        };
+        reserve().map_err(|error| error.during(format_args!("{self} cannot reserve {}", Bytes(bytes))))
+    }
+
+    /// Gives back idle memory beyond `keep` bytes. It may wait for the GPU.
+    pub fn trim(&self, keep: usize) -> Released {
+        self.lock().trim(keep)
+    }
+
+    pub fn idle_bytes(&self) -> usize {
+        let mut pool = self.lock();
+        pool.recall();
+        pool.idle_bytes()
+    }
+
+    pub fn close(&self) {
+        let mut pool = self.lock();
+        pool.closed = true;
+        pool.recall();
+        self.changed.notify_all();
+    }
+
+    /// Starts a new generation: no memory of the present one is handed out again.
+    ///
+    /// Memory that cannot be given back now stays counted, for a later trim.
+    pub fn invalidate(&self) {
+        let mut pool = self.lock();
+        pool.recall();
+        pool.new_generation();
+        pool.floor = 0;
+        pool.notice_resets();
+        pool.trim(0).logged();
+    }
+
+    /// Closes the pool and gives back all that is idle. The rest follows when its blocks come back.
+    pub fn destroy(&self) {
+        self.close();
+        self.invalidate();
+        self.lock().destroyed = true;
+    }
+
+    /// Whether it is destroyed and holds nothing, so that no block points to it.
+    pub fn is_finished(&self) -> bool {
+        self.lock().destroyed && self.held.level() == 0
+    }
+}
+
+impl Locked<'_> {
+    fn reserve(&mut self, bytes: usize) -> Result<()> {
+        let config = &self.pool.config;
+        let unit = config.slots.map_or(1, |slots| slots.len());
+        let mut relieved = false;
+        loop {
+            self.check_open()?;
+            let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
+            let missing = bytes.min(round_down(whole_granules, unit)).saturating_sub(self.main().held());
+            if missing == 0 {
+                self.floor = self.floor.max(bytes.next_multiple_of(self.source.granule).min(self.main().held()));
+                return Ok(());
+            }
+            if self.resizing > 0 {
+                self.wait();
+                continue;
+            }
+            let order = Order::Reserve(missing.next_multiple_of(unit).min(self.room()).max(missing));
+            let Some(growth) = self.plan(order) else {
+                let other = Bytes(self.pool.held.level() - self.main().held());
+                let cause = format!("oversize or invalidated blocks hold {other} of max_bytes; release them and trim");
+                return Err(crate::error::Error::new(Kind::Exhausted, cause));
+            };
+            match self.grow(order, growth) {
+                Err(error) if error.kind() == Kind::OutOfMemory => self.relieve(error, bytes, &mut relieved)?,
+                other => other?,
+            }
+        }
+    }
+
+    /// Finds the regions that a device reset has unpinned. They count as pageable, and go back without waiting.
+    fn notice_resets(&mut self) {
+        let regions = self.stocks.iter().flat_map(|stock| stock.regions());
+        let mut facts: Vec<Facts> =
+            regions.filter(|region| region.release_waits()).map(|r| r.facts().clone()).collect();
+        self.unlocked(|| facts.retain_mut(Facts::refresh));
+        for gone in facts {
+            self.stocks
+                .iter_mut()
+                .skip(super::central::OVERSIZE + 1)
+                .for_each(|old| old.mark_unpinned(gone.range.start));
+        }
+    }
+}

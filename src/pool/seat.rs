@@ -1,0 +1,95 @@
+//! Finds this thread's front cache for a pool, and hands the caches back when the thread ends.
+
+use super::Pool;
+use super::biased::Owner;
+use super::front::Front;
+use crate::os::fork;
+use crate::sync::Unpoisoned;
+use std::cell::RefCell;
+use std::mem::ManuallyDrop;
+use std::sync::{Mutex, Weak};
+
+/// A pool's place in every thread's row of seats. A later pool reuses the index, but not the id.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    index: usize,
+    id: u64,
+}
+
+struct Seat {
+    id: u64,
+    front: Owner<Front>,
+    pool: Weak<Pool>,
+}
+
+struct Tickets {
+    issued: u64,
+    indices: usize,
+    returned: Vec<usize>,
+}
+
+static TICKETS: Mutex<Tickets> = Mutex::new(Tickets { issued: 0, indices: 0, returned: Vec::new() });
+
+struct AtThreadExit;
+
+thread_local! {
+    // With no destructor this needs no check on access, and still works in other destructors of an ending thread.
+    static SEATS: ManuallyDrop<RefCell<Vec<Option<Seat>>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+    static AT_EXIT: AtThreadExit = const { AtThreadExit };
+}
+
+impl Ticket {
+    pub fn issue() -> Self {
+        let tickets = &mut *TICKETS.lock().unpoisoned();
+        tickets.issued += 1;
+        let index = tickets.returned.pop().unwrap_or(tickets.indices);
+        tickets.indices = tickets.indices.max(index + 1);
+        Self { index, id: tickets.issued }
+    }
+
+    pub fn give_back(self) {
+        TICKETS.lock().unpoisoned().returned.push(self.index);
+    }
+
+    /// Runs `work` with this thread's end of its cache, if it has one.
+    #[inline]
+    pub fn with_owner<R>(self, work: impl FnOnce(Option<&mut Owner<Front>>) -> R) -> R {
+        SEATS.with(|seats| {
+            let mut seats = seats.try_borrow_mut().ok();
+            let seat = seats.as_mut().and_then(|seats| seats.get_mut(self.index)?.as_mut());
+            work(seat.filter(|seat| seat.id == self.id).map(|seat| &mut seat.front))
+        })
+    }
+
+    /// Runs `work` on this thread's cache, unless it has none or it is frozen.
+    #[inline]
+    pub fn with_front<R>(self, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
+        self.with_owner(|owner| owner?.with(work))
+    }
+
+    /// Gives this thread a cache, unless it is ending.
+    pub fn seat(self, pool: Weak<Pool>, front: impl FnOnce() -> Owner<Front>) {
+        if AT_EXIT.try_with(|_| ()).is_ok() {
+            SEATS.with(|seats| {
+                let mut seats = seats.borrow_mut();
+                let len = seats.len().max(self.index + 1);
+                seats.resize_with(len, || None);
+                seats[self.index] = Some(Seat { id: self.id, front: front(), pool });
+            });
+        }
+    }
+}
+
+impl Drop for AtThreadExit {
+    fn drop(&mut self) {
+        let seats = SEATS.with(|seats| seats.take());
+        if fork::is_child() {
+            return std::mem::forget(seats);
+        }
+        for mut seat in seats.into_iter().flatten() {
+            if let Some(pool) = seat.pool.upgrade() {
+                pool.lock().dismiss(&mut seat.front);
+            }
+        }
+    }
+}

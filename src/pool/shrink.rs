@@ -1,0 +1,156 @@
+//! Giving idle memory back.
+
+use super::central::{Locked, MAIN, OVERSIZE};
+use super::config::Keep;
+use super::grow::Order;
+use super::stock::Leaving;
+use crate::error::{Error, Result};
+use crate::log;
+use crate::region::budget;
+use crate::units::Bytes;
+
+/// What came of giving memory back. What could not go stays cached.
+#[derive(Default)]
+pub struct Released {
+    pub bytes: usize,
+    pub error: Option<Error>,
+}
+
+impl Released {
+    pub fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.error = self.error.take().or(other.error);
+    }
+
+    /// For calls that succeed even if memory has to stay.
+    pub fn logged(self) -> usize {
+        if let Some(error) = self.error {
+            log::warn(format_args!("{error}"));
+        }
+        self.bytes
+    }
+}
+
+impl Locked<'_> {
+    /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU.
+    pub fn shrink(&mut self) {
+        let excess = self.excess();
+        let wanted = |place| if place == MAIN { excess } else { usize::MAX };
+        let stocks = self.stocks.iter_mut().enumerate();
+        let stocks = stocks.filter(|(place, stock)| stock.may_shrink() && wanted(*place) > 0);
+        let leaving = stocks.flat_map(|(place, stock)| stock.detach(wanted(place), false)).collect();
+        self.send_off(leaving, false).logged();
+    }
+
+    fn excess(&self) -> usize {
+        let (main, keep) = (self.main(), self.pool.config.keep);
+        let idle = main.heap().free_bytes() + self.shelf.bytes();
+        let kept = match keep {
+            Keep::Everything => return 0,
+            Keep::Bytes(bytes) => bytes,
+            Keep::InUseOr(bytes) => bytes.max(main.held() - idle),
+        };
+        // Pieces go whole, and the last may overshoot, so the floor is only safe while it is all that is held.
+        if main.held() <= self.floor { 0 } else { idle.saturating_sub(kept).min(main.held() - self.floor) }
+    }
+
+    /// Gives back at least `bytes` of the idle regions whose release does or does not wait, if there are so many.
+    pub fn give_back(&mut self, mut bytes: usize, waits: bool) -> Released {
+        let mut leaving = Vec::new();
+        for stock in self.stocks.iter_mut().rev() {
+            if bytes > 0 {
+                let detached = stock.detach(bytes, waits);
+                bytes = bytes.saturating_sub(detached.iter().map(|leaving| leaving.region.range().len()).sum());
+                leaving.extend(detached);
+            }
+        }
+        self.send_off(leaving, waits)
+    }
+
+    /// Gives back idle memory until no more than `keep` is left, as far as whole regions allow.
+    pub fn trim(&mut self, keep: usize) -> Released {
+        let mut released = Released::default();
+        for waits in [false, true] {
+            self.recall();
+            released.add(self.give_back(self.idle_bytes().saturating_sub(keep), waits));
+        }
+        self.floor = self.floor.min(self.main().held());
+        self.drop_empty_stocks();
+        released
+    }
+
+    /// At the limit, trades idle pieces that lie apart for room to grow. Gives whether it did.
+    pub fn make_room(&mut self, order: Order) -> bool {
+        let lacking = self.cost(order).saturating_sub(self.room());
+        (1..=self.idle_region_bytes(false)).contains(&lacking) && self.give_back(lacking, false).logged() > 0
+    }
+
+    /// After `error`, frees what every pool can spare without waiting. Success means that one more try is worth it.
+    pub fn relieve(&mut self, error: Error, needed: usize, tried: &mut bool) -> Result<()> {
+        let (first, neighbours) = (!std::mem::replace(tried, true), self.pool.neighbours);
+        self.unlocked(|| {
+            let hopeful = first && budget::could_ever_fit(needed);
+            let (mut freed, mut trimmable) = (false, 0);
+            for pool in neighbours() {
+                let mut pool = pool.lock();
+                freed |= pool.recall() && hopeful;
+                freed |= hopeful && pool.give_back(usize::MAX, false).logged() > 0;
+                trimmable += pool.trimmable_bytes();
+            }
+            match trimmable {
+                _ if freed => Ok(()),
+                0 => Err(error.advise("no pool has idle memory to give back")),
+                bytes => Err(error.advise(format_args!("pinned_trim would free {}", Bytes(bytes)))),
+            }
+        })
+    }
+
+    pub fn idle_bytes(&self) -> usize {
+        self.stocks.iter().map(|stock| stock.heap().free_bytes()).sum()
+    }
+
+    pub fn trimmable_bytes(&self) -> usize {
+        self.idle_region_bytes(false) + self.idle_region_bytes(true)
+    }
+
+    fn idle_region_bytes(&self, waits: bool) -> usize {
+        self.stocks.iter().flat_map(|stock| stock.idle_regions(waits)).map(|(_, range)| range.len()).sum()
+    }
+
+    fn send_off(&mut self, leaving: Vec<Leaving>, waits: bool) -> Released {
+        let mut released = Released::default();
+        if leaving.is_empty() {
+            return released;
+        }
+        let release = |Leaving { stock, extent, pageable, region }| {
+            (stock, extent, pageable, region.range().len(), region.release())
+        };
+        let release_all = || leaving.into_iter().map(release).collect::<Vec<_>>();
+        // Nobody may wait for a release that itself waits for the GPU.
+        let results = if waits { self.in_driver(release_all) } else { self.resize(release_all) };
+        for (stock, extent, pageable, len, result) in results {
+            match result.map_err(|failure| *failure) {
+                Ok(()) => {
+                    self.stock(stock).forget(extent, pageable);
+                    released.bytes += len;
+                }
+                Err((region, error)) => {
+                    self.stock(stock).restore(extent, region);
+                    let work = format_args!("{} keeps {} that it could not give back", self.pool, Bytes(len));
+                    released.error.get_or_insert(error.during(work).advise("a later trim tries again"));
+                }
+            }
+        }
+        self.pool.held.lower(released.bytes);
+        log::info(format_args!("{} gave back {}", self.pool, Bytes(released.bytes)));
+        released
+    }
+
+    /// Frees the addresses of earlier generations. It may wait for the driver, so releases leave it to a trim.
+    fn drop_empty_stocks(&mut self) {
+        if self.resizing == 0 {
+            let empty: Vec<_> = self.stocks.extract_if(OVERSIZE + 1.., |stock| stock.held() == 0).collect();
+            self.unlocked(|| drop(empty));
+        }
+    }
+}

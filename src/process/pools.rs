@@ -1,0 +1,73 @@
+//! The list of pools. It keeps a destroyed pool alive until its last block has come back.
+
+use super::registrations;
+use crate::error::Result;
+use crate::pool::{Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
+use crate::region::{Source, budget};
+use crate::sync::Unpoisoned;
+use std::sync::{Arc, LazyLock, Mutex};
+
+#[derive(Default)]
+struct Pools {
+    live: Vec<Arc<Pool>>,
+    /// The counts of the pools that are gone, so that those of the process only rise.
+    ended: Tally,
+}
+
+/// Taken before a pool's own lock, and never while one is held.
+static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
+
+fn all() -> Vec<Arc<Pool>> {
+    POOLS.lock().unpoisoned().live.clone()
+}
+
+/// Lists a new, empty pool.
+pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
+    let pool = Pool::new(config, source, all);
+    POOLS.lock().unpoisoned().live.push(pool.clone());
+    pool
+}
+
+pub fn create(config: Config) -> Result<Arc<Pool>> {
+    config.check()?;
+    let (initial, source) = (config.initial(), Source::new(config.recipe)?.on_current_gpu());
+    let pool = add(config, source);
+    pool.reserve(initial).inspect_err(|_| destroy(&pool))?;
+    Ok(pool)
+}
+
+pub fn destroy(pool: &Pool) {
+    pool.destroy();
+    forget_finished();
+}
+
+fn forget_finished() {
+    let mut pools = POOLS.lock().unpoisoned();
+    let finished: Vec<_> = pools.live.extract_if(.., |pool| pool.is_finished()).collect();
+    finished.iter().for_each(|pool| pools.ended.add(&pool.stats().tally));
+    // Dropping a pool frees its addresses, which calls the driver.
+    drop(pools);
+}
+
+/// Leaves at most `keep` idle bytes in all pools together, older pools first in line for them.
+pub fn trim(mut keep: usize) -> Released {
+    let mut released = Released::default();
+    for pool in all() {
+        released.add(pool.trim(keep));
+        keep = keep.saturating_sub(pool.idle_bytes());
+    }
+    forget_finished();
+    released
+}
+
+pub fn stats() -> Stats {
+    let (live, ended) = {
+        let pools = POOLS.lock().unpoisoned();
+        (pools.live.clone(), pools.ended)
+    };
+    let mut stats = Stats { tally: ended, limit_bytes: budget::limit(), ..registrations::stats() };
+    stats.tally.driver_ns += registrations::driver_ns();
+    live.iter().for_each(|pool| stats.add(&pool.stats()));
+    stats.set_peaks(&PROCESS_HELD, &PROCESS_IN_USE);
+    stats
+}

@@ -1,0 +1,80 @@
+//! Why a range cannot be registered or unregistered. The driver gives one code for most causes.
+
+use crate::cuda::host::Known;
+use crate::cuda::{Primary, code};
+use crate::error::{Error, Result, ensure, error};
+use crate::os::inspect::{self, Obstacle};
+use crate::region::{Backing, Facts};
+use std::ops::Range;
+
+/// Refuses a range that touches our `registered` ranges or our `regions`.
+pub fn check_ours(range: &Range<usize>, registered: &[Facts], regions: &[Facts]) -> Result<()> {
+    let Some(first) = registered.iter().chain(regions).next() else { return Ok(()) };
+    ensure!(
+        regions.iter().all(|region| region.backing != Backing::Pageable),
+        InvalidArgument,
+        "it is pageable memory of a pool; ask for a pinned block instead"
+    );
+    let shared = |facts: &Facts| facts.range.end.min(range.end) - facts.range.start.max(range.start);
+    let covered: usize = registered.iter().chain(regions).map(shared).sum();
+    let Range { start, end } = first.range;
+    Err(match (covered >= range.len(), regions.is_empty()) {
+        (true, true) => error!(AlreadyPinned, "{start:#x}..{end:#x} is registered already; unregister it first"),
+        (true, false) => error!(AlreadyPinned, "it is memory of this library, pinned already; use it as it is"),
+        (false, _) => {
+            error!(Overlap, "{covered} of its bytes are pinned already, by {start:#x}..{end:#x}; leave them out")
+        }
+    })
+}
+
+/// Refuses a range whose protection does not allow the access that was asked for.
+pub fn check_access(range: &Range<usize>, read_only: bool) -> Result<()> {
+    match inspect::obstacle(range) {
+        Some(Obstacle::Inaccessible) => {
+            Err(error!(InvalidArgument, "part of the range cannot be read; it is not host memory, or is PROT_NONE"))
+        }
+        Some(Obstacle::ReadOnly) if !read_only => {
+            Err(error!(InvalidArgument, "the mapping is read-only; pass PINNED_READ_ONLY"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The cause behind the driver's `refusal`, if it lies in the range itself.
+pub fn explain(refusal: &Error, context: Primary, range: &Range<usize>, read_only: bool) -> Option<Error> {
+    let mut reached = range.start;
+    while reached < range.end {
+        match context.lookup(reached) {
+            Some(Known::Pinned(pinned)) => reached = pinned.end,
+            Some(Known::DeviceMemory) => {
+                return Some(error!(InvalidArgument, "it is GPU memory; register host memory"));
+            }
+            None => break,
+        }
+    }
+    let partly = || reached > range.start || matches!(context.lookup(range.end - 1), Some(Known::Pinned(_)));
+    let error = if reached >= range.end {
+        error!(AlreadyPinned, "the program has pinned it already; use it as it is")
+    } else if refusal.cuda_code() == code::ALREADY_REGISTERED || partly() {
+        error!(Overlap, "the program has pinned part of it already; leave that part out")
+    } else if let Err(error) = check_access(range, read_only) {
+        error
+    } else if let Some(Obstacle::SharedFile(path)) = inspect::obstacle(range).filter(|_| !read_only) {
+        error!(InvalidArgument, "it is a shared mapping of {path}, which the GPU may not write; pass PINNED_READ_ONLY")
+    } else {
+        return None;
+    };
+    Some(error.with_cuda_code(refusal.cuda_code()))
+}
+
+/// For an unregister of `address`, which may lie in the registration at `around`.
+pub fn not_a_start(address: usize, around: Option<usize>) -> Error {
+    match around {
+        Some(start) => error!(
+            InnerPointer,
+            "{address:#x} is {} bytes into the range registered at {start:#x}; unregister it by its start",
+            address - start
+        ),
+        None => error!(UnknownPointer, "{address:#x} is not registered through this library; blocks go to pinned_free"),
+    }
+}

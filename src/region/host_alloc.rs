@@ -1,0 +1,30 @@
+//! Host-alloc memory: what `cuMemHostAlloc` gives.
+
+use super::{Backing, Facts, Memory, Pinned};
+use crate::cuda::Primary;
+use crate::cuda::host::Pin;
+use crate::error::Result;
+use crate::heap::class::IO_UNIT;
+use crate::os::HUGE_PAGE;
+
+pub(super) fn pin(context: Primary, len: usize, alignment: usize, write_combined: bool) -> Result<Pinned> {
+    let alignment = alignment.max(IO_UNIT);
+    let allocate = |padding| -> Result<_> {
+        let pin = Pin::allocate(context, len + padding, write_combined)?;
+        let start = pin.base.next_multiple_of(alignment);
+        let (fits, facts) = (start - pin.base <= padding, Facts::of_pin(&pin, start..start + len, Backing::HostAlloc));
+        Ok((fits, Pinned::new(Facts { write_combined, ..facts }, pin)))
+    };
+    // The driver packs small allocations together, and starts large ones on a page.
+    match allocate(if len >= HUGE_PAGE && alignment == IO_UNIT { 0 } else { alignment })? {
+        (true, pinned) => Ok(pinned),
+        (false, _) => Ok(allocate(alignment)?.1),
+    }
+}
+
+impl Memory for Pin {
+    unsafe fn unpin(&self) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { Pin::unpin(self) }
+    }
+}

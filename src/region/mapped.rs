@@ -1,0 +1,26 @@
+//! Mapped memory: pieces that the driver makes and maps into a reserved range.
+
+use super::{Backing, Facts, Memory, Pinned};
+use crate::cuda::vmm::Reservation;
+use crate::error::Result;
+use std::ops::Range;
+use std::sync::Arc;
+
+struct Piece {
+    reservation: Arc<Reservation>,
+    range: Range<usize>,
+}
+
+pub(super) fn pin(reservation: &Arc<Reservation>, range: Range<usize>, node: i32) -> Result<Pinned> {
+    reservation.map(&range, node)?;
+    let facts = Facts::new(range.clone(), Backing::Mapped);
+    let facts = Facts { device_base: Some(range.start), numa_node: Some(node), ..facts };
+    Ok(Pinned::new(facts, Piece { reservation: reservation.clone(), range }))
+}
+
+impl Memory for Piece {
+    unsafe fn unpin(&self) -> Result<()> {
+        // SAFETY: this piece was mapped, and the caller says that it is idle.
+        unsafe { self.reservation.unmap(&self.range) }
+    }
+}
