@@ -48,7 +48,7 @@ impl Order {
         }
     }
 
-    fn place(self) -> usize {
+    pub fn place(self) -> usize {
         if matches!(self, Self::Block(Fit { oversize: true, .. })) { OVERSIZE } else { MAIN }
     }
 }

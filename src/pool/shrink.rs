@@ -34,11 +34,15 @@ impl Released {
 impl Locked<'_> {
     /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU.
     pub fn shrink(&mut self) {
-        let excess = self.excess();
-        let wanted = |place| if place == MAIN { excess } else { usize::MAX };
-        let stocks = self.stocks.iter_mut().enumerate();
-        let stocks = stocks.filter(|(place, stock)| stock.may_shrink() && wanted(*place) > 0);
-        let leaving = stocks.flat_map(|(place, stock)| stock.detach(wanted(place), false)).collect();
+        let (excess, above_floor) = (self.excess(), self.main().held().saturating_sub(self.floor));
+        let mut leaving = Vec::new();
+        for (place, stock) in self.stocks.iter_mut().enumerate().filter(|(_, stock)| stock.may_shrink()) {
+            let (wanted, most) =
+                if place == MAIN { (excess.min(above_floor), above_floor) } else { (usize::MAX, usize::MAX) };
+            if wanted > 0 {
+                leaving.extend(stock.detach(wanted, most, false));
+            }
+        }
         self.send_off(leaving, false).logged();
     }
 
@@ -50,8 +54,7 @@ impl Locked<'_> {
             Keep::Bytes(bytes) => bytes,
             Keep::InUseOr(bytes) => bytes.max(main.held() - idle),
         };
-        // Pieces go whole, and the last may overshoot, so the floor is only safe while it is all that is held.
-        if main.held() <= self.floor { 0 } else { idle.saturating_sub(kept).min(main.held() - self.floor) }
+        idle.saturating_sub(kept)
     }
 
     /// Gives back at least `bytes` of the idle regions whose release does or does not wait, if there are so many.
@@ -59,7 +62,7 @@ impl Locked<'_> {
         let mut leaving = Vec::new();
         for stock in self.stocks.iter_mut().rev() {
             if bytes > 0 {
-                let detached = stock.detach(bytes, waits);
+                let detached = stock.detach(bytes, usize::MAX, waits);
                 bytes = bytes.saturating_sub(detached.iter().map(|leaving| leaving.region.range().len()).sum());
                 leaving.extend(detached);
             }
@@ -82,7 +85,9 @@ impl Locked<'_> {
     /// At the limit, trades idle pieces that lie apart for room to grow. Gives whether it did.
     pub fn make_room(&mut self, order: Order) -> bool {
         let lacking = self.cost(order).saturating_sub(self.room());
-        (1..=self.idle_region_bytes(false)).contains(&lacking) && self.give_back(lacking, false).logged() > 0
+        // Slots that were reserved are not given up for an oversize block.
+        let allowed = order.place() == MAIN || self.floor == 0;
+        allowed && (1..=self.idle_region_bytes(false)).contains(&lacking) && self.give_back(lacking, false).logged() > 0
     }
 
     /// After `error`, frees what every pool can spare without waiting. Success means that one more try is worth it.

@@ -105,14 +105,19 @@ impl Stock {
         })
     }
 
-    /// Takes out idle regions of at least `bytes` in all if it has them, highest first, and overshooting little.
-    pub fn detach(&mut self, mut bytes: usize, waits: bool) -> Vec<Leaving> {
+    /// Takes out idle regions of at least `bytes` in all if it has them, highest first. It overshoots as little as it
+    /// can, and never past `most`.
+    pub fn detach(&mut self, mut bytes: usize, most: usize, waits: bool) -> Vec<Leaving> {
+        let slack = most - bytes;
         let mut idle: Vec<_> = self.idle_regions(waits).collect();
         idle.sort_by_key(|(_, range)| std::cmp::Reverse(range.start));
         let (mut chosen, spared): (Vec<_>, Vec<_>) =
             idle.into_iter().partition(|(_, range)| bytes.checked_sub(range.len()).map(|left| bytes = left).is_some());
         let spared_count = spared.len();
-        let last = spared.into_iter().filter(|_| bytes > 0).min_by_key(|(_, range)| range.len());
+        let last = spared
+            .into_iter()
+            .filter(|(_, range)| bytes > 0 && range.len() - bytes <= slack)
+            .min_by_key(|(_, range)| range.len());
         if !waits {
             self.may_shrink = spared_count > usize::from(last.is_some());
         }

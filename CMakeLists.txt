@@ -1,0 +1,58 @@
+# Builds the library with cargo, and offers it as pinned::pinned and pinned::static, here or from an installed package.
+cmake_minimum_required(VERSION 3.20)
+
+file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/Cargo.toml" pinned_version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" pinned_version "${pinned_version}")
+project(pinned VERSION ${pinned_version} DESCRIPTION "CUDA page-locked host memory: allocation and pools" LANGUAGES C)
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+include(cmake/pinned-targets.cmake)
+
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" pinned_is_top_level)
+option(PINNED_INSTALL "Install the header, the static library and the package files too" ${pinned_is_top_level})
+set(PINNED_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
+find_program(PINNED_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
+if(NOT PINNED_CARGO)
+  message(FATAL_ERROR "Building pinned needs cargo. Install Rust, or use an installed package with find_package(pinned).")
+endif()
+
+set(pinned_lib "${PROJECT_BINARY_DIR}/lib")
+if(CMAKE_GENERATOR MATCHES Ninja)
+  set(pinned_byproducts BYPRODUCTS "${pinned_lib}/libpinned.so.0" "${pinned_lib}/libpinned.a")
+endif()
+
+# Cargo knows what is out of date, so it always runs. Leaving out the rlib lets it optimise across crates.
+add_custom_target(pinned_build ALL
+  COMMAND "${PINNED_CARGO}" rustc --quiet --lib --release --locked --crate-type cdylib,staticlib
+          --target-dir "${PINNED_CARGO_TARGET_DIR}"
+  COMMAND "${CMAKE_COMMAND}" "-DFROM=${PINNED_CARGO_TARGET_DIR}/release" "-DTO=${pinned_lib}"
+          "-DHEADER=${PROJECT_SOURCE_DIR}/include/pinned.h" "-DLD=${CMAKE_LINKER}" "-DOBJCOPY=${CMAKE_OBJCOPY}"
+          "-DAR=${CMAKE_AR}" -P "${PROJECT_SOURCE_DIR}/cmake/stage-libraries.cmake"
+  ${pinned_byproducts}
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
+  COMMENT "Building pinned with cargo"
+  VERBATIM)
+
+pinned_add_targets("${PROJECT_SOURCE_DIR}/include" "${pinned_lib}" GLOBAL)
+add_dependencies(pinned::pinned pinned_build)
+add_dependencies(pinned::static pinned_build)
+
+# A parent project's installed programs need the shared library, whatever else it installs.
+install(PROGRAMS "${pinned_lib}/libpinned.so.0" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+
+if(PINNED_INSTALL)
+  set(pinned_package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/pinned")
+  configure_package_config_file(cmake/pinned-config.cmake.in pinned-config.cmake
+    INSTALL_DESTINATION "${pinned_package_dir}" PATH_VARS CMAKE_INSTALL_INCLUDEDIR CMAKE_INSTALL_LIBDIR)
+  write_basic_package_version_file(pinned-config-version.cmake COMPATIBILITY AnyNewerVersion)
+  file(RELATIVE_PATH pinned_pc_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+  configure_file(cmake/pinned.pc.in pinned.pc @ONLY)
+
+  install(FILES include/pinned.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+  install(FILES "${pinned_lib}/libpinned.so" "${pinned_lib}/libpinned.a" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  install(FILES "${PROJECT_BINARY_DIR}/pinned-config.cmake" "${PROJECT_BINARY_DIR}/pinned-config-version.cmake"
+    cmake/pinned-targets.cmake DESTINATION "${pinned_package_dir}")
+  install(FILES "${PROJECT_BINARY_DIR}/pinned.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
+  install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
+endif()

@@ -1,0 +1,72 @@
+# Needs Rust, a C and C++ compiler, make and Python. Other tools are fetched into .tools, and all else goes to build/.
+# With PREBUILT=1 it needs no Rust, and uses the build/prefix and build/sim that `make package sim` made elsewhere.
+
+JOBS ?= $(shell nproc)
+PREFIX := $(CURDIR)/build/prefix
+TOOLS := $(CURDIR)/.tools
+export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
+MAKEFLAGS += --no-print-directory
+
+.PHONY: demo test rust-test c-test bench package sim header lint cmake clean
+.NOTPARALLEL:
+
+# $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
+fetch = test -d "$(TOOLS)/$1" || { pip="python3 -m pip"; \
+	$$pip --version >/dev/null 2>&1 || { python3 -m venv "$(TOOLS)/venv" && pip="$(TOOLS)/venv/bin/pip"; } && \
+	echo "Fetching $2" && PIP_ROOT_USER_ACTION=ignore $$pip install --quiet --disable-pip-version-check \
+	--target "$(TOOLS)/$1" $2; }
+
+# $(call consumer,folder) builds a project that knows only the installed package.
+consumer = cmake -S $1 -B build/$1 -DCMAKE_PREFIX_PATH="$(PREFIX)" -DCMAKE_BUILD_TYPE=Release --log-level=NOTICE $2 && \
+	cmake --build build/$1 --parallel $(JOBS) -- --quiet
+
+demo: package
+	@$(call consumer,examples)
+	@build/examples/demo
+
+test: rust-test c-test
+
+rust-test:
+	cargo test --locked
+
+# Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
+c-test: package sim
+	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target")
+	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
+
+bench: package
+	@$(call consumer,bench)
+	@build/bench/bench $(ROWS)
+
+# The package is installed in one place and used from another, which shows that it is relocatable.
+package: cmake
+ifndef PREBUILT
+	@cmake -S . -B build/library -DPINNED_CARGO_TARGET_DIR="$(CURDIR)/target" --log-level=NOTICE && \
+		cmake --build build/library -- --quiet && rm -rf "$(PREFIX)" && \
+		cmake --install build/library --prefix build/staging >/dev/null && mv build/staging "$(PREFIX)"
+endif
+
+sim:
+ifndef PREBUILT
+	@cargo build --quiet --locked -p pinned-sim --profile sim --no-default-features
+	@install -D target/sim/libcuda_sim.so build/sim/old/libcuda.so.1
+	@cargo build --quiet --locked -p pinned-sim --profile sim
+	@install -D target/sim/libcuda_sim.so build/sim/modern/libcuda.so.1
+endif
+
+header:
+	REWRITE_HEADER=1 cargo test --test header drifted
+
+lint:
+	@$(call fetch,clang-format,'clang-format==23.*')
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p pinned-sim --no-default-features -- -D warnings
+	find bench c_tests examples -name '*.[ch]' -o -name '*.[ch]pp' | \
+		xargs "$(TOOLS)/clang-format/clang_format/data/bin/clang-format" $(if $(FIX),-i,--dry-run --Werror)
+
+cmake:
+	@cmake --version 2>/dev/null | grep -Eq 'version (3\.[2-9][0-9]|[4-9]\.)' || { $(call fetch,cmake,'cmake==4.*'); }
+
+clean:
+	rm -rf build target .tools

@@ -1,0 +1,64 @@
+// Clocks, medians and threads that start together.
+#pragma once
+
+#include "driver.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+constexpr size_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;
+
+template <class Work> double seconds(Work &&work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+inline double quantile(std::vector<double> values, double share) {
+  std::sort(values.begin(), values.end());
+  return values[std::min(values.size() - 1, size_t(share * double(values.size())))];
+}
+
+template <class Sample> double median_of(int count, Sample &&sample) {
+  std::vector<double> values;
+  for (int i = 0; i < count; i++) values.push_back(sample());
+  return quantile(values, 0.5);
+}
+
+// Runs body(index, start) on each thread, with the GPU current. start() returns once every thread has called it.
+template <class Body> void on_threads(int count, Body &&body) {
+  std::atomic<int> ready = 0;
+  auto start = [&] {
+    for (ready++; ready < count;) std::this_thread::yield();
+  };
+  std::vector<std::thread> threads;
+  for (int i = 0; i < count; i++) threads.emplace_back([&, i] { cu::use_gpu(), body(i, start); });
+  for (auto &thread : threads) thread.join();
+}
+
+// Nanoseconds for each call of step(i), over about `duration` seconds.
+template <class Step> double time_each(double duration, Step &&step) {
+  size_t steps = 0;
+  double elapsed = 0;
+  const auto start = std::chrono::steady_clock::now();
+  while (elapsed < duration) {
+    for (const size_t end = steps + 1024; steps < end; steps++) step(steps);
+    elapsed = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  return elapsed * 1e9 / double(steps);
+}
+
+class Stream {
+public:
+  Stream() { CU(StreamCreate(&stream_, cu::non_blocking)); }
+  Stream(const Stream &) = delete;
+  ~Stream() { CU(StreamDestroy(stream_)); }
+  operator cu::Stream() const { return stream_; }
+  void wait() const { CU(StreamSynchronize(stream_)); }
+
+private:
+  cu::Stream stream_ = nullptr;
+};

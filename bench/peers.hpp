@@ -1,0 +1,113 @@
+// The allocators, behind one shape. It is used through templates, so that none pays for a virtual call.
+#pragma once
+
+#include "measure.hpp"
+
+#include <pinned.h>
+
+inline void check(pinned_status_t status) {
+  if (status == PINNED_OK) return;
+  std::fprintf(stderr, "%s: %s\n", pinned_status_name(status), pinned_last_error());
+  std::_Exit(1);
+}
+
+struct RawBlocks {
+  using Block = void *;
+  static void *address(Block block) { return block; }
+};
+
+class PinnedPool : public RawBlocks {
+public:
+  explicit PinnedPool(size_t max_bytes = 0) {
+    pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+    config.max_bytes = max_bytes;
+    check(pinned_pool_create(&config, &pool_));
+  }
+  ~PinnedPool() { check(pinned_pool_destroy(pool_)); }
+  Block get(size_t size) {
+    void *block;
+    check(pinned_pool_acquire(pool_, size, &block));
+    return block;
+  }
+  void put(Block block) { check(pinned_pool_release(pool_, block)); }
+  void trim() { check(pinned_pool_trim(pool_, 0, nullptr)); }
+  size_t peak_held() {
+    pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
+    check(pinned_pool_stats(pool_, &stats));
+    return stats.peak_held_bytes;
+  }
+
+protected:
+  pinned_pool_t *pool_ = nullptr;
+};
+
+struct PinnedAlloc : RawBlocks {
+  Block get(size_t size) {
+    void *block;
+    check(pinned_alloc(size, 0, &block));
+    return block;
+  }
+  void put(Block block) { check(pinned_free(block)); }
+  void trim() { check(pinned_trim(0, nullptr)); }
+};
+
+struct HostAlloc : RawBlocks {
+  Block get(size_t size) {
+    void *block;
+    CU(MemHostAlloc(&block, size, 0));
+    return block;
+  }
+  void put(Block block) { CU(MemFreeHost(block)); }
+  void trim() {}
+};
+
+namespace cu {
+CU_DECLARE(MemPoolCreate, , Handle *, const void *)
+CU_DECLARE(MemPoolDestroy, , Handle)
+CU_DECLARE(MemPoolSetAccess, , Handle, const void *, size_t)
+CU_DECLARE(MemPoolSetAttribute, , Handle, int, void *)
+CU_DECLARE(MemPoolGetAttribute, , Handle, int, void *)
+CU_DECLARE(MemPoolTrimTo, , Handle, size_t)
+CU_DECLARE(MemAllocFromPoolAsync, , void **, size_t, Handle, Stream)
+CU_DECLARE(MemFreeAsync, , void *, Stream)
+} // namespace cu
+
+// The driver's own pool of host memory, set never to shrink. It orders everything on a stream: one for each thread.
+class DriverPool : public RawBlocks {
+public:
+  DriverPool() {
+    constexpr int pinned = 1, on_device = 1, on_host_node = 3, read_write = 3, release_threshold = 4;
+    alignas(8) const int properties[22] = {pinned, 0, on_host_node, 0}, access[] = {on_device, 0, read_write};
+    uint64_t everything = UINT64_MAX;
+    CU(MemPoolCreate(&pool_, properties));
+    CU(MemPoolSetAccess(pool_, access, 1));
+    CU(MemPoolSetAttribute(pool_, release_threshold, &everything));
+  }
+  ~DriverPool() {
+    trim();
+    CU(MemPoolDestroy(pool_));
+  }
+  Block get(size_t size, cu::Stream stream = own_stream()) {
+    void *block;
+    CU(MemAllocFromPoolAsync(&block, size, pool_, stream));
+    return block;
+  }
+  void put(Block block, cu::Stream stream = own_stream()) { CU(MemFreeAsync(block, stream)); }
+  void trim() {
+    CU(StreamSynchronize(own_stream()));
+    CU(MemPoolTrimTo(pool_, 0));
+  }
+  size_t peak_held() {
+    constexpr int reserved_high = 6;
+    uint64_t bytes = 0;
+    CU(MemPoolGetAttribute(pool_, reserved_high, &bytes));
+    return bytes;
+  }
+
+private:
+  static cu::Stream own_stream() {
+    thread_local Stream stream;
+    return stream;
+  }
+  cu::Handle pool_ = nullptr;
+};

@@ -1,0 +1,108 @@
+#include "rows.hpp"
+#include "peers.hpp"
+#include "torch_peer.hpp"
+#include "workloads.hpp"
+
+#include <sys/mman.h>
+
+namespace {
+
+std::string size_name(size_t size) {
+  return size == 0     ? "mixed"
+         : size >= MiB ? std::to_string(size / MiB) + " MiB"
+         : size >= KiB ? std::to_string(size / KiB) + " KiB"
+                       : std::to_string(size) + " B";
+}
+
+void warm() {
+  std::vector<size_t> sizes(std::begin(warm_sizes), std::end(warm_sizes));
+  sizes.push_back(0);
+  const std::vector<double> torch = measure_torch("warm", 2 * sizes.size());
+  std::vector<double> alone;
+  for (int threads : {1, 8}) {
+    std::printf("Warm acquire and release on %d thread(s), ns\n", threads);
+    for (size_t i = 0; i < sizes.size(); i++) {
+      const double pool = warm_pair<PinnedPool>(sizes[i], threads), alloc = warm_pair<PinnedAlloc>(sizes[i], threads);
+      const double peer = torch[alone.size()], slower = std::max(pool, alloc);
+      alone.push_back(slower);
+      std::printf(
+          "  %-7s pool %5.1f  pinned_alloc %5.1f  PyTorch %7.0f (%5.1fx)  driver's pool %6.0f  %.2f of one thread\n",
+          size_name(sizes[i]).c_str(), pool, alloc, peer, peer / slower, warm_pair<DriverPool>(sizes[i], threads),
+          slower / alone[i]);
+    }
+  }
+}
+
+void cross_thread() {
+  const std::vector<double> torch = measure_torch("handoff", std::size(warm_sizes));
+  std::puts("One thread acquires and another releases, ns");
+  for (size_t i = 0; i < torch.size(); i++) {
+    const double pool = handoff<PinnedPool>(warm_sizes[i]);
+    std::printf("  %-7s pool %5.1f  PyTorch %5.0f (%4.1fx)\n", size_name(warm_sizes[i]).c_str(), pool, torch[i],
+                torch[i] / pool);
+  }
+}
+
+// A virtual machine's first touch of a page is far slower than later ones, which would count against whoever is first.
+void touch_memory_once(size_t size) {
+  char *memory = static_cast<char *>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (memory == MAP_FAILED) return;
+  madvise(memory, size, MADV_HUGEPAGE);
+  on_threads(8, [&](int thread, auto) { std::memset(memory + thread * (size / 8), 1, size / 8); });
+  munmap(memory, size);
+}
+
+void cold() {
+  touch_memory_once(12 * GiB);
+  const double driver = cold_allocation<HostAlloc>(), ours = cold_allocation<PinnedAlloc>();
+  const double torch = measure_torch("cold", 1, "pinned_use_cuda_host_register:True,pinned_num_register_threads:16")[0];
+  std::printf("Cold 4 GiB, ms\n  pinned_alloc %.0f  cuMemHostAlloc %.0f (%.1fx)  PyTorch, registering %.0f (%.2fx)\n",
+              ours, driver, driver / ours, torch, torch / ours);
+}
+
+// Asks for nothing, which shows what a launch costs at worst on this machine anyway.
+struct Idle : RawBlocks {
+  Block get(size_t) { return std::this_thread::sleep_for(std::chrono::milliseconds(80)), nullptr; }
+  void put(Block) {}
+  void trim() {}
+};
+
+void stall() {
+  const double idle = worst_launch<Idle>(), pool = worst_launch<PinnedPool>(), driver = worst_launch<HostAlloc>();
+  std::printf("Another thread's worst launch while 2 GiB comes and goes beside a long kernel, ms\n"
+              "  pool %.2f  cuMemHostAlloc %.0f  PyTorch %.0f  nothing %.2f\n",
+              pool, driver, measure_torch("stall", 1)[0], idle);
+}
+
+void churn() {
+  std::vector<double> ratios;
+  for (unsigned seed = 1; seed <= 20; seed++) ratios.push_back(churn_ratio<PinnedPool>(seed));
+  const double driver = churn_ratio<DriverPool>(1);
+  std::printf("Peak held over peak asked\n  seeds 1 to 20: median %.3f  worst %.3f\n"
+              "  seed 1: pool %.3f  PyTorch %.3f  driver's pool %.3f\n",
+              quantile(ratios, 0.5), quantile(ratios, 1), ratios[0], measure_torch("churn", 1)[0], driver);
+}
+
+void copies() {
+  const auto driver = copy_speed<HostAlloc>(256 * MiB);
+  std::printf("Copies of 256 MiB up and down, GB/s\n  cuMemHostAlloc %.1f %.1f\n", driver[0], driver[1]);
+  for (auto [name, ours] :
+       {std::pair{"pool", copy_speed<PinnedPool>(256 * MiB)}, {"pinned_alloc", copy_speed<PinnedAlloc>(256 * MiB)}})
+    std::printf("  %-14s %.1f %.1f (%.1f%% %.1f%%)\n", name, ours[0], ours[1], 100 * ours[0] / driver[0],
+                100 * ours[1] / driver[1]);
+}
+
+void crowd() {
+  const auto few = crowded_call<PinnedPool>(100000), many = crowded_call<PinnedPool>(1000000);
+  std::puts("A call among 100,000 and among 1,000,000 live blocks, ns");
+  for (int i : {0, 1})
+    std::printf("  %-22s %5.1f %5.1f (%.2fx)\n", i ? "replacing at random" : "filling, then draining", few[i], many[i],
+                many[i] / few[i]);
+}
+
+} // namespace
+
+const std::vector<std::pair<const char *, void (*)()>> rows = {
+    {"warm", warm},   {"handoff", cross_thread}, {"cold", cold},   {"stall", stall},
+    {"churn", churn}, {"copy", copies},          {"crowd", crowd},
+};

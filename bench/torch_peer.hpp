@@ -1,0 +1,11 @@
+// PyTorch's figures. It reads its settings once, so each figure comes from a process of its own.
+#pragma once
+
+#include <string>
+#include <vector>
+
+// Runs the workloads that `row` names on PyTorch's host allocator, in this process.
+std::vector<double> measure_torch_here(const std::string &row);
+
+// The same in a new process, with these PYTORCH_CUDA_ALLOC_CONF settings. Without PyTorch every figure is NaN.
+std::vector<double> measure_torch(const std::string &row, size_t figures, const std::string &settings = "");

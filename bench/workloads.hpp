@@ -1,0 +1,176 @@
+// The work that is measured. Each workload runs unchanged on every allocator.
+#pragma once
+
+#include "measure.hpp"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+constexpr size_t warm_sizes[] = {256, 4 * KiB, 64 * KiB, MiB};
+
+// Nanoseconds for an acquire and a release, on the slowest of `threads` threads. Size 0 mixes 256 B to 1 MiB.
+template <class Allocator> double warm_pair(size_t size, int threads) {
+  Allocator allocator;
+  std::array<size_t, 64> sizes;
+  for (size_t i = 0; i < sizes.size(); i++) sizes[i] = size ? size : size_t{256} << (i * 5 % 13);
+  return median_of(3, [&] {
+    std::vector<double> costs(threads);
+    on_threads(threads, [&](int thread, auto start) {
+      auto pair = [&](size_t i) { allocator.put(allocator.get(sizes[i % sizes.size()])); };
+      start();
+      time_each(0.04, pair);
+      costs[thread] = time_each(0.08, pair);
+    });
+    return quantile(costs, 1);
+  });
+}
+
+// Nanoseconds for each block that one thread acquires and another releases, through a ring that is passed in batches.
+template <class Allocator> double handoff(size_t size) {
+  constexpr size_t ring_size = 256, batch = 32, count = 400000 / batch * batch;
+  Allocator allocator;
+  std::vector<typename Allocator::Block> ring(ring_size);
+  auto run = [&] {
+    alignas(128) std::atomic<size_t> produced = 0;
+    alignas(128) std::atomic<size_t> consumed = 0;
+    double elapsed = 0;
+    on_threads(2, [&](int thread, auto start) {
+      start();
+      const double took = seconds([&] {
+        for (size_t done = 0; done < count; done += batch) {
+          while (thread == 0 ? done + batch > consumed + ring_size : done == produced) continue;
+          for (size_t i = done; i < done + batch; i++)
+            thread == 0 ? void(ring[i % ring_size] = allocator.get(size))
+                        : allocator.put(std::move(ring[i % ring_size]));
+          (thread == 0 ? produced : consumed).store(done + batch, std::memory_order_release);
+        }
+      });
+      if (thread == 1) elapsed = took;
+    });
+    return elapsed * 1e9 / count;
+  };
+  run();
+  return median_of(3, run);
+}
+
+// Milliseconds to get 4 GiB when nothing is cached.
+template <class Allocator> double cold_allocation() {
+  Allocator allocator;
+  return median_of(3, [&] {
+    typename Allocator::Block block;
+    const double took = seconds([&] { block = allocator.get(4 * GiB); });
+    allocator.put(std::move(block));
+    allocator.trim();
+    return took * 1e3;
+  });
+}
+
+// The worst launch of another thread in milliseconds, while 2 GiB is got and given back beside a kernel that runs for
+// that long, or for two seconds if giving back waits for it.
+template <class Allocator> double worst_launch() {
+  const cu::WaitKernel kernel;
+  volatile uint32_t *flags = nullptr;
+  CU(MemHostAlloc((void **)&flags, 2 * sizeof *flags, 0));
+  const Stream long_running, probing;
+  return median_of(3, [&] {
+    Allocator allocator;
+    flags[0] = 0, flags[1] = 1;
+    kernel.launch(&flags[0], long_running);
+    kernel.launch(&flags[1], probing);
+    probing.wait();
+    std::atomic<bool> returning = false, done = false;
+    double worst = 0;
+    on_threads(3, [&](int thread, auto start) {
+      start();
+      if (thread == 0) {
+        std::vector<typename Allocator::Block> blocks;
+        for (int i = 0; i < 8; i++) blocks.push_back(allocator.get(256 * MiB));
+        returning = true;
+        for (auto &block : blocks) allocator.put(std::move(block));
+        allocator.trim();
+        done = true;
+      } else if (thread == 1) {
+        while (!done) worst = std::max(worst, seconds([&] { kernel.launch(&flags[1], probing), probing.wait(); }));
+      } else {
+        for (int waited = 0; !done && waited < 2000; waited += returning)
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        flags[0] = 1;
+      }
+    });
+    long_running.wait();
+    return worst * 1e3;
+  });
+}
+
+// Peak held over peak asked, with 256 live blocks of log-uniform sizes from 4 KiB to 64 MiB, replaced 20,000 times.
+template <class Allocator> double churn_ratio(unsigned seed) {
+  constexpr size_t live_blocks = 256;
+  Allocator allocator;
+  std::mt19937_64 random(seed);
+  std::vector<typename Allocator::Block> blocks(live_blocks);
+  std::vector<size_t> sizes(live_blocks);
+  size_t asked = 0, peak_asked = 0;
+  for (size_t step = 0; step < live_blocks + 20000; step++) {
+    const size_t slot = step < live_blocks ? step : random() % live_blocks;
+    if (sizes[slot]) allocator.put(std::move(blocks[slot]));
+    asked -= sizes[slot];
+    sizes[slot] = size_t(std::exp2(12 + 14 * std::ldexp(double(random() >> 11), -53)));
+    blocks[slot] = allocator.get(sizes[slot]);
+    peak_asked = std::max(peak_asked, asked += sizes[slot]);
+  }
+  for (auto &block : blocks) allocator.put(std::move(block));
+  return double(allocator.peak_held()) / double(peak_asked);
+}
+
+// GB/s of copies to the GPU and from it.
+template <class Allocator> std::array<double, 2> copy_speed(size_t size) {
+  Allocator allocator;
+  const Stream stream;
+  auto block = allocator.get(size);
+  void *host = Allocator::address(block);
+  for (size_t i = 0; i < size / 8; i++) static_cast<uint64_t *>(host)[i] = i * 0x9E3779B97F4A7C15;
+  cu::DevicePointer device = 0;
+  CU(MemAlloc(&device, size));
+  auto rate = [&](auto copy) {
+    return median_of(15, [&] { return double(size) / 1e9 / seconds([&] { copy(), stream.wait(); }); });
+  };
+  const std::array<double, 2> rates = {rate([&] { CU(MemcpyHtoDAsync(device, host, size, stream)); }),
+                                       rate([&] { CU(MemcpyDtoHAsync(host, device, size, stream)); })};
+  CU(MemFree(device));
+  allocator.put(std::move(block));
+  return rates;
+}
+
+// Nanoseconds for each call among `count` live 256 B blocks: as all are acquired and then released in random order, and
+// as random ones are replaced.
+template <class Allocator> std::array<double, 2> crowded_call(size_t count) {
+  Allocator allocator;
+  std::vector<typename Allocator::Block> blocks(count);
+  std::mt19937_64 random(1);
+  auto fill = [&] {
+    const double took =
+        seconds([&] { std::generate(blocks.begin(), blocks.end(), [&] { return allocator.get(256); }); });
+    std::shuffle(blocks.begin(), blocks.end(), random);
+    return took;
+  };
+  auto drain = [&] {
+    return seconds([&] {
+      for (auto &block : blocks) allocator.put(std::move(block));
+    });
+  };
+  auto replace = [&](size_t i) {
+    allocator.put(std::move(blocks[i % count]));
+    blocks[i % count] = allocator.get(256);
+  };
+  fill();
+  const double replacing = median_of(3, [&] { return time_each(0.2, replace) / 2; });
+  drain();
+  return {median_of(3,
+                    [&] {
+                      const double filling = fill();
+                      return (filling + drain()) * 1e9 / double(2 * count);
+                    }),
+          replacing};
+}

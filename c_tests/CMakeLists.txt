@@ -1,0 +1,66 @@
+# The C and C++ tests. They know only the installed package, and each runs in a process of its own.
+cmake_minimum_required(VERSION 3.20)
+project(pinned_tests C CXX)
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_FLAGS_RELEASE -O1)
+# An imported target's header would otherwise count as a system header, and its warnings be hidden.
+set(CMAKE_NO_SYSTEM_FROM_IMPORTED ON)
+add_compile_options(-Wall -Wextra -Werror -Wpedantic)
+enable_testing()
+
+set(SIM_DIR "" CACHE PATH "Holds modern/libcuda.so.1 and old/libcuda.so.1, the simulated drivers")
+get_filename_component(source_root "${PROJECT_SOURCE_DIR}" DIRECTORY)
+find_package(pinned REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_executable(tests ${sources} ${support})
+target_include_directories(tests PRIVATE "${source_root}/examples")
+target_link_libraries(tests PRIVATE pinned::pinned Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(tests PRIVATE support/test.hpp)
+
+add_library(hollow_driver SHARED support/hollow_driver.c)
+set_target_properties(hollow_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY hollow)
+
+# What each machine that a test can run on is made of.
+set(environment_gpu "")
+set(environment_sim "LD_LIBRARY_PATH=${SIM_DIR}/modern")
+set(environment_old "LD_LIBRARY_PATH=${SIM_DIR}/old")
+set(environment_hollow "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/hollow")
+set(environment_none "CUDA_VISIBLE_DEVICES=-1")
+
+# The machines behind the second argument of TEST.
+set(machines_ANY sim old none gpu)
+set(machines_CUDA sim old gpu)
+set(machines_MODERN sim gpu)
+set(machines_SIMS sim old)
+set(machines_SIM sim)
+set(machines_OLD old)
+set(machines_HOLLOW hollow)
+set(machines_NONE none)
+
+# Any output fails a test, since the library prints nothing unless asked.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source IN LISTS sources)
+  file(STRINGS "${source}" declarations REGEX "^TEST\\(")
+  foreach(declaration IN LISTS declarations)
+    string(REGEX MATCH "^TEST\\(([a-z0-9_]+), ([A-Z]+)\\)" readable "${declaration}")
+    if(NOT readable OR NOT DEFINED machines_${CMAKE_MATCH_2})
+      message(FATAL_ERROR "${source}: cannot read ${declaration}")
+    endif()
+    set(name ${CMAKE_MATCH_1})
+    foreach(machine IN LISTS machines_${CMAKE_MATCH_2})
+      add_test(NAME ${machine}.${name} COMMAND tests ${machine} ${name})
+      set_tests_properties(${machine}.${name} PROPERTIES
+        ENVIRONMENT "${environment_${machine}}" SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "." TIMEOUT 90)
+      if(machine STREQUAL gpu)
+        set_tests_properties(${machine}.${name} PROPERTIES RESOURCE_LOCK gpu)
+      endif()
+    endforeach()
+  endforeach()
+endforeach()
+
+add_subdirectory(package)

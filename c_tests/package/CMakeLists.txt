@@ -1,0 +1,19 @@
+# Every way of getting and linking the library.
+get_target_property(shared_library pinned::pinned IMPORTED_LOCATION)
+get_filename_component(lib_dir "${shared_library}" DIRECTORY)
+get_target_property(include_dir pinned::pinned INTERFACE_INCLUDE_DIRECTORIES)
+
+foreach(kind pinned static)
+  add_executable(c99_${kind} c99.c)
+  target_link_libraries(c99_${kind} PRIVATE pinned::${kind})
+  add_test(NAME package.c99_links_${kind} COMMAND c99_${kind})
+endforeach()
+
+file(STRINGS checks.sh checks REGEX "^check_[a-z_]+\\(\\)")
+foreach(check IN LISTS checks)
+  string(REGEX REPLACE "^check_([a-z_]+).*" "\\1" name "${check}")
+  add_test(NAME package.${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/checks.sh" ${name})
+  set(environment "SOURCE=${source_root}" "LIB=${lib_dir}" "INCLUDE=${include_dir}" "CC=${CMAKE_C_COMPILER}"
+    "CMAKE=${CMAKE_COMMAND}" "CARGO_TARGET_DIR=${CARGO_TARGET_DIR}")
+  set_tests_properties(package.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+endforeach()

@@ -1,0 +1,9 @@
+cmake_minimum_required(VERSION 3.20)
+project(pinned_examples CXX)
+set(CMAKE_CXX_STANDARD 17)
+add_compile_options(-Wall -Wextra -Werror)
+
+find_package(pinned REQUIRED)
+
+add_executable(demo demo.cpp)
+target_link_libraries(demo PRIVATE pinned::pinned ${CMAKE_DL_LIBS})
