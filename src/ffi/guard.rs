@@ -4,7 +4,7 @@ use super::{PINNED_OK, pinned_status_t, status};
 use crate::error::{Error, Result, ensure, error};
 use crate::log;
 use crate::os::fork;
-use crate::pool::Released;
+use crate::pool::{self, Pool, Released, Unfinished};
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,7 +20,7 @@ thread_local! {
 }
 
 /// Runs a call that uses the library's state.
-#[inline]
+#[inline(never)]
 pub fn call(work: impl FnOnce() -> Result<()>) -> pinned_status_t {
     configure(|| fork::enter().and_then(|()| work()))
 }
@@ -74,7 +74,7 @@ pub fn last_cuda_code() -> i32 {
 ///
 /// # Safety
 /// `out` is NULL or writable.
-#[inline]
+#[inline(never)]
 pub unsafe fn produce<T>(out: *mut *mut T, work: impl FnOnce() -> Result<usize>) -> pinned_status_t {
     let mut made = 0;
     let status = call(|| {
@@ -84,6 +84,33 @@ pub unsafe fn produce<T>(out: *mut *mut T, work: impl FnOnce() -> Result<usize>)
     // SAFETY: passed on to the caller.
     unsafe { store(out, made as *mut T) };
     status
+}
+
+/// Tries the warm path of an acquire, which needs no guard. Gives whether it filled `*out`.
+///
+/// # Safety
+/// `out` is NULL or writable.
+#[inline(always)]
+pub unsafe fn produce_cached(pool: Option<&Pool>, size: usize, out: *mut *mut c_void) -> bool {
+    let Some(pool) = pool.filter(|_| !out.is_null() && !fork::is_child()) else { return false };
+    // SAFETY: passed on to the caller.
+    pool.acquire_cached(size).map(|address| unsafe { out.write(address as *mut c_void) }).is_some()
+}
+
+/// Releases a block. Only what the warm path leaves undone needs the guard.
+#[inline(always)]
+pub fn release(ptr: *mut c_void, pool: Option<&Pool>) -> pinned_status_t {
+    #[inline(never)]
+    fn finish(rest: Unfinished, address: usize, pool: Option<&Pool>) -> pinned_status_t {
+        give_back(|| rest.finish(address, pool))
+    }
+    if fork::is_child() {
+        return PINNED_OK;
+    }
+    match pool::release_cached(ptr as usize, pool) {
+        Ok(()) => PINNED_OK,
+        Err(rest) => finish(rest, ptr as usize, pool),
+    }
 }
 
 /// Runs a trim, and tells how much went even if some did not.

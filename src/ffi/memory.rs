@@ -1,9 +1,8 @@
 //! Calls on blocks and ranges that need no pool handle.
 
 use super::translate::{self, Flags};
-use super::{PINNED_READ_ONLY, guard, pinned_alloc_options_t, pinned_info_t, pinned_status_t};
+use super::{PINNED_OK, PINNED_READ_ONLY, guard, pinned_alloc_options_t, pinned_info_t, pinned_status_t};
 use crate::error::ensure;
-use crate::pool;
 use crate::process::{builtin, query, registrations};
 use std::ffi::{c_int, c_void};
 
@@ -18,9 +17,16 @@ use std::ffi::{c_int, c_void};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate =
-        || Flags::for_allocation(flags).and_then(|flags| builtin::allocate(flags.request(size, 0), flags.recipe()));
+        move || Flags::for_allocation(flags).and_then(|it| builtin::allocate(it.request(size, 0), it.recipe()));
+    let plain = flags & !translate::ALWAYS == 0;
     // SAFETY: `out` is NULL or writable.
-    unsafe { guard::produce(out, allocate) }
+    unsafe {
+        if plain && guard::produce_cached(builtin::ordinary(), size, out) {
+            PINNED_OK
+        } else {
+            guard::produce(out, allocate)
+        }
+    }
 }
 
 /// `pinned_alloc` with an alignment, a backing or a GPU. `options` may be NULL. It blocks as `pinned_alloc` does.
@@ -44,7 +50,7 @@ pub unsafe extern "C" fn pinned_alloc_with(
 /// Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
-    guard::give_back(|| pool::release(ptr as usize, None))
+    guard::release(ptr, None)
 }
 
 /// Pins `size` bytes of the caller's own memory, at any alignment. The caller keeps them mapped until

@@ -1,10 +1,11 @@
 //! Calls on a pool.
 
 use super::{
-    guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t, translate,
+    PINNED_OK, guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t,
+    translate,
 };
-use crate::error::{Result, error};
-use crate::pool::{self, Pool, Request};
+use crate::error::{Error, Result, error};
+use crate::pool::{Pool, Request};
 use crate::process::pools;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -14,8 +15,11 @@ use std::sync::Arc;
 #[inline]
 unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
     // SAFETY: a handle is a counted reference to a `Pool`.
-    unsafe { handle.cast::<Pool>().as_ref() }
-        .ok_or_else(|| error!(InvalidArgument, "pool is NULL; pass a handle from pinned_pool_create"))
+    unsafe { handle.cast::<Pool>().as_ref() }.ok_or_else(no_pool)
+}
+
+fn no_pool() -> Error {
+    error!(InvalidArgument, "pool is NULL; pass a handle from pinned_pool_create")
 }
 
 /// Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
@@ -64,7 +68,12 @@ pub unsafe extern "C" fn pinned_pool_acquire(
     out: *mut *mut c_void,
 ) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or writable.
-    unsafe { guard::produce(out, || open(pool)?.acquire(Request { size, ..Request::default() })) }
+    unsafe {
+        if guard::produce_cached(pool.cast::<Pool>().as_ref(), size, out) {
+            return PINNED_OK;
+        }
+        guard::produce(out, move || open(pool)?.acquire(Request { size, ..Request::default() }))
+    }
 }
 
 /// `pinned_pool_acquire` with an alignment or zeroing. `options` may be NULL. It blocks as `pinned_pool_acquire` does.
@@ -83,7 +92,10 @@ pub unsafe extern "C" fn pinned_pool_acquire_with(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut c_void) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
-    guard::give_back(|| pool::release(ptr as usize, Some(unsafe { open(pool) }?)))
+    match unsafe { pool.cast::<Pool>().as_ref() } {
+        None => guard::call(|| Err(no_pool())),
+        pool => guard::release(ptr, pool),
+    }
 }
 
 /// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a trim

@@ -34,7 +34,7 @@ const BACKINGS: [(u32, Backing); 5] = [
     (PINNED_BACKING_PAGEABLE, Backing::Pageable),
 ];
 
-const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
+pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
 const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
 
 /// Flags that have been checked against those that a call takes.

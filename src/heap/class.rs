@@ -8,7 +8,8 @@ pub const UNIT: usize = 256;
 pub const IO_UNIT: usize = 4096;
 /// The largest block that has a class.
 pub const LARGEST: usize = MIB;
-pub const COUNT: usize = of(LARGEST) + 1;
+/// More than the classes that there are, and a power of two, so that a mask takes the place of a bounds check.
+pub const COUNT: usize = 64;
 
 #[inline]
 pub const fn alignment(size: usize) -> usize {
@@ -22,11 +23,24 @@ pub const fn block_len(size: usize) -> usize {
     (size + mask) & !mask
 }
 
-/// The class of a block's length: one for each length up to [`IO_UNIT`], then four for each doubling.
+/// The class of a size that is not zero. Sizes above [`LARGEST`] fall in the last class.
+#[inline(always)]
+pub fn of(size: usize) -> usize {
+    static CLASSES: [u8; LARGEST / UNIT] = {
+        let (mut classes, mut units) = ([0; LARGEST / UNIT], 0);
+        while units < classes.len() {
+            classes[units] = of_len(block_len((units + 1) * UNIT)) as u8;
+            units += 1;
+        }
+        classes
+    };
+    CLASSES[(size.wrapping_sub(1) / UNIT).min(CLASSES.len() - 1)] as usize % COUNT
+}
+
+/// One class for each length up to [`IO_UNIT`], then four for each doubling.
 ///
 /// Blocks are cut to their own length, not their class's, so that `n` blocks fit in `n` times their size.
-#[inline]
-pub const fn of(len: usize) -> usize {
+const fn of_len(len: usize) -> usize {
     let last = len - 1;
     if len <= IO_UNIT {
         return last / UNIT;
@@ -45,7 +59,7 @@ mod tests {
         for size in (1..=LARGEST).step_by(61) {
             let len = block_len(size);
             assert!(len >= size && len - size < IO_UNIT && len.is_multiple_of(alignment(size)));
-            let first = &mut smallest[of(len)];
+            let first = &mut smallest[of(size)];
             if *first == 0 {
                 *first = len;
             }

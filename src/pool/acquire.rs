@@ -5,8 +5,8 @@ use super::block::Idle;
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
 use super::grow::Order;
+use super::seat::with_front;
 use crate::error::{Error, Kind, Result, ensure, error};
-use crate::heap::class;
 use crate::os::parallel;
 use crate::units::Bytes;
 
@@ -17,34 +17,34 @@ const RECALLS_PER_GROWTH: u32 = 64;
 const COOL_DOWN: u32 = 256;
 
 impl Pool {
+    /// The warm path alone: a block from this thread's cache. It takes no lock, and cannot fail or log.
+    #[inline(always)]
+    pub fn acquire_cached(&self, size: usize) -> Option<usize> {
+        let needed = self.config.cached_size(size)?;
+        with_front(
+            self.ticket.seat,
+            #[inline(always)]
+            |front| front.acquire(size, needed, &self.in_use),
+        )?
+    }
+
     /// Gives the address of a block, or 0 for an empty request.
-    #[inline]
     pub fn acquire(&self, request: Request) -> Result<usize> {
-        let warm = self.config.cached_len(request.size).filter(|_| request.alignment == 0);
-        let warm =
-            warm.and_then(|len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use))?);
-        let base = match warm {
-            Some(base) => base,
-            None => self.acquire_centrally(request)?,
-        };
-        if request.zero && base != 0 {
+        request.check()?;
+        if request.size == 0 {
+            return Ok(0);
+        }
+        let fit = self.config.fit(&request);
+        let cached = fit.as_ref().is_ok_and(|fit| fit.cacheable).then(|| self.acquire_cached(request.size));
+        let base = cached.flatten().map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
+        if request.zero {
             // SAFETY: the block is ours until we return it, and holds `size` bytes.
             unsafe { parallel::fill(base..base + request.size, 0) };
         }
         Ok(base)
     }
 
-    #[inline(never)]
-    fn acquire_centrally(&self, mut request: Request) -> Result<usize> {
-        request.check()?;
-        if request.size == 0 {
-            return Ok(0);
-        }
-        let fit = self.config.fit(&request);
-        if request.alignment != 0 && fit.as_ref().is_ok_and(|fit| request.alignment <= class::alignment(fit.len)) {
-            request.alignment = 0;
-            return self.acquire(Request { zero: false, ..request });
-        }
+    fn acquire_centrally(&self, request: &Request, fit: Result<Fit>) -> Result<usize> {
         let mut pool = self.lock();
         match fit.and_then(|fit| pool.obtain(&fit)) {
             Ok(idle) => {
@@ -110,11 +110,11 @@ impl Locked<'_> {
 
     /// Also restocks this thread's cache. Blocks that are too short for their class's demand are merged on the way.
     fn take_cached(&mut self, len: usize) -> Option<Idle> {
-        let (ticket, central) = (self.pool.ticket, &mut **self);
+        let (seat, central) = (self.pool.ticket.seat, &mut **self);
         while let Some(misfit) = central.shelf.take_misfit(len) {
             central.dissolve(misfit);
         }
-        let own = ticket.with_front(|front| {
+        let own = with_front(seat, |front| {
             while let Some(misfit) = front.shelf.take_misfit(len) {
                 central.dissolve(misfit);
             }

@@ -35,7 +35,7 @@ pub fn new<T>(value: T) -> (Owner<T>, Warden<T>) {
 
 impl<T> Owner<T> {
     /// Runs `work`, which must be short, unless the cell is frozen.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         struct Leave<'a>(&'a AtomicBool);
         impl Drop for Leave<'_> {

@@ -7,17 +7,18 @@ use super::Pool;
 use super::stock::StockId;
 use crate::error::{Error, Result, error};
 use crate::heap::Extent;
-use crate::heap::class::UNIT;
+use crate::heap::class::{self, UNIT};
 use crate::region::table::Table;
 use crate::sync::Unpoisoned;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Ordering::*};
 
 static BLOCKS: Table<Block> = Table::new();
 
 /// Set in `state` while the caller has the block.
 const OUT: usize = 1;
+const UNCACHED: u8 = u8::MAX;
 
 /// One cache line, so that threads with neighbouring blocks do not slow each other.
 #[derive(Default)]
@@ -30,6 +31,10 @@ pub struct Block {
     pool: AtomicPtr<Pool>,
     stock: AtomicU32,
     extent: AtomicU32,
+    /// The pool's seat, so that a release need not visit the pool.
+    seat: AtomicU32,
+    /// Its size class, or `UNCACHED`.
+    class: AtomicU8,
     is_slot: AtomicBool,
 }
 
@@ -63,7 +68,7 @@ pub fn around(address: usize) -> Option<Found> {
 }
 
 /// Takes back the block that starts at `address`. Of several threads that try, one succeeds.
-#[inline]
+#[inline(always)]
 pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<Idle> {
     let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;
     if pool.is_some_and(|pool| !std::ptr::eq(pool, block.pool.load(Relaxed))) {
@@ -119,6 +124,21 @@ impl Idle {
         self.block.stock.load(Relaxed)
     }
 
+    #[inline]
+    pub fn seat(&self) -> u32 {
+        self.block.seat.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_cacheable(&self) -> bool {
+        self.block.class.load(Relaxed) != UNCACHED
+    }
+
+    #[inline]
+    pub fn class(&self) -> usize {
+        self.block.class.load(Relaxed) as usize % class::COUNT
+    }
+
     pub fn is_slot(&self) -> bool {
         self.block.is_slot.load(Relaxed)
     }
@@ -146,6 +166,9 @@ impl Records {
         block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
         block.stock.store(stock, Relaxed);
         block.extent.store(extent.0, Relaxed);
+        block.seat.store(pool.ticket.seat, Relaxed);
+        let cached = range.len() <= pool.config.largest_cached();
+        block.class.store(if cached { class::of(range.len()) as u8 } else { UNCACHED }, Relaxed);
         block.is_slot.store(slot, Relaxed);
         BLOCKS.insert(&range, block);
         Idle { block, base: range.start, len: range.len() }

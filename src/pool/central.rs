@@ -160,8 +160,8 @@ impl Locked<'_> {
             return;
         }
         if pool.ticket.with_owner(|owner| owner.is_none()) {
-            pool.ticket.seat(pool.this.clone(), || {
-                let (owner, warden) = biased::new(Front::new(front_bytes, pool.config.largest_cached()));
+            pool.ticket.sit(pool.this.clone(), || {
+                let (owner, warden) = biased::new(Front::new(front_bytes));
                 self.wardens.push(warden);
                 owner
             });
@@ -173,7 +173,7 @@ impl Locked<'_> {
                 warden.get()?.stock = stock;
                 warden.thaw();
             }
-            owner.with(|front| pool.in_use.lower(std::mem::take(&mut front.credit)))
+            owner.with(|front| front.settle(&pool.in_use, &mut self.tally))
         });
     }
 
@@ -203,8 +203,7 @@ impl Locked<'_> {
     }
 
     fn empty(&mut self, front: &mut Front) {
-        self.pool.in_use.lower(std::mem::take(&mut front.credit));
-        self.tally.add(&std::mem::take(&mut front.tally));
+        front.settle(&self.pool.in_use, &mut self.tally);
         if front.shelf.bytes() > 0 {
             front.shelf.drain().for_each(|idle| self.dissolve(idle));
         }

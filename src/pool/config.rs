@@ -138,20 +138,17 @@ impl Config {
         }
     }
 
-    /// The length of the cached block that can serve `size`, if one can.
-    #[inline]
-    pub fn cached_len(&self, size: usize) -> Option<usize> {
-        let last = size.wrapping_sub(1);
-        match self.slots {
-            None => (last < class::LARGEST).then(|| class::block_len(size)),
-            Some(slots) => (last < slots.size).then(|| slots.len()),
-        }
+    /// What a cached block must hold to serve `size`, if one can.
+    #[inline(always)]
+    pub fn cached_size(&self, size: usize) -> Option<usize> {
+        let (largest, needed) = self.slots.map_or((class::LARGEST, size), |slots| (slots.size, slots.size));
+        (size.wrapping_sub(1) < largest).then_some(needed)
     }
 
     /// The block for a checked request of at least one byte.
     pub fn fit(&self, request: &Request) -> Result<Fit> {
-        let cached = self.cached_len(request.size);
-        let len = cached.unwrap_or_else(|| class::block_len(request.size));
+        let cached = self.cached_size(request.size);
+        let len = class::block_len(cached.unwrap_or(request.size));
         let natural = class::alignment(len);
         let oversize = self.slots.filter(|_| cached.is_none());
         if let Some(slots) = oversize {

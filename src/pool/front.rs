@@ -12,46 +12,55 @@ pub struct Front {
     pub shelf: Shelf,
     /// Blocks of other stocks, oversize or of an earlier generation, are not cached.
     pub stock: StockId,
-    pub largest: usize,
     /// Bytes released here that the pool's gauge still counts as in use. Acquires spend them first, which keeps the warm
     /// path off the shared gauge and the peak exact for one thread.
-    pub credit: usize,
-    pub tally: Tally,
+    credit: usize,
+    hits: u64,
+    served: usize,
+    retired: usize,
 }
 
 impl Front {
-    pub fn new(max_bytes: usize, largest: usize) -> Self {
-        Self { shelf: Shelf::new(max_bytes, PER_CLASS), stock: 0, largest, credit: 0, tally: Tally::default() }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { shelf: Shelf::new(max_bytes, PER_CLASS), stock: 0, credit: 0, hits: 0, served: 0, retired: 0 }
     }
 
-    /// Serves `size` bytes with a cached block of at least `len`.
-    #[inline]
-    pub fn acquire(&mut self, size: usize, len: usize, in_use: &Gauge) -> Option<usize> {
-        let idle = self.shelf.take(len)?;
-        if idle.len > self.credit {
-            in_use.raise(idle.len - self.credit);
+    /// Serves `size` bytes with a cached block of the class of `needed`, and at least that long.
+    #[inline(always)]
+    pub fn acquire(&mut self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
+        let idle = self.shelf.take(needed)?;
+        match self.credit.checked_sub(idle.len) {
+            Some(left) => self.credit = left,
+            None => in_use.raise(idle.len - std::mem::take(&mut self.credit)),
         }
-        self.credit = self.credit.saturating_sub(idle.len);
-        self.tally.hits += 1;
-        self.tally.serve(size);
+        self.hits += 1;
+        self.served = self.served.wrapping_add(size);
         Some(idle.hand_out(size))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn admits(&self, idle: &Idle) -> bool {
-        idle.len <= self.largest && idle.stock() == self.stock
+        idle.is_cacheable() && idle.stock() == self.stock
     }
 
     /// Caches a block that the caller released, or gives it back.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, idle: Idle) -> Result<(), Idle> {
         if !self.admits(&idle) {
             return Err(idle);
         }
         let (len, requested) = (idle.len, idle.requested());
-        self.shelf.put(idle)?;
+        self.shelf.put_quickly(idle)?;
         self.credit += len;
-        self.tally.retire(requested);
+        self.retired = self.retired.wrapping_add(requested);
         Ok(())
+    }
+
+    /// Moves what happened here into the pool's counts.
+    pub fn settle(&mut self, in_use: &Gauge, tally: &mut Tally) {
+        in_use.lower(std::mem::take(&mut self.credit));
+        tally.hits += std::mem::take(&mut self.hits);
+        tally.serve(std::mem::take(&mut self.served));
+        tally.retire(std::mem::take(&mut self.retired));
     }
 }

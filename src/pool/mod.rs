@@ -19,7 +19,7 @@ mod stats;
 mod stock;
 
 pub use config::{Config, Keep, Request, Slots, check_size};
-pub use release::release;
+pub use release::{Unfinished, release_cached};
 pub use shrink::Released;
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
 

@@ -3,23 +3,41 @@
 use super::Pool;
 use super::block::{self, Idle};
 use super::central::Locked;
+use super::seat::with_front;
 use crate::error::Result;
 use std::sync::Arc;
 
-/// Releases the block at `address`, which must be from `pool` if one is given.
-#[inline]
-pub fn release(address: usize, pool: Option<&Pool>) -> Result<()> {
-    let Some(idle) = block::take_back(address, pool) else {
-        return if address == 0 { Ok(()) } else { Err(block::refusal(address, pool)) };
-    };
-    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
-    let ticket = unsafe { (*idle.pool()).ticket };
-    let mut kept = Some(idle);
-    ticket.with_front(|front| kept = kept.take().and_then(|idle| front.release(idle).err()));
-    if let Some(idle) = kept {
-        release_centrally(idle);
+/// What is left of a release that this thread's cache could not complete.
+#[must_use]
+pub enum Unfinished {
+    Refused,
+    Taken(Idle),
+}
+
+/// Releases the block at `address`, which must be from `pool` if one is given, as far as the warm path goes. That takes
+/// no lock, and cannot log.
+#[inline(always)]
+pub fn release_cached(address: usize, pool: Option<&Pool>) -> Result<(), Unfinished> {
+    let idle = block::take_back(address, pool).ok_or(Unfinished::Refused)?;
+    let (seat, mut kept) = (idle.seat(), Some(idle));
+    with_front(
+        seat,
+        #[inline(always)]
+        |front| kept = kept.take().and_then(|idle| front.release(idle).err()),
+    );
+    kept.map_or(Ok(()), |idle| Err(Unfinished::Taken(idle)))
+}
+
+impl Unfinished {
+    /// Takes the arguments that [`release_cached`] had.
+    pub fn finish(self, address: usize, pool: Option<&Pool>) -> Result<()> {
+        match self {
+            Self::Taken(idle) => release_centrally(idle),
+            Self::Refused if address == 0 => {}
+            Self::Refused => return Err(block::refusal(address, pool)),
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The block's pool, held so that it outlasts the return of its last block.
@@ -28,7 +46,6 @@ fn pool_of(idle: &Idle) -> Arc<Pool> {
     unsafe { &*idle.pool() }.this.upgrade().expect("the list of pools holds it")
 }
 
-#[inline(never)]
 fn release_centrally(idle: Idle) {
     let owner = pool_of(&idle);
     let mut pool = owner.lock();
@@ -44,10 +61,11 @@ impl Locked<'_> {
     fn put(&mut self, idle: Idle) {
         let (pool, central) = (self.pool, &mut **self);
         let mut kept = Some(idle);
-        pool.ticket.with_front(|front| {
+        with_front(pool.ticket.seat, |front| {
             let Some(idle) = kept.take_if(|idle| front.admits(idle)) else { return };
-            if !front.shelf.has_room(idle.len) {
+            if !front.shelf.make_room(idle.len) {
                 front.shelf.spill(idle.len, |spilled| central.shelve(spilled));
+                front.shelf.make_room(idle.len);
             }
             kept = front.release(idle).err();
         });

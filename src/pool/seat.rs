@@ -9,10 +9,10 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, Weak};
 
-/// A pool's place in every thread's row of seats. A later pool reuses the index, but not the id.
+/// A pool's place in every thread's row of seats. A later pool reuses the seat, but not the id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
-    index: usize,
+    pub seat: u32,
     id: u64,
 }
 
@@ -24,11 +24,11 @@ struct Seat {
 
 struct Tickets {
     issued: u64,
-    indices: usize,
-    returned: Vec<usize>,
+    seats: u32,
+    returned: Vec<u32>,
 }
 
-static TICKETS: Mutex<Tickets> = Mutex::new(Tickets { issued: 0, indices: 0, returned: Vec::new() });
+static TICKETS: Mutex<Tickets> = Mutex::new(Tickets { issued: 0, seats: 0, returned: Vec::new() });
 
 struct AtThreadExit;
 
@@ -42,13 +42,13 @@ impl Ticket {
     pub fn issue() -> Self {
         let tickets = &mut *TICKETS.lock().unpoisoned();
         tickets.issued += 1;
-        let index = tickets.returned.pop().unwrap_or(tickets.indices);
-        tickets.indices = tickets.indices.max(index + 1);
-        Self { index, id: tickets.issued }
+        let seat = tickets.returned.pop().unwrap_or(tickets.seats);
+        tickets.seats = tickets.seats.max(seat + 1);
+        Self { seat, id: tickets.issued }
     }
 
     pub fn give_back(self) {
-        TICKETS.lock().unpoisoned().returned.push(self.index);
+        TICKETS.lock().unpoisoned().returned.push(self.seat);
     }
 
     /// Runs `work` with this thread's end of its cache, if it has one.
@@ -56,28 +56,33 @@ impl Ticket {
     pub fn with_owner<R>(self, work: impl FnOnce(Option<&mut Owner<Front>>) -> R) -> R {
         SEATS.with(|seats| {
             let mut seats = seats.try_borrow_mut().ok();
-            let seat = seats.as_mut().and_then(|seats| seats.get_mut(self.index)?.as_mut());
+            let seat = seats.as_mut().and_then(|seats| seats.get_mut(self.seat as usize)?.as_mut());
             work(seat.filter(|seat| seat.id == self.id).map(|seat| &mut seat.front))
         })
     }
 
-    /// Runs `work` on this thread's cache, unless it has none or it is frozen.
-    #[inline]
-    pub fn with_front<R>(self, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
-        self.with_owner(|owner| owner?.with(work))
-    }
-
     /// Gives this thread a cache, unless it is ending.
-    pub fn seat(self, pool: Weak<Pool>, front: impl FnOnce() -> Owner<Front>) {
+    pub fn sit(self, pool: Weak<Pool>, front: impl FnOnce() -> Owner<Front>) {
         if AT_EXIT.try_with(|_| ()).is_ok() {
             SEATS.with(|seats| {
                 let mut seats = seats.borrow_mut();
-                let len = seats.len().max(self.index + 1);
+                let len = seats.len().max(self.seat as usize + 1);
                 seats.resize_with(len, || None);
-                seats[self.index] = Some(Seat { id: self.id, front: front(), pool });
+                seats[self.seat as usize] = Some(Seat { id: self.id, front: front(), pool });
             });
         }
     }
+}
+
+/// Runs `work` on this thread's cache for the pool at `seat`, unless it has none or it is frozen.
+///
+/// The id needs no check: a cache left by an earlier pool was frozen for good when that pool was destroyed.
+#[inline(always)]
+pub fn with_front<R>(seat: u32, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
+    // `LocalKey::with` is not inlined around a long closure, which would pass every block through memory.
+    // SAFETY: it is this thread's, and has no destructor, so it outlasts the call.
+    let mut seats = unsafe { &*SEATS.with(std::ptr::from_ref) }.try_borrow_mut().ok()?;
+    seats.get_mut(seat as usize)?.as_mut()?.front.with(work)
 }
 
 impl Drop for AtThreadExit {

@@ -10,60 +10,71 @@ pub struct Shelf {
     max_per_class: usize,
 }
 
-/// Only a fixed-slot pool caches longer blocks, and all of its are equal.
-#[inline]
-fn class_of(len: usize) -> usize {
-    class::of(len.min(class::LARGEST))
-}
-
 impl Shelf {
     pub fn new(max_bytes: usize, max_per_class: usize) -> Self {
         Self { classes: [const { Vec::new() }; class::COUNT], bytes: 0, max_bytes, max_per_class }
     }
 
+    #[inline(always)]
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The newest block of `len`'s class, if it is long enough.
-    #[inline]
-    pub fn take(&mut self, len: usize) -> Option<Idle> {
-        self.take_if(len, |idle| idle.len >= len)
+    /// The newest block of `size`'s class, if it is long enough.
+    #[inline(always)]
+    pub fn take(&mut self, size: usize) -> Option<Idle> {
+        self.take_if(size, |idle| idle.len >= size)
     }
 
-    /// The newest block of `len`'s class, if it is too short.
-    pub fn take_misfit(&mut self, len: usize) -> Option<Idle> {
-        self.take_if(len, |idle| idle.len < len)
+    /// The newest block of `size`'s class, if it is too short.
+    pub fn take_misfit(&mut self, size: usize) -> Option<Idle> {
+        self.take_if(size, |idle| idle.len < size)
     }
 
-    #[inline]
-    fn take_if(&mut self, len: usize, wanted: impl FnOnce(&mut Idle) -> bool) -> Option<Idle> {
-        let idle = self.classes[class_of(len)].pop_if(wanted)?;
+    #[inline(always)]
+    fn take_if(&mut self, size: usize, wanted: impl FnOnce(&mut Idle) -> bool) -> Option<Idle> {
+        let idle = self.classes[class::of(size)].pop_if(wanted)?;
         self.bytes -= idle.len;
         Some(idle)
     }
 
-    #[inline]
-    pub fn has_room(&self, len: usize) -> bool {
-        self.classes[class_of(len)].len() < self.max_per_class && self.bytes + len <= self.max_bytes
+    /// Gives whether there is room for a block of `len` bytes, and allocates its place if so.
+    pub fn make_room(&mut self, len: usize) -> bool {
+        let blocks = &mut self.classes[class::of(len)];
+        let room = blocks.len() < self.max_per_class && self.bytes + len <= self.max_bytes;
+        if room && blocks.len() == blocks.capacity() {
+            blocks.reserve_exact((3 * blocks.len()).max(8).min(self.max_per_class - blocks.len()));
+        }
+        room
+    }
+
+    /// Adds a block without allocating, or gives it back.
+    #[inline(always)]
+    pub fn put_quickly(&mut self, idle: Idle) -> Result<(), Idle> {
+        let (blocks, bytes) = (&mut self.classes[idle.class()], self.bytes + idle.len);
+        if blocks.len() == blocks.capacity() || bytes > self.max_bytes {
+            return Err(idle);
+        }
+        blocks.push(idle);
+        self.bytes = bytes;
+        Ok(())
     }
 
     /// Adds a block, or gives it back if there is no room.
-    #[inline]
     pub fn put(&mut self, idle: Idle) -> Result<(), Idle> {
-        if !self.has_room(idle.len) {
+        if !self.make_room(idle.len) {
             return Err(idle);
         }
         self.bytes += idle.len;
-        self.classes[class_of(idle.len)].push(idle);
+        self.classes[class::of(idle.len)].push(idle);
         Ok(())
     }
 
     /// Makes room for `len` bytes by passing on the older half of what is in the way.
     pub fn spill(&mut self, len: usize, mut pass_on: impl FnMut(Idle)) {
-        let crowded =
-            if self.bytes + len > self.max_bytes { 0..class::COUNT } else { class_of(len)..class_of(len) + 1 };
-        for blocks in &mut self.classes[crowded] {
+        let own = class::of(len);
+        let crowded = if self.bytes + len > self.max_bytes { 0..class::COUNT } else { own..own + 1 };
+        for blocks in self.classes[crowded].iter_mut().filter(|blocks| !blocks.is_empty()) {
             for idle in blocks.drain(..blocks.len().div_ceil(2)) {
                 self.bytes -= idle.len;
                 pass_on(idle);
@@ -71,10 +82,14 @@ impl Shelf {
         }
     }
 
-    /// Moves blocks that can serve `len` here, up to half of the room. Gives those that it took but could not place.
+    /// Moves blocks that can serve `len` here, up to half of the room. Gives one that it took but could not place.
     pub fn refill(&mut self, len: usize, from: &mut Self) -> Option<Idle> {
-        let batch = (self.max_bytes / 2 / len).min(self.max_per_class / 2);
-        std::iter::from_fn(|| from.take(len)).take(batch).find_map(|idle| self.put(idle).err())
+        let (max_bytes, mut moved) = (self.max_bytes / 2, 0);
+        let batch = std::iter::from_fn(|| {
+            moved += len;
+            (moved <= max_bytes).then(|| from.take(len))?
+        });
+        batch.take(self.max_per_class / 2).find_map(|idle| self.put(idle).err())
     }
 
     pub fn drain(&mut self) -> impl Iterator<Item = Idle> {

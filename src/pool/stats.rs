@@ -101,13 +101,16 @@ impl Gauge {
         self.level.load(Relaxed)
     }
 
+    #[inline(always)]
     pub fn raise(&self, bytes: usize) {
-        for gauge in [self].into_iter().chain(self.parent) {
+        let raise = |gauge: &Self| {
             let level = gauge.level.fetch_add(bytes, Relaxed) + bytes;
             if level > gauge.peak.load(Relaxed) {
                 gauge.peak.fetch_max(level, Relaxed);
             }
-        }
+        };
+        raise(self);
+        self.parent.into_iter().for_each(raise);
     }
 
     pub fn lower(&self, bytes: usize) {

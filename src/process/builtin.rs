@@ -22,16 +22,13 @@ struct Entry {
 static ORDINARY: OnceLock<Arc<Pool>> = OnceLock::new();
 static OTHERS: OnceLock<Box<Entry>> = OnceLock::new();
 
-#[inline]
-pub fn allocate(request: Request, recipe: Recipe) -> Result<usize> {
-    match ORDINARY.get() {
-        Some(pool) if request.size < DEDICATED && recipe == Recipe::default() => pool.acquire(request),
-        _ => allocate_elsewhere(request, recipe),
-    }
+/// The pool for plain requests, once there has been one.
+#[inline(always)]
+pub fn ordinary() -> Option<&'static Pool> {
+    ORDINARY.get().map(|pool| &**pool)
 }
 
-#[inline(never)]
-fn allocate_elsewhere(request: Request, recipe: Recipe) -> Result<usize> {
+pub fn allocate(request: Request, recipe: Recipe) -> Result<usize> {
     request.check()?;
     recipe.check()?;
     if request.size == 0 {
