@@ -8,6 +8,7 @@ pub mod library;
 pub mod lock;
 pub mod mapping;
 pub mod parallel;
+pub mod thread;
 
 use crate::error::{Error, Kind};
 use crate::units::MIB;

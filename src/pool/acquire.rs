@@ -5,7 +5,6 @@ use super::block::Idle;
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
 use super::grow::Order;
-use super::seat::with_front;
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::os::parallel;
 use crate::units::Bytes;
@@ -21,11 +20,13 @@ impl Pool {
     #[inline(always)]
     pub fn acquire_cached(&self, size: usize) -> Option<usize> {
         let needed = self.config.cached_size(size)?;
-        with_front(
-            self.ticket.seat,
-            #[inline(always)]
-            |front| front.acquire(size, needed, &self.in_use),
-        )?
+        // SAFETY: the entrance is this thread's, which is not in its cache now.
+        unsafe {
+            (*self.shortcuts.get()?).with(
+                #[inline(always)]
+                |front| front.acquire(size, needed, &self.in_use),
+            )?
+        }
     }
 
     /// Gives the address of a block, or 0 for an empty request.
@@ -35,7 +36,9 @@ impl Pool {
             return Ok(0);
         }
         let fit = self.config.fit(&request);
-        let cached = fit.as_ref().is_ok_and(|fit| fit.cacheable).then(|| self.acquire_cached(request.size));
+        let needed = fit.as_ref().ok().filter(|fit| fit.cacheable).map(|fit| fit.len);
+        let cached =
+            needed.and_then(|len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use)));
         let base = cached.flatten().map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
         if request.zero {
             // SAFETY: the block is ours until we return it, and holds `size` bytes.
@@ -110,11 +113,11 @@ impl Locked<'_> {
 
     /// Also restocks this thread's cache. Blocks that are too short for their class's demand are merged on the way.
     fn take_cached(&mut self, len: usize) -> Option<Idle> {
-        let (seat, central) = (self.pool.ticket.seat, &mut **self);
+        let (ticket, central) = (self.pool.ticket, &mut **self);
         while let Some(misfit) = central.shelf.take_misfit(len) {
             central.dissolve(misfit);
         }
-        let own = with_front(seat, |front| {
+        let own = ticket.with_front(|front| {
             while let Some(misfit) = front.shelf.take_misfit(len) {
                 central.dissolve(misfit);
             }

@@ -10,46 +10,64 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 
 /// Aligned to the pair of cache lines that a processor fetches together.
 #[repr(align(128))]
-struct Shared<T> {
+pub struct Entrance<T> {
     busy: AtomicBool,
     frozen: AtomicBool,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: the protocol above gives `value` to one thread at a time.
-unsafe impl<T: Send> Sync for Shared<T> {}
+unsafe impl<T: Send> Sync for Entrance<T> {}
 
-pub struct Owner<T>(Arc<Shared<T>>);
+pub struct Owner<T>(Arc<Entrance<T>>);
 
 pub struct Warden<T> {
-    shared: Arc<Shared<T>>,
+    shared: Arc<Entrance<T>>,
     frozen: bool,
 }
 
 /// Makes a cell, frozen.
 pub fn new<T>(value: T) -> (Owner<T>, Warden<T>) {
-    let shared = Shared { busy: AtomicBool::new(false), frozen: AtomicBool::new(true), value: UnsafeCell::new(value) };
+    let shared =
+        Entrance { busy: AtomicBool::new(false), frozen: AtomicBool::new(true), value: UnsafeCell::new(value) };
     let shared = Arc::new(shared);
     (Owner(shared.clone()), Warden { shared, frozen: true })
 }
 
-impl<T> Owner<T> {
+impl<T> Entrance<T> {
     /// Runs `work`, which must be short, unless the cell is frozen.
+    ///
+    /// # Safety
+    /// The caller stands in for the [`Owner`], which is not in use meanwhile.
     #[inline(always)]
-    pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+    pub unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         struct Leave<'a>(&'a AtomicBool);
         impl Drop for Leave<'_> {
-            #[inline]
+            #[inline(always)]
             fn drop(&mut self) {
                 self.0.store(false, Release);
             }
         }
-        let shared = &*self.0;
-        shared.busy.store(true, Release);
-        let _leave = Leave(&shared.busy);
+        self.busy.store(true, Release);
+        let _leave = Leave(&self.busy);
         barrier::light();
+        if self.frozen.load(Acquire) {
+            return None;
+        }
         // SAFETY: a warden that freezes the cell from here on sees `busy`, and waits.
-        (!shared.frozen.load(Acquire)).then(|| work(unsafe { &mut *shared.value.get() }))
+        Some(work(unsafe { &mut *self.value.get() }))
+    }
+}
+
+impl<T> Owner<T> {
+    /// Runs `work`, which must be short, unless the cell is frozen.
+    pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        // SAFETY: the owner is borrowed.
+        unsafe { self.0.with(work) }
+    }
+
+    pub fn entrance(&self) -> *const Entrance<T> {
+        Arc::as_ptr(&self.0)
     }
 
     pub fn is_frozen(&self) -> bool {

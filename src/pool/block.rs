@@ -31,8 +31,6 @@ pub struct Block {
     pool: AtomicPtr<Pool>,
     stock: AtomicU32,
     extent: AtomicU32,
-    /// The pool's seat, so that a release need not visit the pool.
-    seat: AtomicU32,
     /// Its size class, or `UNCACHED`.
     class: AtomicU8,
     is_slot: AtomicBool,
@@ -125,11 +123,6 @@ impl Idle {
     }
 
     #[inline]
-    pub fn seat(&self) -> u32 {
-        self.block.seat.load(Relaxed)
-    }
-
-    #[inline]
     pub fn is_cacheable(&self) -> bool {
         self.block.class.load(Relaxed) != UNCACHED
     }
@@ -166,7 +159,6 @@ impl Records {
         block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
         block.stock.store(stock, Relaxed);
         block.extent.store(extent.0, Relaxed);
-        block.seat.store(pool.ticket.seat, Relaxed);
         let cached = range.len() <= pool.config.largest_cached();
         block.class.store(if cached { class::of(range.len()) as u8 } else { UNCACHED }, Relaxed);
         block.is_slot.store(slot, Relaxed);

@@ -163,6 +163,8 @@ impl Locked<'_> {
             pool.ticket.sit(pool.this.clone(), || {
                 let (owner, warden) = biased::new(Front::new(front_bytes));
                 self.wardens.push(warden);
+                // SAFETY: the seat is this thread's, and the warden keeps the cell until `dismiss`.
+                unsafe { pool.shortcuts.add(&owner) };
                 owner
             });
         }
@@ -195,6 +197,7 @@ impl Locked<'_> {
 
     /// Takes over the cache of a thread that is ending.
     pub fn dismiss(&mut self, owner: &mut Owner<Front>) {
+        self.pool.shortcuts.remove();
         if let Some(place) = self.wardens.iter().position(|warden| warden.guards(owner)) {
             let mut warden = [self.wardens.swap_remove(place)];
             Warden::freeze_all(&mut warden, Some(owner));

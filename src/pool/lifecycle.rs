@@ -4,6 +4,7 @@ use super::central::{Central, Locked};
 use super::config::{self, Config};
 use super::grow::Order;
 use super::seat::Ticket;
+use super::shortcut::Shortcuts;
 use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
 use super::{Neighbours, Pool};
@@ -19,6 +20,7 @@ impl Pool {
         barrier::prepare();
         Arc::new_cyclic(|this| Self {
             ticket: Ticket::issue(),
+            shortcuts: Shortcuts::new(),
             this: this.clone(),
             neighbours,
             held: Gauge::new(Some(&PROCESS_HELD)),

@@ -14,6 +14,7 @@ mod lifecycle;
 mod release;
 mod seat;
 mod shelf;
+mod shortcut;
 mod shrink;
 mod stats;
 mod stock;
@@ -25,6 +26,7 @@ pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
 
 use central::Central;
 use seat::Ticket;
+use shortcut::Shortcuts;
 use stats::Gauge;
 use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, Weak};
@@ -35,6 +37,7 @@ pub type Neighbours = fn() -> Vec<Arc<Pool>>;
 /// A pool. Whoever makes one keeps it alive until [`Pool::is_finished`], since its blocks point to it.
 pub struct Pool {
     ticket: Ticket,
+    shortcuts: Shortcuts,
     config: Config,
     this: Weak<Pool>,
     neighbours: Neighbours,

@@ -3,7 +3,6 @@
 use super::Pool;
 use super::block::{self, Idle};
 use super::central::Locked;
-use super::seat::with_front;
 use crate::error::Result;
 use std::sync::Arc;
 
@@ -19,12 +18,18 @@ pub enum Unfinished {
 #[inline(always)]
 pub fn release_cached(address: usize, pool: Option<&Pool>) -> Result<(), Unfinished> {
     let idle = block::take_back(address, pool).ok_or(Unfinished::Refused)?;
-    let (seat, mut kept) = (idle.seat(), Some(idle));
-    with_front(
-        seat,
-        #[inline(always)]
-        |front| kept = kept.take().and_then(|idle| front.release(idle).err()),
-    );
+    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
+    let entrance = unsafe { (*idle.pool()).shortcuts.get() };
+    let mut kept = Some(idle);
+    if let Some(entrance) = entrance {
+        // SAFETY: the entrance is this thread's, which is not in its cache now. Its seat keeps it alive.
+        unsafe {
+            (*entrance).with(
+                #[inline(always)]
+                |front| kept = kept.take().and_then(|idle| front.release(idle).err()),
+            )
+        };
+    }
     kept.map_or(Ok(()), |idle| Err(Unfinished::Taken(idle)))
 }
 
@@ -47,6 +52,10 @@ fn pool_of(idle: &Idle) -> Arc<Pool> {
 }
 
 fn release_centrally(idle: Idle) {
+    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
+    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
+    ticket.with_front(|front| kept = kept.take().and_then(|idle| front.release(idle).err()));
+    let Some(idle) = kept else { return };
     let owner = pool_of(&idle);
     let mut pool = owner.lock();
     pool.open_front();
@@ -61,7 +70,7 @@ impl Locked<'_> {
     fn put(&mut self, idle: Idle) {
         let (pool, central) = (self.pool, &mut **self);
         let mut kept = Some(idle);
-        with_front(pool.ticket.seat, |front| {
+        pool.ticket.with_front(|front| {
             let Some(idle) = kept.take_if(|idle| front.admits(idle)) else { return };
             if !front.shelf.make_room(idle.len) {
                 front.shelf.spill(idle.len, |spilled| central.shelve(spilled));

@@ -12,7 +12,7 @@ use std::sync::{Mutex, Weak};
 /// A pool's place in every thread's row of seats. A later pool reuses the seat, but not the id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Ticket {
-    pub seat: u32,
+    seat: u32,
     id: u64,
 }
 
@@ -61,6 +61,11 @@ impl Ticket {
         })
     }
 
+    /// Runs `work` on this thread's cache, unless it has none or it is frozen.
+    pub fn with_front<R>(self, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
+        self.with_owner(|owner| owner?.with(work))
+    }
+
     /// Gives this thread a cache, unless it is ending.
     pub fn sit(self, pool: Weak<Pool>, front: impl FnOnce() -> Owner<Front>) {
         if AT_EXIT.try_with(|_| ()).is_ok() {
@@ -72,17 +77,6 @@ impl Ticket {
             });
         }
     }
-}
-
-/// Runs `work` on this thread's cache for the pool at `seat`, unless it has none or it is frozen.
-///
-/// The id needs no check: a cache left by an earlier pool was frozen for good when that pool was destroyed.
-#[inline(always)]
-pub fn with_front<R>(seat: u32, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
-    // `LocalKey::with` is not inlined around a long closure, which would pass every block through memory.
-    // SAFETY: it is this thread's, and has no destructor, so it outlasts the call.
-    let mut seats = unsafe { &*SEATS.with(std::ptr::from_ref) }.try_borrow_mut().ok()?;
-    seats.get_mut(seat as usize)?.as_mut()?.front.with(work)
 }
 
 impl Drop for AtThreadExit {
