@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <fstream>
+#include <sched.h>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -37,6 +40,24 @@ template <class Body> void on_threads(int count, Body &&body) {
   std::vector<std::thread> threads;
   for (int i = 0; i < count; i++) threads.emplace_back([&, i] { cu::use_gpu(), body(i, start); });
   for (auto &thread : threads) thread.join();
+}
+
+// Binds this thread to core number `index`, so that two threads under test do not share one core's hyperthreads.
+inline void take_core(size_t index) {
+  cpu_set_t cpus;
+  sched_getaffinity(0, sizeof cpus, &cpus);
+  std::vector<int> cores;
+  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+    int first_sibling = cpu;
+    if (!CPU_ISSET(cpu, &cpus)) continue;
+    std::ifstream("/sys/devices/system/cpu/cpu" + std::to_string(cpu) + "/topology/thread_siblings_list") >>
+        first_sibling;
+    if (first_sibling == cpu) cores.push_back(cpu);
+  }
+  if (index >= cores.size()) return;
+  CPU_ZERO(&cpus);
+  CPU_SET(cores[index], &cpus);
+  sched_setaffinity(0, sizeof cpus, &cpus);
 }
 
 // Nanoseconds for each call of step(i), over about `duration` seconds.

@@ -30,14 +30,24 @@ public:
     return block;
   }
   void put(Block block) { check(pinned_pool_release(pool_, block)); }
+  Block get(size_t size, cu::Stream) { return get(size); }
+  void put(Block block, cu::Stream stream) { check(pinned_pool_release_after(pool_, block, stream)); }
+  Block get_waiting(size_t size) {
+    pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
+    options.timeout_us = PINNED_WAIT_FOREVER;
+    void *block;
+    check(pinned_pool_acquire_with(pool_, size, &options, &block));
+    return block;
+  }
   void trim() { check(pinned_pool_trim(pool_, 0, nullptr)); }
-  size_t peak_held() {
+  size_t peak_held() { return stats().peak_held_bytes; }
+  pinned_stats_t stats() {
     pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
     check(pinned_pool_stats(pool_, &stats));
-    return stats.peak_held_bytes;
+    return stats;
   }
 
-protected:
+private:
   pinned_pool_t *pool_ = nullptr;
 };
 

@@ -1,5 +1,6 @@
 #include "rows.hpp"
 #include "peers.hpp"
+#include "serving.hpp"
 #include "torch_peer.hpp"
 #include "workloads.hpp"
 
@@ -14,23 +15,56 @@ std::string size_name(size_t size) {
                        : std::to_string(size) + " B";
 }
 
+constexpr size_t pair_sizes = std::size(warm_sizes) + 1;
+
+// Starts line `i` of a table of warm_pairs().
+void start_pair_line(const char *title, size_t i) {
+  if (i % pair_sizes == 0) std::printf("%s, %s, ns\n", title, i == 0 ? "1 thread" : "8 threads");
+  std::printf("  %-7s", size_name(i % pair_sizes < std::size(warm_sizes) ? warm_sizes[i % pair_sizes] : 0).c_str());
+}
+
 void warm() {
-  std::vector<size_t> sizes(std::begin(warm_sizes), std::end(warm_sizes));
-  sizes.push_back(0);
-  const std::vector<double> torch = measure_torch("warm", 2 * sizes.size());
-  std::vector<double> alone;
-  for (int threads : {1, 8}) {
-    std::printf("Warm acquire and release on %d thread(s), ns\n", threads);
-    for (size_t i = 0; i < sizes.size(); i++) {
-      const double pool = warm_pair<PinnedPool>(sizes[i], threads), alloc = warm_pair<PinnedAlloc>(sizes[i], threads);
-      const double peer = torch[alone.size()], slower = std::max(pool, alloc);
-      alone.push_back(slower);
-      std::printf(
-          "  %-7s pool %5.1f  pinned_alloc %5.1f  PyTorch %7.0f (%5.1fx)  driver's pool %6.0f  %.2f of one thread\n",
-          size_name(sizes[i]).c_str(), pool, alloc, peer, peer / slower, warm_pair<DriverPool>(sizes[i], threads),
-          slower / alone[i]);
-    }
+  const auto pool = warm_pairs<PinnedPool>(), alloc = warm_pairs<PinnedAlloc>(), driver = warm_pairs<DriverPool>();
+  const auto torch = measure_torch("warm", pool.size());
+  auto slower = [&](size_t i) { return std::max(pool[i], alloc[i]); };
+  for (size_t i = 0; i < pool.size(); i++) {
+    start_pair_line("Warm acquire and release", i);
+    std::printf(" pool %5.1f  pinned_alloc %5.1f (%.2f of 1 thread)  PyTorch %6.0f (%5.1fx)  driver's pool %6.0f\n",
+                pool[i], alloc[i], slower(i) / slower(i % pair_sizes), torch[i], torch[i] / slower(i), driver[i]);
   }
+}
+
+const char *const background_threads = "pinned_use_background_threads:True";
+
+void on_streams() {
+  const auto pool = warm_pairs<PinnedPool, true>(), driver = warm_pairs<DriverPool, true>();
+  const auto plain = measure_torch("stream", pool.size()),
+             helped = measure_torch("stream", pool.size(), background_threads);
+  for (size_t i = 0; i < pool.size(); i++) {
+    const double torch = std::fmin(plain[i], helped[i]);
+    start_pair_line("Acquire and release on a stream", i);
+    std::printf(" pool %5.0f  PyTorch %6.0f (%4.1fx)  driver's pool %6.0f (%4.1fx)\n", pool[i], torch, torch / pool[i],
+                driver[i], driver[i] / pool[i]);
+  }
+}
+
+void serving() {
+  auto print = [](const char *name, const std::vector<double> &it) {
+    std::printf("  %-19s acquire %.2f / %.0f / %.0f us  %.1f s  %.0f wrong words  peak held %.0f, %.0f  resident %.0f, "
+                "%.0f MiB\n",
+                name, it[median_us], it[p99_us], it[worst_us], it[total_s], it[wrong_words], it[held_early],
+                it[held_late], it[rss_early], it[rss_late]);
+  };
+  std::puts("Serving a million blocks: median / 99th percentile / worst; memory after a fifth, and near the end");
+  for (size_t cap : {GiB, size_t{0}}) {
+    PinnedPool pool(cap);
+    print(cap ? "pool, 1 GiB cap" : "pool, no cap", serve(pool, serving_blocks));
+    const pinned_stats_t stats = pool.stats();
+    std::printf("  %-19s %.0f waited, %.0f grew the pool, %.1f s in the driver\n", "", double(stats.waits),
+                double(stats.misses), double(stats.driver_ns) / 1e9);
+  }
+  print("PyTorch, no cap", measure_torch("serving", serving_figures));
+  print("  with its thread", measure_torch("serving", serving_figures, background_threads));
 }
 
 void cross_thread() {
@@ -103,6 +137,6 @@ void crowd() {
 } // namespace
 
 const std::vector<std::pair<const char *, void (*)()>> rows = {
-    {"warm", warm},   {"handoff", cross_thread}, {"cold", cold},   {"stall", stall},
-    {"churn", churn}, {"copy", copies},          {"crowd", crowd},
+    {"warm", warm},   {"handoff", cross_thread}, {"cold", cold},         {"stall", stall},     {"churn", churn},
+    {"copy", copies}, {"crowd", crowd},          {"stream", on_streams}, {"serving", serving},
 };

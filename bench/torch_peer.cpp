@@ -1,4 +1,5 @@
 #include "torch_peer.hpp"
+#include "serving.hpp"
 #include "workloads.hpp"
 
 #include <ATen/Context.h>
@@ -20,6 +21,12 @@ public:
   ~Torch() { trim(); }
   Block get(size_t size) { return allocator_->allocate(size); }
   void put(Block &&block) { block.clear(); }
+  Block get(size_t size, cu::Stream) { return get(size); }
+  Block get_waiting(size_t size) { return get(size); }
+  void put(Block &&block, cu::Stream stream) {
+    allocator_->record_event(block.get(), block.get_context(), c10::cuda::getStreamFromExternal(stream, 0).unwrap());
+    block.clear();
+  }
   void trim() { allocator_->empty_cache(); }
   // It gives nothing back unasked, so what it holds at the end is its peak.
   size_t peak_held() { return allocator_->get_stats().allocated_bytes.current; }
@@ -31,12 +38,13 @@ private:
 } // namespace
 
 std::vector<double> measure_torch_here(const std::string &row) {
+  if (row == "warm") return warm_pairs<Torch>();
+  if (row == "stream") return warm_pairs<Torch, true>();
+  if (row == "serving") {
+    Torch torch;
+    return serve(torch, serving_blocks);
+  }
   std::vector<double> figures;
-  if (row == "warm")
-    for (int threads : {1, 8}) {
-      for (size_t size : warm_sizes) figures.push_back(warm_pair<Torch>(size, threads));
-      figures.push_back(warm_pair<Torch>(0, threads));
-    }
   if (row == "handoff")
     for (size_t size : warm_sizes) figures.push_back(handoff<Torch>(size));
   if (row == "cold") figures.push_back(cold_allocation<Torch>());

@@ -6,25 +6,45 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 constexpr size_t warm_sizes[] = {256, 4 * KiB, 64 * KiB, MiB};
 
-// Nanoseconds for an acquire and a release, on the slowest of `threads` threads. Size 0 mixes 256 B to 1 MiB.
-template <class Allocator> double warm_pair(size_t size, int threads) {
+// Nanoseconds for an acquire and a release, as the mean of `threads` threads that each have a core. Size 0 mixes 256 B
+// to 1 MiB. With `on_stream`, each thread releases on an idle stream of its own.
+template <class Allocator, bool on_stream = false> double warm_pair(size_t size, int threads) {
   Allocator allocator;
   std::array<size_t, 64> sizes;
   for (size_t i = 0; i < sizes.size(); i++) sizes[i] = size ? size : size_t{256} << (i * 5 % 13);
   return median_of(3, [&] {
     std::vector<double> costs(threads);
     on_threads(threads, [&](int thread, auto start) {
-      auto pair = [&](size_t i) { allocator.put(allocator.get(sizes[i % sizes.size()])); };
+      const Stream stream;
+      auto pair = [&](size_t i) {
+        if constexpr (on_stream)
+          allocator.put(allocator.get(sizes[i % sizes.size()], stream), stream);
+        else
+          allocator.put(allocator.get(sizes[i % sizes.size()]));
+      };
+      take_core(thread);
       start();
-      time_each(0.04, pair);
+      time_each(on_stream ? 0.15 : 0.04, pair);
       costs[thread] = time_each(0.08, pair);
+      stream.wait();
     });
-    return quantile(costs, 1);
+    return std::accumulate(costs.begin(), costs.end(), 0.0) / threads;
   });
+}
+
+// The pair at each of warm_sizes and then mixed, on one thread and then on eight.
+template <class Allocator, bool on_stream = false> std::vector<double> warm_pairs() {
+  std::vector<double> costs;
+  for (int threads : {1, 8}) {
+    for (size_t size : warm_sizes) costs.push_back(warm_pair<Allocator, on_stream>(size, threads));
+    costs.push_back(warm_pair<Allocator, on_stream>(0, threads));
+  }
+  return costs;
 }
 
 // Nanoseconds for each block that one thread acquires and another releases, through a ring that is passed in batches.
@@ -37,6 +57,7 @@ template <class Allocator> double handoff(size_t size) {
     alignas(128) std::atomic<size_t> consumed = 0;
     double elapsed = 0;
     on_threads(2, [&](int thread, auto start) {
+      take_core(thread);
       start();
       const double took = seconds([&] {
         for (size_t done = 0; done < count; done += batch) {

@@ -20,7 +20,21 @@ file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_executable(tests ${sources} ${support})
 target_include_directories(tests PRIVATE "${source_root}/examples")
 target_link_libraries(tests PRIVATE pinned::pinned Threads::Threads ${CMAKE_DL_LIBS})
+# So that the library calls the system calls of support/system.cpp.
+set_target_properties(tests PROPERTIES ENABLE_EXPORTS ON)
 target_precompile_headers(tests PRIVATE support/test.hpp)
+
+# It links neither library: it opens the shared one, and a plug-in that holds the static one.
+add_executable(unload support/unload.c)
+add_library(plugin MODULE support/plugin.c)
+target_link_libraries(plugin PRIVATE pinned::static)
+target_link_libraries(unload PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+foreach(library pinned::pinned plugin)
+  string(REPLACE "pinned::pinned" "shared_library" name ${library})
+  add_test(NAME sim.a_thread_outlives_dlclose_of_the_${name} COMMAND unload $<TARGET_FILE:${library}>)
+  set_tests_properties(sim.a_thread_outlives_dlclose_of_the_${name} PROPERTIES
+    ENVIRONMENT "LD_LIBRARY_PATH=${SIM_DIR}/modern" FAIL_REGULAR_EXPRESSION ".")
+endforeach()
 
 add_library(hollow_driver SHARED support/hollow_driver.c)
 set_target_properties(hollow_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY hollow)

@@ -39,15 +39,30 @@ TEST(a_query_agrees_with_the_driver, ANY) {
       CHECK_EQ(info.backing, backing == PINNED_BACKING_AUTO ? default_backing() : backing);
       CHECK_EQ(info.flags, is_cuda(info.backing) ? PINNED_PORTABLE | PINNED_DEVICE_MAP : 0);
       CHECK_EQ(driver_has_pinned(block), is_cuda(info.backing));
-      cu::DevicePointer device = 0;
-      if (is_cuda(info.backing)) CU(MemHostGetDevicePointer(&device, block, 0));
-      CHECK_EQ(info.device_ptr, device);
+      CHECK_EQ(info.device_ptr != nullptr, is_cuda(info.backing));
     }
     pinned_info_t info = PINNED_INIT(pinned_info_t);
     REFUSED(pinned_query(static_cast<char *>(block) + 5000, &info), UNKNOWN_POINTER, "no block");
     OK(pinned_free(block));
     REFUSED(pinned_query(block, &info), UNKNOWN_POINTER, "released");
     OK(pinned_free(first));
+  }
+}
+
+TEST(a_kernel_finds_a_block_at_its_device_pointer, CUDA) {
+  CHECK(cu::use_gpu());
+  const cu::WaitKernel kernel;
+  for (uint32_t backing : backings()) {
+    if (!is_cuda(backing)) continue;
+    Pool pool([&](auto &config) { set_backing(config, backing); });
+    char *first = pool.acquire(256), *block = pool.acquire(256);
+    OK(pinned_memset(first, 0, 256));
+    OK(pinned_memset(block, 1, 256));
+    // It ends only if it reads this block, and not the start of the region.
+    kernel.launch(static_cast<uint32_t *>(query(block).device_ptr), nullptr);
+    CU(StreamSynchronize(nullptr));
+    pool.release(first);
+    pool.release(block);
   }
 }
 

@@ -6,6 +6,7 @@
  *            library is needed: the driver is loaded at first use. With no GPU, memory is locked by the OS instead.
  *
  * ERRORS     On failure an out pointer is NULL, nothing else has changed, and pinned_last_error() tells why.
+ *            The exception: a release consumes a valid block even if it fails.
  *
  * STRUCTS    Start each from PINNED_INIT(type). Zero in a field, or a NULL input struct, means the default. Structs
  *            grow only at their end: a program built against any release works with every later one. A newer program
@@ -18,7 +19,15 @@
  * THREADS    Every function is thread-safe, except that destroying a handle must not race with calls on it. Any thread
  *            may release what another acquired. The thread's CUDA context and capture mode are left as they were.
  *
- * WAITING    Only calls marked WAITS ever wait for the GPU.
+ * RELEASING                                                  the block is reused                       the caller waits
+ *            pinned_free, pinned_pool_release                after its recorded uses; for any other    no
+ *                                                            use we take the caller's word
+ *            pinned_free_after, pinned_pool_release_after    after those, and after what is queued     no
+ *                                                            on this stream
+ *            pinned_free_sync: THE DROP-IN FOR cudaFreeHost  after all work on every GPU in use        yes
+ *
+ * WAITING    Only calls marked WAITS ever wait for the GPU; pinned_free is one, for a dedicated region alone. Every call
+ *            is safe while any thread captures a graph.
  *
  * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
  */
@@ -135,7 +144,12 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_KEEP_NONE 1
 
 /**
- * Log level: memory is not what was hoped for, or could not be given back.
+ * For `timeout_us`: no deadline.
+ */
+#define PINNED_WAIT_FOREVER UINT64_MAX
+
+/**
+ * Log level: memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
  */
 #define PINNED_LOG_WARNING 1
 
@@ -143,6 +157,11 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
  * Log level: a pool grew or shrank.
  */
 #define PINNED_LOG_INFO 2
+
+/**
+ * CUDA's own stream type.
+ */
+typedef struct CUstream_st CUstream_st;
 
 /**
  * A pool of pinned blocks.
@@ -297,7 +316,7 @@ typedef struct pinned_acquire_options_t {
    */
   size_t alignment;
   /**
-   * Must be 0: do not wait at the pool's limit.
+   * How many microseconds to wait at the pool's limit, or `PINNED_WAIT_FOREVER`. Default: do not wait.
    */
   uint64_t timeout_us;
   /**
@@ -332,7 +351,7 @@ typedef struct pinned_stats_t {
    */
   uint64_t pending_bytes;
   /**
-   * Released, and never reused because a use by the GPU could not be followed.
+   * Released, but not reused because a use by the GPU cannot be followed. `pinned_pool_invalidate` recovers it.
    */
   uint64_t quarantined_bytes;
   /**
@@ -344,7 +363,8 @@ typedef struct pinned_stats_t {
    */
   uint64_t peak_in_use_bytes;
   /**
-   * For a pool, its `max_bytes`, or 0. For the process, the most that it could hold and register now.
+   * For a pool, its `max_bytes`, or 0. For the process, the limit that was set, or else the most that it could hold
+   * and register now.
    */
   uint64_t limit_bytes;
   /**
@@ -400,6 +420,13 @@ typedef struct pinned_stats_t {
    */
   uint64_t driver_ns;
 } pinned_stats_t;
+
+/**
+ * A `cudaStream_t` or `CUstream`, with no cast. NULL is the legacy default stream, which does not cover non-blocking
+ * streams; a program built with a per-thread default stream passes `cudaStreamPerThread` for that. Both need a current
+ * context. With no GPU a stream is ignored.
+ */
+typedef struct CUstream_st *pinned_stream_t;
 
 /**
  * Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
@@ -539,7 +566,8 @@ pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options_t *options, void **out);
 
 /**
- * Releases any block of ours, a pool's too. The caller vouches that the GPU has finished with it.
+ * Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
+ * others. It may be called from a stream callback.
  *
  * Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
  */
@@ -557,9 +585,10 @@ pinned_status_t pinned_free(void *ptr);
 pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 
 /**
- * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted.
+ * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a graph
+ * that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
  *
- * WAITS for running kernels.
+ * WAITS for its recorded uses, and for running kernels.
  */
 pinned_status_t pinned_unregister(const void *ptr);
 
@@ -582,13 +611,13 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
 
 /**
- * Makes every later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+ * Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_close(pinned_pool_t *pool);
 
 /**
  * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
- * handle. Blocks that are still out stay valid until a `pinned_free*`; registered and host-alloc memory under them then
+ * handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done; registered and host-alloc memory under them then
  * goes with the next `pinned_trim`.
  *
  * WAITS as `pinned_pool_trim` does.
@@ -597,14 +626,19 @@ pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
 
 /**
  * Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
- * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache.
+ * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
+ * also fails while other requests are waiting.
  *
  * Never waits for the GPU. It blocks while the pool grows.
  */
 pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
 
 /**
- * `pinned_pool_acquire` with an alignment or zeroing. `options` may be NULL. It blocks as `pinned_pool_acquire` does.
+ * `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
+ *
+ * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
+ * are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
+ * waiting for it if no release could help.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,
@@ -635,9 +669,9 @@ pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t 
 /**
  * Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
  * memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
- * they lie in, count toward the pool's limits.
+ * they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
  *
- * WAITS as `pinned_pool_trim` does.
+ * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if blocks are quarantined.
  */
 pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
 
@@ -651,6 +685,48 @@ pinned_status_t pinned_pool_stats(const pinned_pool_t *pool, struct pinned_stats
  * Sets the pool's two peaks to their present values. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_reset_peaks(pinned_pool_t *pool);
+
+/**
+ * Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it after
+ * enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be destroyed.
+ * This orders nothing between streams.
+ *
+ * While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the captured
+ * work only: record earlier work before the capture begins.
+ *
+ * If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
+ */
+pinned_status_t pinned_record_use(const void *ptr, pinned_stream_t stream);
+
+/**
+ * Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
+ * graph ends only with the graph. A use that cannot be followed fails the call at once.
+ *
+ * WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
+ */
+pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
+
+/**
+ * Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
+ * `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
+ * safe. In a stream callback, where CUDA may not be called, use `pinned_free`.
+ *
+ * Never waits for the GPU. A dedicated region stays cached for reuse, until a trim.
+ */
+pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
+
+/**
+ * `pinned_free_after` that also checks that the block is from this pool. Never waits for the GPU.
+ */
+pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned_stream_t stream);
+
+/**
+ * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, the
+ * block is consumed and quarantined.
+ *
+ * WAITS for all work on every GPU that the process uses, and other threads' launches wait with it.
+ */
+pinned_status_t pinned_free_sync(void *ptr);
 
 /**
  * The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.
@@ -668,6 +744,20 @@ const char *pinned_version_string(void);
  * another thread, so keep its `user_data` alive. Never blocks.
  */
 pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *user_data);
+
+/**
+ * Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
+ * variable. What is held already stays. With or without a limit, a request beyond what the cgroup or the machine can
+ * spare is refused before a page is touched. Never blocks.
+ */
+pinned_status_t pinned_set_limit(size_t bytes);
+
+/**
+ * `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.
+ *
+ * WAITS as `pinned_pool_invalidate` does.
+ */
+pinned_status_t pinned_invalidate(void);
 
 /**
  * Gives idle memory back to the system until at most `keep_bytes` of it is left in all pools together. Memory goes in

@@ -8,6 +8,7 @@ pub enum Kind {
     InvalidArgument,
     OutOfMemory,
     Exhausted,
+    Timeout,
     TooLarge,
     UnknownPointer,
     InnerPointer,

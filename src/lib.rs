@@ -3,22 +3,25 @@
 //!
 //! The modules are layers. Each uses only those before it:
 //!
-//! 1. `error`, `units`, `sync`, `options`, `log`
+//! 1. `error`, `units`, `sync`, `options`, `log`, `leftovers`
 //! 2. `heap`: splitting and merging ranges
 //! 3. `os`: Linux
 //! 4. `cuda`: the driver
 //! 5. `region`: pinned ranges, the budget, and finding them by address
-//! 6. `pool`: caches, growth, trimming, statistics
-//! 7. `process`: what there is one of
-//! 8. `ffi`: the C functions
+//! 6. `fence`: when the GPU has finished with a block
+//! 7. `pool`: caches, growth, trimming, waiting, statistics
+//! 8. `process`: what there is one of
+//! 9. `ffi`: the C functions
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
 mod cuda;
 mod error;
+mod fence;
 pub mod ffi;
 mod heap;
+mod leftovers;
 mod log;
 mod options;
 mod os;

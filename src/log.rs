@@ -30,12 +30,24 @@ pub fn set_sink(sink: Option<Sink>) {
 }
 
 fn sink() -> Option<Sink> {
-    let to_stderr = || -> Sink { Arc::new(|_, line| drop(writeln!(std::io::stderr(), "pinned: {line}"))) };
+    let to_stderr = || -> Sink { Arc::new(|_, line| print(line)) };
     SINK.read().unpoisoned().clone().or_else(|| options::get().is_ok_and(|options| options.log).then(to_stderr))
 }
 
 pub fn warn(line: std::fmt::Arguments<'_>) {
     queue(Level::Warning, line);
+}
+
+/// A finding of the checking mode. It goes to standard error at once, since the program may be about to crash or end.
+pub fn report(line: std::fmt::Arguments<'_>) {
+    print(&line.to_string());
+    if SINK.read().unpoisoned().is_some() {
+        warn(line);
+    }
+}
+
+fn print(line: &str) {
+    let _ = std::io::stderr().write_all(format!("pinned: {line}\n").as_bytes());
 }
 
 pub fn info(line: std::fmt::Arguments<'_>) {

@@ -3,12 +3,15 @@
 #![forbid(unsafe_code)]
 
 use crate::error::{Result, error};
+use crate::units::Amount;
 use std::sync::OnceLock;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
     pub require_cuda: bool,
     pub log: bool,
+    pub check: bool,
+    pub limit: Option<Amount>,
 }
 
 struct Setting {
@@ -21,6 +24,16 @@ struct Setting {
 const SWITCH: &str = "1 or 0";
 
 const SETTINGS: &[Setting] = &[
+    Setting {
+        variable: "PINNED_LIMIT",
+        expects: "a size such as 8G or 512MiB, or a share of memory such as 40%",
+        apply: |options, text| Amount::parse(text).map(|amount| options.limit = Some(amount)),
+    },
+    Setting {
+        variable: "PINNED_CHECK",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.check = on),
+    },
     Setting {
         variable: "PINNED_REQUIRE_CUDA",
         expects: SWITCH,
@@ -48,9 +61,15 @@ fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
     Ok(options)
 }
 
+static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
+
+/// The settings, if any call has needed them yet.
+pub fn if_read() -> Option<&'static Options> {
+    OPTIONS.get()?.as_ref().ok()
+}
+
 /// The settings. A variable that makes no sense fails every call that would depend on it.
 pub fn get() -> Result<&'static Options> {
-    static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
     let read = || parse(|variable| std::env::var_os(variable).map(|text| text.to_string_lossy().into_owned()));
     OPTIONS.get_or_init(read).as_ref().map_err(Clone::clone)
 }

@@ -1,4 +1,4 @@
-//! Amounts of memory, as people read them.
+//! Amounts of memory, as people read and type them.
 
 #![forbid(unsafe_code)]
 
@@ -23,6 +23,32 @@ impl fmt::Display for Bytes {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Amount {
+    Bytes(usize),
+    /// Of the memory that the process may use.
+    Percent(f64),
+}
+
+impl Amount {
+    /// Reads `8G`, `512MiB`, `1.5 gb`, `4096` or `40%`. Every unit is a power of 1024, as is usual for memory.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let (number, unit) = (number.parse::<f64>().ok()?, unit.trim_start().to_ascii_lowercase());
+        let power = match unit.as_str() {
+            "%" => return (number > 0.0 && number <= 100.0).then_some(Self::Percent(number)),
+            "" | "b" => 0,
+            _ => {
+                let prefix = ["ib", "b", "i"].iter().find_map(|suffix| unit.strip_suffix(suffix)).unwrap_or(&unit);
+                1 + ["k", "m", "g", "t"].iter().position(|known| *known == prefix)? as i32
+            }
+        };
+        let bytes = number * 1024f64.powi(power);
+        (bytes >= 1.0 && bytes < isize::MAX as f64 && (power > 0 || bytes.fract() == 0.0))
+            .then_some(Self::Bytes(bytes as usize))
+    }
+}
+
 pub fn round_down(bytes: usize, step: usize) -> usize {
     bytes - bytes % step
 }
@@ -30,6 +56,49 @@ pub fn round_down(bytes: usize, step: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn amounts_are_read_as_people_type_them() {
+        let sizes = [
+            ("8G", 8 * GIB),
+            ("512MiB", 512 * MIB),
+            ("1.5 gb", 3 * GIB / 2),
+            ("2Gi", 2 * GIB),
+            ("4096", 4096),
+            (".5k", 512),
+            ("1 B", 1),
+            ("2T", 2 << 40),
+        ];
+        for (text, bytes) in sizes {
+            assert_eq!(Amount::parse(text), Some(Amount::Bytes(bytes)), "{text}");
+        }
+        assert_eq!(Amount::parse("12.5 %"), Some(Amount::Percent(12.5)));
+    }
+
+    #[test]
+    fn nonsense_is_no_amount() {
+        let texts = [
+            "",
+            "G",
+            "-1G",
+            "0",
+            "0%",
+            "101%",
+            "1.5",
+            "1..2G",
+            "8 G B",
+            "8Gbit",
+            "8ib",
+            "1e3",
+            "inf",
+            "1,5G",
+            "99999999999T",
+            "8é",
+        ];
+        for text in texts {
+            assert_eq!(Amount::parse(text), None, "{text}");
+        }
+    }
 
     #[test]
     fn only_inexact_amounts_show_decimals() {

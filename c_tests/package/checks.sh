@@ -67,6 +67,13 @@ check_the_archive_links_beside_another_rust_library() {
   ./ours_last
 }
 
+check_the_archive_keeps_the_report_at_exit() {
+  echo '#include <pinned.h>
+        int main(void) { void *block; return pinned_alloc(100, 0, &block); }' >leak.c
+  "$CC" -I"$INCLUDE" leak.c "$LIB/libpinned.a" -lpthread -ldl -lm -o leak
+  PINNED_CHECK=1 ./leak 2>&1 | grep 'leak at exit'
+}
+
 check_add_subdirectory_builds_it() { embed subdirectory; }
 
 check_fetch_content_builds_it() { embed fetch; }

@@ -91,7 +91,6 @@ namespace cu {
 CU_DECLARE(MemHostRegister, _v2, void *, size_t, unsigned)
 CU_DECLARE(MemHostUnregister, , void *)
 CU_DECLARE(MemHostGetFlags, , unsigned *, const void *)
-CU_DECLARE(MemHostGetDevicePointer, _v2, DevicePointer *, const void *, unsigned)
 CU_DECLARE(CtxGetCurrent, , Handle *)
 CU_DECLARE(CtxCreate, _v2, Handle *, unsigned, int)
 CU_DECLARE(CtxDestroy, _v2, Handle)

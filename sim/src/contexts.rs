@@ -193,6 +193,10 @@ driver_calls! {
         world.context(if context == 0 { top() } else { context }).map(|context| *id = context.id)
     }
 
+    fn cuCtxGetApiVersion(world, context: Handle, version: *mut u32) {
+        world.context(context).map(|_| *version = 3020)
+    }
+
     fn cuCtxSynchronize(world) {
         let context = world.current()?;
         world.ruin_captures(|stream, _| stream.context == context)?;

@@ -133,8 +133,10 @@ driver_calls! {
 
     fn cuMemHostGetDevicePointer_v2(world, device_address: *mut usize, address: usize, _flags: u32) {
         world.current()?;
-        *device_address = address;
-        require(world.memory_at(address).is_some_and(|(_, found)| found.kind != Kind::Device), INVALID_VALUE)
+        let (start, found) = world.memory_at(address).filter(|(_, it)| it.kind != Kind::Device).ok_or(INVALID_VALUE)?;
+        // For mapped memory the real driver drops the offset.
+        *device_address = if found.context == 0 { start } else { address };
+        Ok(())
     }
 
     fn cuMemHostGetFlags(world, flags: *mut u32, address: usize) {

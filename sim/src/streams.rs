@@ -156,12 +156,13 @@ pub fn synchronize(mut world: Locked, handle: Handle) -> Result {
     wait_for(world, context, &[end]).check_healthy(context)
 }
 
-/// Waits for all the work of a context, or of all contexts, and holds up other threads' launches meanwhile.
+/// Waits for all the work of a context, or of all contexts, and holds up other threads' launches meanwhile. A context
+/// that has faulted skips what is queued, but a kernel that is running still has to end.
 pub fn drain(mut world: Locked, context: Option<Handle>) -> Locked {
     let streams = world.streams.iter().filter(|(_, stream)| context.is_none_or(|context| context == stream.context));
     let ends: Vec<_> = streams.map(|(&id, _)| world.end_of(id)).collect();
     world.draining += 1;
-    world = wait_for(world, context.unwrap_or(0), &ends);
+    world = wait_for(world, 0, &ends);
     world.draining -= 1;
     world::notify();
     world
@@ -219,7 +220,11 @@ driver_calls! {
 
     #[cfg(feature = "modern")]
     fn cuStreamGetId(world, handle: Handle, id: *mut usize) {
-        world.stream(handle).map(|found| *id = found)
+        *id = world.stream(handle)?;
+        if world.is_shadowed(*id) {
+            return world.check_usable(*id);
+        }
+        world.ruin_captures(|_, capturing| capturing == *id)
     }
 
     fn cuStreamGetCtx(world, handle: Handle, context: *mut Handle) {

@@ -45,6 +45,10 @@ static CHANGED: Condvar = Condvar::new();
 /// The process that called `cuInit`.
 pub static OWNER: AtomicU32 = AtomicU32::new(0);
 
+/// The driver documents none as allowed, but these work.
+const ALLOWED_IN_CALLBACKS: [&str; 5] =
+    ["cuStreamIsCapturing", "cuStreamGetId", "cuEventQuery", "cuEventRecord", "cuThreadExchangeStreamCaptureMode"];
+
 thread_local! {
     pub static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
@@ -65,7 +69,7 @@ pub fn wait_until(world: Locked, done: impl Fn(&World) -> bool) -> Locked {
 pub fn enter(call: &'static str) -> Result<Locked> {
     let owner = OWNER.load(Relaxed);
     require(owner == std::process::id() || (owner == 0 && call == "cuInit"), NOT_INITIALIZED)?;
-    require(!IN_CALLBACK.get(), NOT_PERMITTED)?;
+    require(!IN_CALLBACK.get() || ALLOWED_IN_CALLBACKS.contains(&call), NOT_PERMITTED)?;
     let mut world = lock();
     *world.calls.entry(call).or_default() += 1;
     if let Some(code) = world.fault.as_mut().and_then(|fault| fault.strikes(call)) {

@@ -1,20 +1,21 @@
-//! Choosing a GPU, and borrowing its primary context.
+//! Choosing a GPU, and borrowing a context.
 
 use super::{Device, Driver, code};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::sync::Unpoisoned;
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-/// One life of a GPU's primary context. A device reset ends it, and the next one has the same handle.
+/// One life of a context. A device reset ends a primary context's, and the next one has the same handle.
 #[derive(Clone, Copy)]
-pub struct Primary {
+pub struct Context {
     pub(super) driver: &'static Driver,
-    device: Device,
     handle: usize,
-    /// Zero on drivers before 12.0, which cannot tell lives apart.
-    id: u64,
+    /// Drivers before 12.0 cannot tell lives apart.
+    id: Option<u64>,
+    /// The GPU, if we retained this as its primary context.
+    primary_of: Option<Device>,
 }
 
 /// Lets this thread make calls that would otherwise ruin another thread's graph capture.
@@ -47,7 +48,7 @@ impl Driver {
     }
 
     /// Retains the primary context for good: its last release would reset it under its other users.
-    pub fn primary(&'static self, device: Device) -> Result<Primary> {
+    pub fn primary(&'static self, device: Device) -> Result<Context> {
         let slot = &self.primaries[device as usize];
         let known = *slot.lock().unpoisoned();
         if let Some(primary) = known
@@ -59,9 +60,35 @@ impl Driver {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a live handle.
         unsafe { self.table.cuDevicePrimaryCtxRetain(&mut handle, device) }.check()?;
-        let primary = Primary { driver: self, device, handle: handle as usize, id: self.context_id(handle)? };
+        let primary = self.context(handle, Some(device))?;
         *slot.lock().unpoisoned() = Some(primary);
         Ok(primary)
+    }
+
+    /// The primary context of every GPU that has one, and this thread's current context.
+    pub fn contexts_in_use(&'static self) -> Result<Vec<Context>> {
+        let (mut contexts, mut current) = (Vec::new(), null_mut());
+        for device in self.devices() {
+            if self.is_active(device)? {
+                contexts.push(self.primary(device)?);
+            }
+        }
+        // SAFETY: the pointer is to a live handle.
+        unsafe { self.table.cuCtxGetCurrent(&mut current) }.check()?;
+        if !current.is_null() && contexts.iter().all(|context| context.handle != current as usize) {
+            contexts.extend(self.life_of(current)?.map(|id| Context {
+                driver: self,
+                handle: current as usize,
+                id,
+                primary_of: None,
+            }));
+        }
+        Ok(contexts)
+    }
+
+    pub(super) fn context(&'static self, handle: CUcontext, primary_of: Option<Device>) -> Result<Context> {
+        let id = self.life_of(handle)?.ok_or_else(|| error!(Cuda, "the context was destroyed or reset"))?;
+        Ok(Context { driver: self, handle: handle as usize, id, primary_of })
     }
 
     fn is_active(&self, device: Device) -> Result<bool> {
@@ -71,11 +98,21 @@ impl Driver {
         Ok(active != 0)
     }
 
-    fn context_id(&self, context: CUcontext) -> Result<u64> {
-        let mut id = 0;
+    /// The context's id, where the driver has ids, or `None` if it is not alive. The driver knows destroyed handles.
+    fn life_of(&self, context: CUcontext) -> Result<Option<Option<u64>>> {
+        let (mut id, mut version) = (0, 0);
         // SAFETY: the handle came from the driver, and the pointer is to a live integer.
-        let answer = unsafe { self.table.cuCtxGetId(context, &mut id) };
-        if answer.code == code::NOT_SUPPORTED { Ok(0) } else { answer.check().map(|()| id) }
+        let mut answer = unsafe { self.table.cuCtxGetId(context, &mut id) };
+        let id = (answer.code != code::NOT_SUPPORTED).then_some(id);
+        if id.is_none() {
+            // SAFETY: as above.
+            answer = unsafe { self.table.cuCtxGetApiVersion(context, &mut version) };
+        }
+        match answer.code {
+            code::CONTEXT_DESTROYED | code::INVALID_CONTEXT => Ok(None),
+            code::NOT_SUPPORTED => Ok(Some(None)),
+            _ => answer.check().map(|()| Some(id)),
+        }
     }
 
     pub(super) fn relax(&'static self) -> Result<Relaxed> {
@@ -94,10 +131,24 @@ impl Driver {
     }
 }
 
-impl Primary {
-    /// Whether the device was reset since. What was pinned in this context is then pinned no more.
+impl Context {
+    pub fn id(&self) -> Option<u64> {
+        self.id
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.handle, self.id) == (other.handle, other.id)
+    }
+
+    /// Whether it was destroyed or reset. Its work has then ended, and what was pinned in it is pinned no more.
     pub fn is_gone(&self) -> Result<bool> {
-        Ok(!self.driver.is_active(self.device)? || self.driver.context_id(self.handle as CUcontext)? != self.id)
+        let inactive =
+            self.primary_of.map_or(Ok(false), |device| self.driver.is_active(device).map(|active| !active))?;
+        Ok(inactive
+            || self
+                .driver
+                .life_of(self.handle as CUcontext)?
+                .is_none_or(|id| id.zip(self.id).is_some_and(|(now, then)| now != then)))
     }
 
     pub(super) fn enter(&self) -> Result<Entered> {

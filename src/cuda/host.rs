@@ -1,7 +1,9 @@
 //! Host memory that is pinned in a context: by registration, or by the driver's own allocator.
 
-use super::{Driver, Primary, code};
-use crate::error::Result;
+use super::{Context, Driver, code};
+use crate::error::{Kind, Result};
+use crate::leftovers;
+use crate::os::{self, mapping::Mapping};
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
 use std::ffi::c_void;
 use std::ops::Range;
@@ -11,45 +13,35 @@ const EVERYWHERE: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGIST
 
 /// Pinned host memory. Unpinning waits for every running kernel, so only [`Self::unpin`] does it, never a drop.
 pub struct Pin {
-    context: Primary,
+    context: Context,
     pub base: usize,
-    pub device_base: usize,
     /// Whether the driver made the memory too, so that it goes with the pin.
     allocated: bool,
+    /// Whether its context is known to be gone, which an old driver forgets when the next one starts.
+    pub stale: bool,
 }
 
 impl Pin {
     /// # Safety
     /// `range` stays mapped until it is unpinned.
-    pub unsafe fn register(context: Primary, range: &Range<usize>, read_only: bool) -> Result<Self> {
+    pub unsafe fn register(context: Context, range: &Range<usize>, read_only: bool) -> Result<Self> {
         let _entered = context.enter()?;
         let flags = EVERYWHERE | if read_only { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
         // SAFETY: the driver checks the range, and the caller keeps it mapped.
         unsafe { context.driver.table.cuMemHostRegister_v2(range.start as *mut c_void, range.len(), flags) }.check()?;
-        Self { context, base: range.start, device_base: 0, allocated: false }.with_device_base()
+        Ok(Self { context, base: range.start, allocated: false, stale: false })
     }
 
-    pub fn allocate(context: Primary, len: usize, write_combined: bool) -> Result<Self> {
+    pub fn allocate(context: Context, len: usize, write_combined: bool) -> Result<Self> {
         let _entered = context.enter()?;
         let flags = EVERYWHERE | if write_combined { sys::CU_MEMHOSTALLOC_WRITECOMBINED } else { 0 };
         let mut base = std::ptr::null_mut();
         // SAFETY: the pointer is to a live pointer.
         unsafe { context.driver.table.cuMemHostAlloc(&mut base, len, flags) }.check()?;
-        Self { context, base: base as usize, device_base: 0, allocated: true }.with_device_base()
+        Ok(Self { context, base: base as usize, allocated: true, stale: false })
     }
 
-    fn with_device_base(self) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: the memory was just pinned in the current context, and the pointer is to a live integer.
-        match unsafe { self.context.driver.table.cuMemHostGetDevicePointer_v2(&mut address, self.pointer(), 0) }.check()
-        {
-            Ok(()) => Ok(Self { device_base: address as usize, ..self }),
-            // SAFETY: nobody has seen the memory.
-            Err(error) => unsafe { self.unpin() }.and(Err(error)),
-        }
-    }
-
-    pub fn context(&self) -> Primary {
+    pub fn context(&self) -> Context {
         self.context
     }
 
@@ -57,7 +49,7 @@ impl Pin {
     /// It has not succeeded before, and memory that the driver allocated is not used again.
     pub unsafe fn unpin(&self) -> Result<()> {
         // After a reset the address may be pinned again by someone else.
-        if self.context.is_gone()? {
+        if self.stale || self.context.is_gone()? {
             return Ok(());
         }
         let (_entered, table) = (self.context.enter()?, &self.context.driver.table);
@@ -79,7 +71,35 @@ pub enum Known {
     DeviceMemory,
 }
 
-impl Primary {
+impl Context {
+    /// Waits for all the work queued on its GPU. `cuCtxSynchronize` would ruin other threads' captures, even in relaxed
+    /// mode. Unpinning waits for as much and ruins nothing, so this pins a page just to unpin it.
+    pub fn drain(&self) -> Result<()> {
+        let page = Mapping::dense(os::page_size(), 1)?;
+        // SAFETY: the page is kept for good unless it is unpinned.
+        let pin = match unsafe { Pin::register(*self, &page.range(), false) } {
+            Err(error) if error.kind() == Kind::Unsupported => Pin::allocate(*self, 1, false),
+            registered => registered,
+        };
+        let pin = pin?;
+        // SAFETY: nobody has seen the memory.
+        unsafe { pin.unpin() }.inspect_err(|_| {
+            leftovers::undo(page.range().len(), true, move || {
+                let _mapped = &page;
+                // SAFETY: as above.
+                unsafe { pin.unpin() }
+            });
+        })
+    }
+
+    /// Where kernels find a pinned address.
+    pub fn device_address(&self, address: usize) -> Result<usize> {
+        let (_entered, mut found) = (self.enter()?, 0);
+        // SAFETY: the driver only looks the address up, and the other pointer is to a live integer.
+        unsafe { self.driver.table.cuMemHostGetDevicePointer_v2(&mut found, address as *mut c_void, 0) }.check()?;
+        Ok(found as usize)
+    }
+
     pub fn lookup(&self, address: usize) -> Option<Known> {
         let _entered = self.enter().ok()?;
         if self.driver.pointer_attribute::<u32>(address, Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE)?

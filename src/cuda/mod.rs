@@ -2,10 +2,11 @@
 
 mod context;
 pub mod host;
+pub mod stream;
 mod table;
 pub mod vmm;
 
-pub use context::Primary;
+pub use context::Context;
 pub use table::code;
 
 use crate::error::{Error, Kind, Result, ensure, error};
@@ -21,12 +22,13 @@ pub type Device = i32;
 pub struct Driver {
     table: Table,
     /// For each GPU, its primary context once we have retained it.
-    primaries: Vec<Mutex<Option<Primary>>>,
+    primaries: Vec<Mutex<Option<Context>>>,
 }
+
+static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
 
 /// The driver. The error's kind is `NoDriver` if this process will never have a usable one.
 pub fn driver() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
     static LOADING: Mutex<()> = Mutex::new(());
     if DRIVER.get().is_none() {
         let _alone = LOADING.lock().unpoisoned();
@@ -42,10 +44,11 @@ pub fn driver() -> Result<&'static Driver> {
 }
 
 /// The driver, or `None` on a machine without a usable GPU.
+#[inline]
 pub fn driver_if_any() -> Result<Option<&'static Driver>> {
-    match driver() {
-        Err(error) if error.kind() == Kind::NoDriver => Ok(None),
-        found => found.map(Some),
+    match DRIVER.get() {
+        Some(loaded) => Ok(loaded.as_ref().ok()),
+        None => driver().map(Some).or_else(|error| if error.kind() == Kind::NoDriver { Ok(None) } else { Err(error) }),
     }
 }
 

@@ -5,7 +5,7 @@
 
 use crate::error::{Error, Kind, Result};
 use crate::os::library::Library;
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUresult};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUresult, CUstream};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 pub mod code {
@@ -15,6 +15,10 @@ pub mod code {
     pub const OUT_OF_MEMORY: i32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32;
     pub const ALREADY_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED as i32;
     pub const NOT_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED as i32;
+    pub const INVALID_CONTEXT: i32 = CUresult::CUDA_ERROR_INVALID_CONTEXT as i32;
+    pub const CONTEXT_DESTROYED: i32 = CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED as i32;
+    pub const NOT_READY: i32 = CUresult::CUDA_ERROR_NOT_READY as i32;
+    pub const CAPTURE_IMPLICIT: i32 = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as i32;
     pub const NOT_PERMITTED: i32 = CUresult::CUDA_ERROR_NOT_PERMITTED as i32;
     pub const NOT_SUPPORTED: i32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as i32;
 }
@@ -74,7 +78,8 @@ impl Answer<'_> {
             code::NOT_SUPPORTED => Kind::Unsupported,
             _ => Kind::Cuda,
         };
-        let message = format!("{} failed with {} ({})", self.call, name.to_string_lossy(), self.code);
+        let message =
+            format!("{} failed with {} ({})", self.call.trim_end_matches("_v2"), name.to_string_lossy(), self.code);
         Error::new(kind, message).with_cuda_code(self.code)
     }
 }
@@ -113,7 +118,7 @@ macro_rules! table {
                 pub unsafe fn $name(&self, $($argument: $type),*) -> Answer<'_> {
                     // SAFETY: passed on to the caller.
                     let code = self.$name.map_or(code::NOT_SUPPORTED, |call| unsafe { call($($argument),*) });
-                    Answer { code, call: stringify!($name).trim_end_matches("_v2"), table: self }
+                    Answer { code, call: stringify!($name), table: self }
                 }
             )*
         }
@@ -132,6 +137,7 @@ table! {
     required cuCtxPushCurrent_v2(context: CUcontext);
     required cuCtxPopCurrent_v2(context: *mut CUcontext);
     optional cuCtxGetId(context: CUcontext, id: *mut u64);
+    optional cuCtxGetApiVersion(context: CUcontext, version: *mut c_uint);
     optional cuThreadExchangeStreamCaptureMode(mode: *mut c_int);
 
     required cuMemHostAlloc(pointer: *mut *mut c_void, size: usize, flags: c_uint);
@@ -149,4 +155,20 @@ table! {
     optional cuMemMap(base: CUdeviceptr, size: usize, offset: usize, handle: u64, flags: u64);
     optional cuMemUnmap(base: CUdeviceptr, size: usize);
     optional cuMemSetAccess(base: CUdeviceptr, size: usize, access: *const Access, count: usize);
+
+    optional cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
+    optional cuStreamGetId(stream: CUstream, id: *mut u64);
+    optional cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    optional cuEventCreate(event: *mut CUevent, flags: c_uint);
+    optional cuEventRecord(event: CUevent, stream: CUstream);
+    optional cuEventQuery(event: CUevent);
+
+    optional cuStreamGetCaptureInfo_v2(
+        stream: CUstream, status: *mut c_int, id: *mut u64, graph: *mut CUgraph, nodes: *mut c_void, count: *mut usize
+    );
+    optional cuUserObjectCreate(
+        object: *mut *mut c_void, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void), count: c_uint, flags: c_uint
+    );
+    optional cuUserObjectRelease(object: *mut c_void, count: c_uint);
+    optional cuGraphRetainUserObject(graph: CUgraph, object: *mut c_void, count: c_uint, flags: c_uint);
 }

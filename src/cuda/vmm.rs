@@ -3,7 +3,9 @@
 use super::table::{Access, AllocationProperties, Location};
 use super::{Device, Driver, code};
 use crate::error::{Kind, Result, ensure};
+use crate::leftovers;
 use std::ops::Range;
+use std::sync::Arc;
 
 // cudarc has these only when it is built for CUDA 12.2 or later.
 const VIRTUAL_MEMORY_SUPPORTED: i32 = 102;
@@ -68,24 +70,28 @@ impl Reservation {
     }
 
     /// Puts memory of a NUMA node behind `piece`, for the host and every GPU. The driver refuses a piece in use.
-    pub fn map(&self, piece: &Range<usize>, node: i32) -> Result<()> {
+    pub fn map(self: &Arc<Self>, piece: &Range<usize>, node: i32) -> Result<()> {
         assert!(self.range.start <= piece.start && piece.end <= self.range.end);
         let (table, base, len) = (&self.driver.table, piece.start as _, piece.len());
         let properties = properties(node);
         let users = self.driver.devices().map(|id| Location { kind: ON_DEVICE, id }).chain([properties.location]);
         let access: Vec<_> = users.map(|location| Access { location, flags: READ_WRITE }).collect();
         let mut handle = 0;
-        // SAFETY: the piece is in our reservation, the pointers are to live values, and nobody has seen what is undone.
-        unsafe {
-            table.cuMemCreate(&mut handle, len, &properties, 0).check()?;
-            let mapped = table.cuMemMap(base, len, 0, handle, 0).check();
-            // From here the mapping alone keeps the memory alive. A handle that stayed would keep it for good.
-            let released = table.cuMemRelease(handle).check().or_else(|_| table.cuMemRelease(handle).check());
-            mapped?;
-            released
-                .and_then(|()| table.cuMemSetAccess(base, len, access.as_ptr(), access.len()).check())
-                .or_else(|error| self.unmap(piece).and(Err(error)))
-        }
+        // SAFETY: both pointers are to live values.
+        unsafe { table.cuMemCreate(&mut handle, len, &properties, 0) }.check()?;
+        // SAFETY: the piece is in our reservation.
+        let mapped = unsafe { table.cuMemMap(base, len, 0, handle, 0) }.check();
+        // SAFETY: the handle is ours, and is released once.
+        let release = move || unsafe { table.cuMemRelease(handle) }.check();
+        // From here the mapping alone keeps the memory alive.
+        leftovers::undo(if mapped.is_ok() { 0 } else { len }, false, release);
+        mapped?;
+        // SAFETY: the piece is mapped, and the pointer is to `access.len()` entries.
+        unsafe { table.cuMemSetAccess(base, len, access.as_ptr(), access.len()) }.check().inspect_err(|_| {
+            let (this, piece) = (self.clone(), piece.clone());
+            // SAFETY: nobody has seen the piece.
+            leftovers::undo(len, false, move || unsafe { this.unmap(&piece) });
+        })
     }
 
     /// # Safety
@@ -98,7 +104,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: the addresses are ours. If the driver refuses, only addresses are lost.
-        let _ = unsafe { self.driver.table.cuMemAddressFree(self.range.start as _, self.range.len()) };
+        let (table, base, len) = (&self.driver.table, self.range.start, self.range.len());
+        // SAFETY: the addresses are ours, and every piece in them holds the reservation alive.
+        leftovers::undo(0, false, move || unsafe { table.cuMemAddressFree(base as _, len) }.check());
     }
 }

@@ -38,7 +38,10 @@ pub const PINNED_GPU_ORDINAL: u32 = 1;
 /// For `keep_bytes`: keep no idle memory.
 pub const PINNED_KEEP_NONE: usize = 1;
 
-/// Log level: memory is not what was hoped for, or could not be given back.
+/// For `timeout_us`: no deadline.
+pub const PINNED_WAIT_FOREVER: u64 = u64::MAX;
+
+/// Log level: memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
 pub const PINNED_LOG_WARNING: u32 = 1;
 /// Log level: a pool grew or shrank.
 pub const PINNED_LOG_INFO: u32 = 2;

@@ -102,7 +102,7 @@ pub unsafe fn produce_cached(pool: Option<&Pool>, size: usize, out: *mut *mut c_
 pub fn release(ptr: *mut c_void, pool: Option<&Pool>) -> pinned_status_t {
     #[inline(never)]
     fn finish(rest: Unfinished, address: usize, pool: Option<&Pool>) -> pinned_status_t {
-        give_back(|| rest.finish(address, pool))
+        if address == 0 { PINNED_OK } else { give_back(|| rest.finish(address, pool)) }
     }
     if fork::is_child() {
         return PINNED_OK;

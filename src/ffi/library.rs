@@ -4,6 +4,7 @@ use super::{PINNED_LOG_INFO, PINNED_LOG_WARNING, guard, pinned_stats_t, pinned_s
 use crate::log::{self, Level, Sink};
 use crate::os::fork;
 use crate::process::pools;
+use crate::region::budget;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
 
@@ -43,6 +44,25 @@ pub unsafe extern "C" fn pinned_set_log_callback(
     guard::configure(|| fork::check().map(|()| log::set_sink(callback.map(sink))))
 }
 
+/// Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
+/// variable. What is held already stays. With or without a limit, a request beyond what the cgroup or the machine can
+/// spare is refused before a page is touched. Never blocks.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
+    guard::configure(|| fork::check().map(|()| budget::set_limit((bytes != 0).then_some(bytes))))
+}
+
+/// `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.
+///
+/// WAITS as `pinned_pool_invalidate` does.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_invalidate() -> pinned_status_t {
+    guard::call(|| {
+        pools::invalidate();
+        Ok(())
+    })
+}
+
 /// Gives idle memory back to the system until at most `keep_bytes` of it is left in all pools together. Memory goes in
 /// whole pieces, so one that a live block lies in stays. `released` may be NULL; it gets the bytes given back, even if
 /// others failed.
@@ -59,5 +79,5 @@ pub unsafe extern "C" fn pinned_trim(keep_bytes: usize, released: *mut usize) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_stats(out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || Ok(translate::stats(pools::stats()))) })
+    guard::call(|| unsafe { guard::write(out, || pools::stats().map(translate::stats)) })
 }

@@ -45,7 +45,8 @@ pub unsafe extern "C" fn pinned_alloc_with(
     }
 }
 
-/// Releases any block of ours, a pool's too. The caller vouches that the GPU has finished with it.
+/// Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
+/// others. It may be called from a stream callback.
 ///
 /// Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
 #[unsafe(no_mangle)]
@@ -69,9 +70,10 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
     })
 }
 
-/// Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted.
+/// Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a graph
+/// that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
 ///
-/// WAITS for running kernels.
+/// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_unregister(ptr: *const c_void) -> pinned_status_t {
     guard::give_back(|| registrations::unregister(ptr as usize))
@@ -83,7 +85,7 @@ pub unsafe extern "C" fn pinned_query(ptr: *const c_void, out: *mut pinned_info_
     guard::call(|| {
         ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
         // SAFETY: `out` is NULL or as large as it says.
-        unsafe { guard::write(out, || query::query(ptr as usize).map(translate::info)) }
+        unsafe { guard::write(out, || query::query(ptr as usize).and_then(translate::info)) }
     })
 }
 

@@ -11,6 +11,7 @@ mod library;
 mod memory;
 mod pool;
 mod status;
+mod streams;
 mod structs;
 mod translate;
 
@@ -19,4 +20,5 @@ pub use library::*;
 pub use memory::*;
 pub use pool::*;
 pub use status::*;
+pub use streams::*;
 pub use structs::*;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 /// # Safety
 /// `handle` is NULL, or from `pinned_pool_create` and not destroyed.
 #[inline]
-unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
+pub(super) unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
     // SAFETY: a handle is a counted reference to a `Pool`.
     unsafe { handle.cast::<Pool>().as_ref() }.ok_or_else(no_pool)
 }
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn pinned_pool_create(
     unsafe { guard::produce(out, || Ok(Arc::into_raw(pools::create(guard::read(config)?.translate()?)?) as usize)) }
 }
 
-/// Makes every later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+/// Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_s
 }
 
 /// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
-/// handle. Blocks that are still out stay valid until a `pinned_free*`; registered and host-alloc memory under them then
+/// handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done; registered and host-alloc memory under them then
 /// goes with the next `pinned_trim`.
 ///
 /// WAITS as `pinned_pool_trim` does.
@@ -58,7 +58,8 @@ pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned
 }
 
 /// Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
-/// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache.
+/// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
+/// also fails while other requests are waiting.
 ///
 /// Never waits for the GPU. It blocks while the pool grows.
 #[unsafe(no_mangle)]
@@ -76,7 +77,11 @@ pub unsafe extern "C" fn pinned_pool_acquire(
     }
 }
 
-/// `pinned_pool_acquire` with an alignment or zeroing. `options` may be NULL. It blocks as `pinned_pool_acquire` does.
+/// `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
+///
+/// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
+/// are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
+/// waiting for it if no release could help.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,
@@ -123,9 +128,9 @@ pub unsafe extern "C" fn pinned_pool_trim(
 
 /// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
 /// memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
-/// they lie in, count toward the pool's limits.
+/// they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
 ///
-/// WAITS as `pinned_pool_trim` does.
+/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if blocks are quarantined.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.

@@ -51,6 +51,7 @@ pub(super) fn of(kind: Kind) -> pinned_status_t {
         Kind::InvalidArgument => PINNED_ERR_INVALID_ARGUMENT,
         Kind::OutOfMemory => PINNED_ERR_OUT_OF_MEMORY,
         Kind::Exhausted => PINNED_ERR_EXHAUSTED,
+        Kind::Timeout => PINNED_ERR_TIMEOUT,
         Kind::TooLarge => PINNED_ERR_TOO_LARGE,
         Kind::UnknownPointer => PINNED_ERR_UNKNOWN_POINTER,
         Kind::InnerPointer => PINNED_ERR_INNER_POINTER,

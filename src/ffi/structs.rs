@@ -68,7 +68,7 @@ pub struct pinned_acquire_options_t {
     pub struct_size: usize,
     /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
     pub alignment: usize,
-    /// Must be 0: do not wait at the pool's limit.
+    /// How many microseconds to wait at the pool's limit, or `PINNED_WAIT_FOREVER`. Default: do not wait.
     pub timeout_us: u64,
     /// `PINNED_ZERO`, or 0.
     pub flags: u32,
@@ -114,13 +114,14 @@ pub struct pinned_stats_t {
     pub cached_bytes: u64,
     /// Released, but the GPU may still use it.
     pub pending_bytes: u64,
-    /// Released, and never reused because a use by the GPU could not be followed.
+    /// Released, but not reused because a use by the GPU cannot be followed. `pinned_pool_invalidate` recovers it.
     pub quarantined_bytes: u64,
     /// The highest `held_bytes`.
     pub peak_held_bytes: u64,
     /// The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
     pub peak_in_use_bytes: u64,
-    /// For a pool, its `max_bytes`, or 0. For the process, the most that it could hold and register now.
+    /// For a pool, its `max_bytes`, or 0. For the process, the limit that was set, or else the most that it could hold
+    /// and register now.
     pub limit_bytes: u64,
     /// What callers asked for, of `in_use_bytes`. The rest is rounding.
     pub requested_bytes: u64,

@@ -7,6 +7,7 @@ use crate::pool::{Config, Keep, Request, Slots, Stats};
 use crate::process::query::Info;
 use crate::region::{Backing, Recipe};
 use std::ffi::{CStr, c_void};
+use std::time::Duration;
 
 macro_rules! extensible {
     ($($name:ident: $first_size:literal,)*) => {$(
@@ -64,7 +65,7 @@ impl Flags {
 
     #[inline]
     pub fn request(self, size: usize, alignment: usize) -> Request {
-        Request { size, alignment, zero: self.has(PINNED_ZERO) }
+        Request { size, alignment, zero: self.has(PINNED_ZERO), timeout: Duration::ZERO }
     }
 
     #[inline]
@@ -130,8 +131,8 @@ impl pinned_alloc_options_t {
 impl pinned_acquire_options_t {
     pub(super) fn translate(&self, size: usize) -> Result<Request> {
         ensure!(self.reserved == 0, InvalidArgument, "reserved is {}; it must be 0", self.reserved);
-        ensure!(self.timeout_us == 0, Unsupported, "timeout_us is {}; it must be 0", self.timeout_us);
-        Ok(Flags::new(self.flags, PINNED_ZERO, "an acquire")?.request(size, self.alignment))
+        let request = Flags::new(self.flags, PINNED_ZERO, "an acquire")?.request(size, self.alignment);
+        Ok(Request { timeout: Duration::from_micros(self.timeout_us), ..request })
     }
 }
 
@@ -161,31 +162,32 @@ impl pinned_pool_config_t {
                 initial: self.initial_blocks,
                 max: set(self.max_blocks).unwrap_or(usize::MAX),
                 oversize: !flags.has(PINNED_NO_OVERSIZE),
+                guard: 0,
             }),
-            dedicated: false,
+            ..Config::default()
         })
     }
 }
 
-pub fn info(info: Info) -> pinned_info_t {
+pub fn info(info: Info) -> Result<pinned_info_t> {
     let region = &info.region;
     let flags = [
         (region.backing.needs_cuda(), ALWAYS),
         (region.write_combined, PINNED_WRITE_COMBINED),
         (region.read_only, PINNED_READ_ONLY),
     ];
-    pinned_info_t {
+    Ok(pinned_info_t {
         struct_size: size_of::<pinned_info_t>(),
         base: info.range.start as *mut c_void,
         size: info.range.len(),
-        device_ptr: info.device_address().unwrap_or(0) as *mut c_void,
+        device_ptr: region.device_address(info.range.start)?.unwrap_or(0) as *mut c_void,
         region_base: region.range.start as *mut c_void,
         region_size: region.range.len(),
         flags: flags.iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),
         backing: BACKINGS.iter().find(|(_, backing)| *backing == region.backing).map_or(0, |&(number, _)| number),
         numa_node: info.numa_node().unwrap_or(-1),
         reserved: 0,
-    }
+    })
 }
 
 pub fn stats(stats: Stats) -> pinned_stats_t {

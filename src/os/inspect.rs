@@ -32,6 +32,10 @@ pub fn obstacle(range: &Range<usize>) -> Option<Obstacle> {
     obstacle_in(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), range)
 }
 
+pub fn is_readable(range: &Range<usize>) -> bool {
+    absent_bytes(range).is_some() && obstacle(range) != Some(Obstacle::Inaccessible)
+}
+
 fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
     maps.lines().find_map(|line| {
         let (span, rest) = line.split_once(' ')?;

@@ -72,17 +72,16 @@ impl Mapping {
     ///
     /// # Safety
     /// Nobody uses `part` until it is committed again.
-    pub unsafe fn decommit(&self, part: &Range<usize>) -> Result<()> {
+    pub unsafe fn decommit(&self, part: &Range<usize>) {
         assert!(self.range.start <= part.start && part.end <= self.range.end);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
         // SAFETY: the part is ours and unused.
         if unsafe { libc::mmap(part.start as *mut c_void, part.len(), libc::PROT_NONE, flags, -1, 0) }
             == libc::MAP_FAILED
         {
-            return Err(last_error("mmap"));
+            discard(part);
         }
         advise(part, libc::MADV_HUGEPAGE);
-        Ok(())
     }
 
     /// Keeps the memory for the life of the process, and gives its address.
@@ -95,14 +94,19 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and its users hold it alive.
         if unsafe { libc::munmap(self.whole.start as *mut c_void, self.whole.len()) } != 0 {
-            // At `vm.max_map_count` the addresses cannot go back, but the pages can.
-            advise(&self.whole, libc::MADV_DONTNEED);
+            discard(&self.whole);
         }
     }
 }
 
+/// Frees the pages of an unused range. At `vm.max_map_count` this works where changing the mapping does not.
+fn discard(range: &Range<usize>) {
+    super::lock::unlock(range);
+    advise(range, libc::MADV_DONTNEED);
+}
+
 /// Gives advice about a mapping of ours. All of it only saves time or memory, so a refusal is no error.
 fn advise(range: &Range<usize>, advice: c_int) {
-    // SAFETY: the range is ours, and the one advice that discards contents is given on drop.
+    // SAFETY: the range is ours, and the one advice that discards contents is given to unused ranges.
     unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) };
 }

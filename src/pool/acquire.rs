@@ -5,7 +5,7 @@ use super::block::Idle;
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
 use super::grow::Order;
-use crate::error::{Error, Kind, Result, ensure, error};
+use crate::error::{Kind, Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
 
@@ -14,6 +14,7 @@ use crate::units::Bytes;
 const RECALLS_PER_GROWTH: u32 = 64;
 /// The visits for which a pool that ran short does without caches, since taking blocks from them interrupts every core.
 const COOL_DOWN: u32 = 256;
+const MAX_COLLECTIONS: u32 = 4;
 
 impl Pool {
     /// The warm path alone: a block from this thread's cache. It takes no lock, and cannot fail or log.
@@ -37,9 +38,13 @@ impl Pool {
         }
         let fit = self.config.fit(&request);
         let needed = fit.as_ref().ok().filter(|fit| fit.cacheable).map(|fit| fit.len);
-        let cached =
-            needed.and_then(|len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use)));
-        let base = cached.flatten().map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
+        let cached = |len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use))?;
+        let collected = |len| {
+            self.collect_own();
+            cached(len)
+        };
+        let base = needed.and_then(|len| cached(len).or_else(|| collected(len)));
+        let base = base.map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
         if request.zero {
             // SAFETY: the block is ours until we return it, and holds `size` bytes.
             unsafe { parallel::fill(base..base + request.size, 0) };
@@ -49,10 +54,14 @@ impl Pool {
 
     fn acquire_centrally(&self, request: &Request, fit: Result<Fit>) -> Result<usize> {
         let mut pool = self.lock();
-        match fit.and_then(|fit| pool.obtain(&fit)) {
+        match fit.and_then(|fit| pool.obtain_in_turn(&fit, request.timeout)) {
             Ok(idle) => {
+                if self.config.check {
+                    self.set_guard(&idle, request.size);
+                }
                 self.in_use.raise(idle.len);
                 pool.tally.serve(request.size);
+                pool.shrink();
                 Ok(idle.hand_out(request.size))
             }
             Err(error) => {
@@ -64,9 +73,14 @@ impl Pool {
 }
 
 impl Locked<'_> {
-    fn obtain(&mut self, fit: &Fit) -> Result<Idle> {
+    /// One try, which never waits at the limit. A `patient` one leaves idle pieces mapped while blocks are pending.
+    pub fn obtain(&mut self, fit: &Fit, patient: bool) -> Result<Idle> {
         let (mut grew, mut relieved) = (false, false);
+        let (mut uncollected, mut collections) = (true, 0);
         self.open_front();
+        if self.is_time_to_collect() {
+            self.collect();
+        }
         loop {
             self.check_open()?;
             if let Some(idle) = self.take(fit) {
@@ -74,22 +88,27 @@ impl Locked<'_> {
                 return Ok(idle);
             }
             if self.resizing > 0 {
-                self.wait();
+                self.await_resize();
+                uncollected = true;
                 continue;
             }
             let order = Order::Block(*fit);
             let growth = self.plan(order);
-            // A fixed-slot pool adds no slot while one is idle.
-            let short = growth.is_none() || self.pool.config.slots.is_some();
-            if (short || relieved || !fit.cacheable || self.recalls < RECALLS_PER_GROWTH) && self.recall() {
-                self.recalls += u32::from(fit.cacheable && !short);
-                self.cool_down = if short { COOL_DOWN } else { 0 };
+            if self.recall_before_growth(fit, growth.is_none() || relieved) {
+                uncollected = true;
+                continue;
+            }
+            // Other threads park more while the lock is released, so this is bounded.
+            if uncollected && collections < MAX_COLLECTIONS && !self.pending.is_empty() {
+                (uncollected, collections) = (false, collections + 1);
+                self.collect();
                 continue;
             }
             let Some(growth) = growth else {
                 match self.borrow_slot(fit) {
                     Some(idle) => return Ok(idle).inspect(|_| self.tally.hits += 1),
-                    None if self.make_room(order) => continue,
+                    None if self.let_go_all() => continue,
+                    None if (!patient || self.pending.is_empty()) && self.make_room(order) => continue,
                     None => return Err(self.exhausted(fit)),
                 }
             };
@@ -99,6 +118,18 @@ impl Locked<'_> {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    /// Empties the caches where that is better than growing. Gives whether they held anything.
+    fn recall_before_growth(&mut self, fit: &Fit, cannot_grow: bool) -> bool {
+        // A fixed-slot pool adds no slot while one is idle.
+        let short = cannot_grow || self.pool.config.slots.is_some();
+        let recalled = (short || !fit.cacheable || self.recalls < RECALLS_PER_GROWTH) && self.recall();
+        if recalled {
+            self.recalls += u32::from(fit.cacheable && !short);
+            self.cool_down = if short { COOL_DOWN } else { 0 };
+        }
+        recalled
     }
 
     pub fn check_open(&self) -> Result<()> {
@@ -129,31 +160,5 @@ impl Locked<'_> {
     /// Cuts a slot from memory that an oversize block left behind, so that `max_bytes` never costs a slot for good.
     fn borrow_slot(&mut self, fit: &Fit) -> Option<Idle> {
         self.pool.config.slots.filter(|_| !fit.oversize).and_then(|_| self.carve(OVERSIZE, fit))
-    }
-
-    fn exhausted(&self, fit: &Fit) -> Error {
-        let config = &self.pool.config;
-        if let Some(slots) = config.slots.filter(|slots| !fit.oversize && self.carved.slots >= slots.max) {
-            return error!(Exhausted, "all {} slots are out; release one or raise max_blocks", slots.max);
-        }
-        if self.could_never_hold(fit) {
-            let granule = Bytes(self.source.granule);
-            return error!(
-                TooLarge,
-                "mapped memory comes in units of {granule}, and max_bytes leaves too few; raise it"
-            );
-        }
-        let remedy = match self.trimmable_bytes() {
-            0 => "release blocks".into(),
-            bytes => format!("release blocks, trim the pool to free {}", Bytes(bytes)),
-        };
-        error!(
-            Exhausted,
-            "{} of {} is held, {} of it in use, and the largest free block is {}; {remedy} or raise max_bytes",
-            Bytes(self.pool.held.level()),
-            Bytes(config.limit()),
-            Bytes(self.carved.bytes),
-            Bytes(self.main().heap().largest_free())
-        )
     }
 }

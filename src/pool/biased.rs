@@ -4,9 +4,9 @@
 //! between the two steps makes at least one of them see the other, and the warden pays for both halves of it.
 
 use crate::os::barrier;
-use std::cell::UnsafeCell;
+use crate::sync::checked::{AtomicBool, UnsafeCell, yield_now};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
 /// Aligned to the pair of cache lines that a processor fetches together.
 #[repr(align(128))]
@@ -55,7 +55,10 @@ impl<T> Entrance<T> {
             return None;
         }
         // SAFETY: a warden that freezes the cell from here on sees `busy`, and waits.
-        Some(work(unsafe { &mut *self.value.get() }))
+        Some(self.value.with_mut(
+            #[inline(always)]
+            |value| work(unsafe { &mut *value }),
+        ))
     }
 }
 
@@ -92,50 +95,20 @@ impl<T> Warden<T> {
         }
         for warden in wardens.iter_mut().filter(|warden| !warden.frozen) {
             while warden.shared.busy.load(Acquire) {
-                std::thread::yield_now();
+                yield_now();
             }
             warden.frozen = true;
         }
     }
 
-    /// The value, if the cell is frozen.
-    pub fn get(&mut self) -> Option<&mut T> {
+    /// Runs `work`, if the cell is frozen.
+    pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         // SAFETY: the owner has left the cell, and stays out until `thaw`, which needs this borrow to end.
-        self.frozen.then(|| unsafe { &mut *self.shared.value.get() })
+        self.frozen.then(|| self.shared.value.with_mut(|value| work(unsafe { &mut *value })))
     }
 
     pub fn thaw(&mut self) {
         self.frozen = false;
         self.shared.frozen.store(false, Release);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_update_is_lost_between_owner_and_warden() {
-        barrier::prepare();
-        let (mut owner, warden) = new(0u64);
-        let (mut wardens, stop) = ([warden], AtomicBool::new(false));
-        let (added, taken) = std::thread::scope(|scope| {
-            let adder = scope.spawn(|| {
-                let tries = std::iter::repeat_with(|| owner.with(|count| *count = std::hint::black_box(*count) + 1));
-                tries.take_while(|done| done.is_some() || !stop.load(Relaxed)).flatten().count() as u64
-            });
-            let mut taken = 0;
-            while taken < 2_000_000 {
-                wardens[0].thaw();
-                Warden::freeze_all(&mut wardens, None);
-                taken += std::mem::take(wardens[0].get().unwrap());
-                wardens[0].thaw();
-                std::thread::yield_now();
-            }
-            Warden::freeze_all(&mut wardens, None);
-            stop.store(true, Relaxed);
-            (adder.join().unwrap(), taken)
-        });
-        assert_eq!(added, taken + *wardens[0].get().unwrap());
     }
 }

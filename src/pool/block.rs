@@ -1,11 +1,13 @@
 //! The record of one block, kept outside the pinned memory.
 //!
-//! A block is *carved* from a heap, then goes back and forth between *idle* (in a cache) and *out* (with the caller), and
+//! A block is *carved* from a heap, then goes back and forth between *idle* (cached, or waiting for the GPU) and *out* (with the caller), and
 //! is at last *dissolved* into the heap. Records are reused but never freed, so a stale pointer to one is harmless.
 
 use super::Pool;
+use super::custody::Custody;
 use super::stock::StockId;
 use crate::error::{Error, Result, error};
+use crate::fence::Uses;
 use crate::heap::Extent;
 use crate::heap::class::{self, UNIT};
 use crate::region::table::Table;
@@ -16,16 +18,13 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize,
 
 static BLOCKS: Table<Block> = Table::new();
 
-/// Set in `state` while the caller has the block.
-const OUT: usize = 1;
 const UNCACHED: u8 = u8::MAX;
 
 /// One cache line, so that threads with neighbouring blocks do not slow each other.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct Block {
-    /// The block's address, with flags in its low bits. One compare-and-swap so checks a pointer and wins its release.
-    state: AtomicUsize,
+    custody: Custody<Uses>,
     len: AtomicUsize,
     requested: AtomicUsize,
     pool: AtomicPtr<Pool>,
@@ -47,6 +46,16 @@ pub struct Idle {
 pub struct Found {
     /// The bytes that the caller asked for.
     pub range: Range<usize>,
+    block: &'static Block,
+}
+
+const _: () = assert!(size_of::<Block>() == 64);
+
+impl Found {
+    /// Runs `work` on its recorded uses, unless it has been released since.
+    pub fn with_uses<R>(&self, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
+        self.block.custody.with_uses(self.range.start, work)
+    }
 }
 
 /// Makes room for blocks in new memory.
@@ -56,24 +65,33 @@ pub fn prepare(range: &Range<usize>) -> Result<()> {
 
 /// The block that is out and holds `address`.
 pub fn around(address: usize) -> Option<Found> {
-    BLOCKS.candidates(address).find_map(|block| {
-        let state = block.state.load(Acquire);
-        let (base, requested) = (state & !(UNIT - 1), block.requested.load(Acquire));
-        let unchanged = block.state.load(Relaxed) & !(UNIT - 1) == base;
-        Some(Found { range: base..base + requested })
-            .filter(|found| state & OUT != 0 && unchanged && found.range.contains(&address))
-    })
+    let holding = |block: &'static Block| {
+        let (base, requested) = (block.custody.out_at()?, block.requested.load(Acquire));
+        let found = Found { range: base..base + requested, block };
+        (found.range.contains(&address) && block.custody.out_at() == Some(base)).then_some(found)
+    };
+    BLOCKS.get(address).and_then(holding).or_else(|| BLOCKS.candidates(address).find_map(holding))
+}
+
+#[inline(always)]
+fn starting_at(address: usize, pool: Option<&Pool>) -> Option<&'static Block> {
+    let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;
+    pool.is_none_or(|pool| std::ptr::eq(pool, block.pool.load(Relaxed))).then_some(block)
+}
+
+/// Takes back the block that starts at `address`, if no use of it was recorded.
+#[inline(always)]
+pub fn take_back_unused(address: usize, pool: Option<&Pool>) -> Option<Idle> {
+    let block = starting_at(address, pool).filter(|block| block.custody.take_back_unused(address))?;
+    Some(Idle { block, base: address, len: block.len.load(Relaxed) })
 }
 
 /// Takes back the block that starts at `address`. Of several threads that try, one succeeds.
-#[inline(always)]
-pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<Idle> {
-    let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;
-    if pool.is_some_and(|pool| !std::ptr::eq(pool, block.pool.load(Relaxed))) {
-        return None;
-    }
-    block.state.compare_exchange(address | OUT, address, AcqRel, Relaxed).ok()?;
-    Some(Idle { block, base: address, len: block.len.load(Relaxed) })
+#[inline]
+pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<(Idle, Uses)> {
+    let block = starting_at(address, pool)?;
+    let uses = block.custody.take_back(address)?;
+    Some((Idle { block, base: address, len: block.len.load(Relaxed) }, uses))
 }
 
 /// Why [`take_back`] failed.
@@ -107,8 +125,12 @@ impl Idle {
     #[inline]
     pub fn hand_out(self, size: usize) -> usize {
         self.block.requested.store(size, Release);
-        self.block.state.store(self.base | OUT, Release);
+        self.block.custody.hand_out(self.base);
         self.base
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.base..self.base + self.len
     }
 
     /// What its last user asked for.
@@ -154,7 +176,6 @@ const BATCH: usize = 256;
 impl Records {
     pub fn carve(&mut self, pool: &Pool, stock: StockId, extent: Extent, range: Range<usize>, slot: bool) -> Idle {
         let block = self.0.pop().unwrap_or_else(|| self.refill());
-        block.state.store(range.start, Release);
         block.len.store(range.len(), Relaxed);
         block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
         block.stock.store(stock, Relaxed);

@@ -3,30 +3,41 @@
 use super::Pool;
 use super::biased::{self, Owner, Warden};
 use super::block::{Idle, Records};
+use super::check::HeldBack;
 use super::config::{Config, Fit};
 use super::front::{self, Front};
+use super::line::Line;
 use super::shelf::Shelf;
 use super::stats::Tally;
 use super::stock::{Stock, StockId};
+use crate::fence::Pending;
 use crate::region::Source;
 use crate::sync::Unpoisoned;
 use std::ops::{Deref, DerefMut};
-use std::sync::MutexGuard;
+use std::sync::{Condvar, MutexGuard};
+use std::time::Duration;
 
 /// Places in [`Central::stocks`]. Those after these two are of earlier generations.
 pub const MAIN: usize = 0;
 pub const OVERSIZE: usize = 1;
+
+const VISITS_PER_COLLECTION: u32 = 32;
 
 pub struct Central {
     pub source: Source,
     pub stocks: Vec<Stock>,
     next_stock: StockId,
     records: Records,
-    /// Blocks that are cut from a heap, whether out or cached.
+    /// Blocks that are cut from a heap, whether out, cached or pending.
     pub carved: Carved,
     wardens: Vec<Warden<Front>>,
     /// Carries blocks from threads that release to threads that acquire.
     pub shelf: Shelf,
+    /// Released blocks that the GPU may still use.
+    pub pending: Pending<Idle>,
+    pub held_back: HeldBack,
+    pub line: Line,
+    visits: u32,
     pub tally: Tally,
     /// Growths and shrinks under way, none of which waits for the GPU.
     pub resizing: usize,
@@ -73,6 +84,14 @@ impl DerefMut for Locked<'_> {
     }
 }
 
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if let Some(central) = &mut self.guard {
+            central.line.ring();
+        }
+    }
+}
+
 impl Central {
     pub fn new(config: &Config, source: Source) -> Self {
         let mut central = Self {
@@ -83,6 +102,10 @@ impl Central {
             carved: Carved::default(),
             wardens: Vec::new(),
             shelf: Shelf::new(config.front_bytes(), 4 * front::PER_CLASS),
+            pending: Pending::default(),
+            held_back: HeldBack::default(),
+            line: Line::default(),
+            visits: 0,
             tally: Tally::default(),
             resizing: 0,
             floor: 0,
@@ -116,6 +139,13 @@ impl Central {
         self.carved.slots -= usize::from(idle.is_slot());
         let (stock, extent) = (idle.stock(), self.records.dissolve(idle));
         self.stock(stock).free(extent);
+        self.line.stir();
+    }
+
+    /// True now and then while blocks are pending, so that they come back even if the pool never runs short.
+    pub fn is_time_to_collect(&mut self) -> bool {
+        self.visits = self.visits.wrapping_add(1);
+        self.visits.is_multiple_of(VISITS_PER_COLLECTION) && !self.pending.is_empty()
     }
 
     /// Keeps a block for any thread, or merges it if there is no room.
@@ -127,15 +157,22 @@ impl Central {
 impl Locked<'_> {
     /// Lets go of the lock for the length of `work`.
     pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        self.line.ring();
         self.guard = None;
         let result = work();
         self.guard = Some(self.pool.central.lock().unpoisoned());
         result
     }
 
-    /// Sleeps until the pool may have changed.
-    pub fn wait(&mut self) {
-        self.guard = self.guard.take().map(|guard| self.pool.changed.wait(guard).unpoisoned());
+    /// Sleeps until a resize ends.
+    pub fn await_resize(&mut self) {
+        self.line.ring();
+        self.guard = self.guard.take().map(|guard| self.pool.resized.wait(guard).unpoisoned());
+    }
+
+    pub fn sleep(&mut self, bell: &Condvar, at_most: Duration) {
+        self.line.ring();
+        self.guard = self.guard.take().map(|guard| bell.wait_timeout(guard, at_most).unpoisoned().0);
     }
 
     pub fn carve(&mut self, place: usize, fit: &Fit) -> Option<Idle> {
@@ -156,7 +193,7 @@ impl Locked<'_> {
     pub fn open_front(&mut self) {
         let (pool, front_bytes) = (self.pool, self.pool.config.front_bytes());
         self.cool_down = self.cool_down.saturating_sub(1);
-        if self.closed || self.cool_down > 0 || front_bytes == 0 {
+        if self.closed || self.cool_down > 0 || front_bytes == 0 || !self.line.is_empty() {
             return;
         }
         if pool.ticket.with_owner(|owner| owner.is_none()) {
@@ -172,27 +209,29 @@ impl Locked<'_> {
             let (owner, stock) = (owner?, self.main().id);
             if owner.is_frozen() {
                 let warden = self.wardens.iter_mut().find(|warden| warden.guards(owner))?;
-                warden.get()?.stock = stock;
+                warden.with(|front| front.stock = stock)?;
                 warden.thaw();
             }
             owner.with(|front| front.settle(&pool.in_use, &mut self.tally))
         });
     }
 
-    /// Merges every cached block, of any thread, back into the heap. Gives whether there was one.
+    /// Merges every cached block, of any thread, back into the heap, and takes over the parked ones. Gives whether there
+    /// was one of either.
     ///
     /// The caches stay frozen, and so empty, until their threads next come here.
     pub fn recall(&mut self) -> bool {
         let before = self.carved.blocks;
         let mut wardens = std::mem::take(&mut self.wardens);
         self.pool.ticket.with_owner(|mine| Warden::freeze_all(&mut wardens, mine));
-        wardens.iter_mut().filter_map(Warden::get).for_each(|front| self.empty(front));
+        let parked =
+            wardens.iter_mut().filter_map(|warden| warden.with(|front| self.empty(front))).filter(|&any| any).count();
         self.wardens = wardens;
         if self.shelf.bytes() > 0 {
             let shelved: Vec<_> = self.shelf.drain().collect();
             shelved.into_iter().for_each(|idle| self.dissolve(idle));
         }
-        self.carved.blocks != before
+        parked > 0 || self.carved.blocks != before
     }
 
     /// Takes over the cache of a thread that is ending.
@@ -201,14 +240,16 @@ impl Locked<'_> {
         if let Some(place) = self.wardens.iter().position(|warden| warden.guards(owner)) {
             let mut warden = [self.wardens.swap_remove(place)];
             Warden::freeze_all(&mut warden, Some(owner));
-            warden.iter_mut().filter_map(Warden::get).for_each(|front| self.empty(front));
+            warden[0].with(|front| self.empty(front));
         }
     }
 
-    fn empty(&mut self, front: &mut Front) {
+    /// Gives whether anything was parked.
+    fn empty(&mut self, front: &mut Front) -> bool {
         front.settle(&self.pool.in_use, &mut self.tally);
         if front.shelf.bytes() > 0 {
             front.shelf.drain().for_each(|idle| self.dissolve(idle));
         }
+        front.hand_over_parked(&mut self.pending)
     }
 }

@@ -5,6 +5,7 @@ use crate::heap::class;
 use crate::os;
 use crate::region::Recipe;
 use crate::units::{Bytes, GIB, MIB, round_down};
+use std::time::Duration;
 
 /// No machine has this much, and sums of such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 46;
@@ -27,6 +28,7 @@ pub struct Slots {
     pub size: usize,
     pub initial: usize,
     pub max: usize,
+    pub guard: usize,
     pub oversize: bool,
 }
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub slots: Option<Slots>,
     /// Each block is a region of its own, and freeing it gives that back even if it has to wait.
     pub dedicated: bool,
+    /// The checking mode.
+    pub check: bool,
 }
 
 /// What a caller asks of a pool.
@@ -49,6 +53,8 @@ pub struct Request {
     /// Zero for the default.
     pub alignment: usize,
     pub zero: bool,
+    /// How long to wait at the pool's limit.
+    pub timeout: Duration,
 }
 
 /// The block that serves a request.
@@ -64,7 +70,7 @@ pub struct Fit {
 impl Slots {
     #[inline]
     pub fn len(&self) -> usize {
-        class::block_len(self.size)
+        class::block_len(self.size + self.guard)
     }
 }
 
@@ -115,6 +121,16 @@ impl Config {
         Ok(())
     }
 
+    pub fn with_checks(self, check: bool) -> Self {
+        let config = Self { check, ..self };
+        Self { slots: config.slots.map(|slots| Slots { guard: config.guard(), ..slots }), ..config }
+    }
+
+    /// The bytes added to each block to catch overruns. What fits in `max_bytes` must still fit when it is checked.
+    fn guard(&self) -> usize {
+        if self.check && self.max_bytes.is_none() { class::UNIT } else { 0 }
+    }
+
     /// The most that the pool may hold: `max_bytes` in whole pages.
     pub fn limit(&self) -> usize {
         round_down(self.max_bytes.unwrap_or(usize::MAX).min(2 * MAX_SIZE), os::page_size())
@@ -133,6 +149,7 @@ impl Config {
     pub fn front_bytes(&self) -> usize {
         let most = FRONT_BYTES.max(2 * self.largest_cached());
         match self.keep {
+            _ if self.check => 0,
             Keep::Everything => most,
             Keep::Bytes(bytes) | Keep::InUseOr(bytes) => most.min(bytes / 4),
         }
@@ -148,7 +165,7 @@ impl Config {
     /// The block for a checked request of at least one byte.
     pub fn fit(&self, request: &Request) -> Result<Fit> {
         let cached = self.cached_size(request.size);
-        let len = class::block_len(cached.unwrap_or(request.size));
+        let len = class::block_len(cached.unwrap_or(request.size) + self.guard());
         let natural = class::alignment(len);
         let oversize = self.slots.filter(|_| cached.is_none());
         if let Some(slots) = oversize {
@@ -163,7 +180,7 @@ impl Config {
             let limit = self.limit();
             ensure!(false, TooLarge, "the block takes {len} bytes, and max_bytes leaves room for {limit}; raise it");
         }
-        let cacheable = cached.is_some() && request.alignment <= natural;
+        let cacheable = cached.is_some() && !self.check && request.alignment <= natural;
         Ok(Fit { len, alignment: request.alignment.max(natural), oversize: oversize.is_some(), cacheable })
     }
 }

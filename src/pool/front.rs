@@ -4,12 +4,22 @@ use super::block::Idle;
 use super::shelf::Shelf;
 use super::stats::{Gauge, Tally};
 use super::stock::StockId;
+use crate::fence::{Fence, Lane, Pending, Uses};
+use std::sync::Arc;
 
 /// The most blocks of one class that a thread keeps.
 pub const PER_CLASS: usize = 128;
 
+/// One query of the driver answers for a batch of this many parked blocks, or of half the bytes that may be parked.
+const BATCH: usize = 32;
+const MAX_PARKED: usize = 1024;
+
 pub struct Front {
     pub shelf: Shelf,
+    /// Released on a stream, and not yet known to be done.
+    parked: Pending<Idle>,
+    parked_blocks: usize,
+    parked_bytes: usize,
     /// Blocks of other stocks, oversize or of an earlier generation, are not cached.
     pub stock: StockId,
     /// Bytes released here that the pool's gauge still counts as in use. Acquires spend them first, which keeps the warm
@@ -22,7 +32,17 @@ pub struct Front {
 
 impl Front {
     pub fn new(max_bytes: usize) -> Self {
-        Self { shelf: Shelf::new(max_bytes, PER_CLASS), stock: 0, credit: 0, hits: 0, served: 0, retired: 0 }
+        Self {
+            shelf: Shelf::new(max_bytes, PER_CLASS),
+            parked: Pending::default(),
+            parked_blocks: 0,
+            parked_bytes: 0,
+            stock: 0,
+            credit: 0,
+            hits: 0,
+            served: 0,
+            retired: 0,
+        }
     }
 
     /// Serves `size` bytes with a cached block of the class of `needed`, and at least that long.
@@ -51,9 +71,55 @@ impl Front {
         }
         let (len, requested) = (idle.len, idle.requested());
         self.shelf.put_quickly(idle)?;
+        self.retire(len, requested);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, len: usize, requested: usize) {
         self.credit += len;
         self.retired = self.retired.wrapping_add(requested);
-        Ok(())
+    }
+
+    #[inline]
+    pub fn may_park(&self, idle: &Idle, fence: &Fence) -> bool {
+        let room = self.parked_blocks < MAX_PARKED && self.parked_bytes + idle.len <= self.shelf.max_bytes();
+        room && self.admits(idle) && matches!(fence, Fence::Stream(..))
+    }
+
+    #[inline]
+    pub fn park(&mut self, idle: Idle, fence: Fence) {
+        self.retire(idle.len, idle.requested());
+        self.parked_blocks += 1;
+        self.parked_bytes += idle.len;
+        self.parked.push(idle, fence, Uses::default());
+    }
+
+    /// The lanes to poll, if a batch has gathered.
+    pub fn due_lanes(&self) -> Option<Vec<Arc<Lane>>> {
+        (self.parked_blocks >= BATCH || 2 * self.parked_bytes >= self.shelf.max_bytes()).then(|| self.parked.lanes())
+    }
+
+    /// Shelves the parked blocks that are done. Gives whether there was room for all of them.
+    pub fn unpark(&mut self) -> bool {
+        let mut surplus = Vec::new();
+        self.parked.sweep(|idle| {
+            let len = idle.len;
+            match self.shelf.put(idle) {
+                Ok(()) => (self.parked_blocks, self.parked_bytes) = (self.parked_blocks - 1, self.parked_bytes - len),
+                Err(idle) => surplus.push(idle),
+            }
+        });
+        let all = surplus.is_empty();
+        surplus.into_iter().for_each(|idle| self.parked.push_all(idle, Uses::default()));
+        all
+    }
+
+    /// Gives whether anything was parked.
+    pub fn hand_over_parked(&mut self, pending: &mut Pending<Idle>) -> bool {
+        pending.append(&mut self.parked);
+        self.parked_bytes = 0;
+        std::mem::take(&mut self.parked_blocks) > 0
     }
 
     /// Moves what happened here into the pool's counts.

@@ -194,7 +194,7 @@ impl Locked<'_> {
         self.resizing += 1;
         let result = self.in_driver(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)));
         self.resizing -= 1;
-        self.pool.changed.notify_all();
+        self.pool.resized.notify_all();
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
@@ -202,6 +202,7 @@ impl Locked<'_> {
     pub fn in_driver<R>(&mut self, work: impl FnOnce() -> R) -> R {
         let start = Instant::now();
         let (result, time) = self.unlocked(|| (work(), start.elapsed()));
+        self.line.stir();
         self.tally.driver_ns += time.as_nanos() as u64;
         result
     }

@@ -9,6 +9,8 @@ use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
 use super::{Neighbours, Pool};
 use crate::error::{Kind, Result, ensure};
+use crate::fence::{self, State};
+use crate::log;
 use crate::os::barrier;
 use crate::region::{Facts, Source};
 use crate::units::{Bytes, round_down};
@@ -26,9 +28,13 @@ impl Pool {
             held: Gauge::new(Some(&PROCESS_HELD)),
             in_use: Gauge::new(Some(&PROCESS_IN_USE)),
             central: Mutex::new(Central::new(&config, source)),
-            changed: Condvar::new(),
+            resized: Condvar::new(),
             config,
         })
+    }
+
+    pub fn reserve_initial(&self) -> Result<()> {
+        self.reserve(self.config.initial())
     }
 
     /// Grows until the pool holds `bytes`.
@@ -58,31 +64,32 @@ impl Pool {
         let mut pool = self.lock();
         pool.closed = true;
         pool.recall();
-        self.changed.notify_all();
+        pool.line.stir();
     }
 
-    /// Starts a new generation: no memory of the present one is handed out again.
-    ///
-    /// Memory that cannot be given back now stays counted, for a later trim.
+    /// Starts a new generation, as after a device reset: no memory or event of the present one is trusted again.
     pub fn invalidate(&self) {
         let mut pool = self.lock();
         pool.recall();
-        pool.new_generation();
-        pool.floor = 0;
-        pool.notice_resets();
-        pool.trim(0).logged();
+        let unsure = pool.pending.states().any(|(_, state)| state == State::Unknown);
+        if let Err(error) = pool.unlocked(|| fence::start_afresh(unsure)) {
+            log::warn(format_args!("{self} keeps its quarantined blocks: {error}"));
+        }
+        pool.retire();
     }
 
     /// Closes the pool and gives back all that is idle. The rest follows when its blocks come back.
     pub fn destroy(&self) {
         self.close();
-        self.invalidate();
-        self.lock().destroyed = true;
+        let mut pool = self.lock();
+        pool.retire();
+        pool.destroyed = true;
     }
 
     /// Whether it is destroyed and holds nothing, so that no block points to it.
     pub fn is_finished(&self) -> bool {
-        self.lock().destroyed && self.held.level() == 0
+        let pool = self.lock();
+        pool.destroyed && self.held.level() == 0
     }
 }
 
@@ -100,7 +107,7 @@ impl Locked<'_> {
                 return Ok(());
             }
             if self.resizing > 0 {
-                self.wait();
+                self.await_resize();
                 continue;
             }
             let order = Order::Reserve(missing.next_multiple_of(unit).min(self.room()).max(missing));
@@ -114,6 +121,16 @@ impl Locked<'_> {
                 other => other?,
             }
         }
+    }
+
+    /// Gives up the present stocks. Memory that cannot be given back now stays counted, for a later trim.
+    fn retire(&mut self) {
+        self.recall();
+        self.new_generation();
+        self.floor = 0;
+        self.notice_resets();
+        self.trim(0).logged();
+        self.line.stir();
     }
 
     /// Finds the regions that a device reset has unpinned. They count as pageable, and go back without waiting.

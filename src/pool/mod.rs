@@ -1,16 +1,21 @@
 //! Pools: front caches for each thread, over one locked heap that grows and shrinks.
 //!
-//! Locks are taken in this order: a pool's [`Central`], then any of the leaf locks (spare records, tickets, the region
-//! directory, the budget). No thread holds two pools' locks, and none holds one across a call to the driver.
+//! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then the
+//! leaves (a lane, a station, spare records, tickets, the region directory, the budget). None is held across a call to
+//! the driver, except in the checking mode, which has no warm path.
 
 mod acquire;
 mod biased;
 pub mod block;
 mod central;
+mod check;
+mod collect;
 mod config;
+mod custody;
 mod front;
 mod grow;
 mod lifecycle;
+mod line;
 mod release;
 mod seat;
 mod shelf;
@@ -18,9 +23,10 @@ mod shortcut;
 mod shrink;
 mod stats;
 mod stock;
+mod wait;
 
 pub use config::{Config, Keep, Request, Slots, check_size};
-pub use release::{Unfinished, release_cached};
+pub use release::{After, Unfinished, release, release_cached};
 pub use shrink::Released;
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
 
@@ -45,7 +51,7 @@ pub struct Pool {
     in_use: Gauge,
     central: Mutex<Central>,
     /// Signalled when a resize ends.
-    changed: Condvar,
+    resized: Condvar,
 }
 
 impl fmt::Display for Pool {

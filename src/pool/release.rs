@@ -3,21 +3,33 @@
 use super::Pool;
 use super::block::{self, Idle};
 use super::central::Locked;
+use crate::cuda::stream::Stream;
 use crate::error::Result;
+use crate::fence::{self, Fence, Uses};
 use std::sync::Arc;
 
 /// What is left of a release that this thread's cache could not complete.
 #[must_use]
 pub enum Unfinished {
-    Refused,
+    Untouched,
     Taken(Idle),
+}
+
+/// What a block's reuse waits for, besides its recorded uses.
+#[derive(Clone, Copy)]
+pub enum After {
+    Nothing,
+    /// What is queued on this stream. Without a GPU there is no stream, and nothing is queued.
+    Stream(Option<Stream>),
+    /// All the work of every GPU, for which the caller waits.
+    Everything,
 }
 
 /// Releases the block at `address`, which must be from `pool` if one is given, as far as the warm path goes. That takes
 /// no lock, and cannot log.
 #[inline(always)]
 pub fn release_cached(address: usize, pool: Option<&Pool>) -> Result<(), Unfinished> {
-    let idle = block::take_back(address, pool).ok_or(Unfinished::Refused)?;
+    let idle = block::take_back_unused(address, pool).ok_or(Unfinished::Untouched)?;
     // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
     let entrance = unsafe { (*idle.pool()).shortcuts.get() };
     let mut kept = Some(idle);
@@ -37,11 +49,56 @@ impl Unfinished {
     /// Takes the arguments that [`release_cached`] had.
     pub fn finish(self, address: usize, pool: Option<&Pool>) -> Result<()> {
         match self {
-            Self::Taken(idle) => release_centrally(idle),
-            Self::Refused if address == 0 => {}
-            Self::Refused => return Err(block::refusal(address, pool)),
+            Self::Untouched => return release(address, pool, After::Nothing),
+            Self::Taken(idle) => dispose(idle, None, Uses::default(), true),
         }
         Ok(())
+    }
+}
+
+/// Releases the block at `address`. A valid block is always consumed: if `after` fails, it goes into quarantine.
+pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {
+    let Some((idle, mut uses)) = block::take_back(address, pool) else {
+        return if address == 0 { Ok(()) } else { Err(block::refusal(address, pool)) };
+    };
+    let fence = match after {
+        After::Nothing => None,
+        After::Stream(stream) => stream.and_then(Fence::record),
+        After::Everything => fence::drain().map(|()| uses.keep_graphs()).err().map(Fence::lost),
+    };
+    let failure = fence.as_ref().and_then(Fence::refusal);
+    dispose(idle, fence, uses, !matches!(after, After::Stream(_)));
+    failure.map_or(Ok(()), |error| {
+        Err(error.during(format_args!("the block at {address:#x} is released, but quarantined")))
+    })
+}
+
+/// `may_wait` lets a dedicated region go back to the system.
+fn dispose(idle: Idle, fence: Option<Fence>, mut uses: Uses, may_wait: bool) {
+    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
+    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some((idle, fence)));
+    if uses.is_empty() {
+        ticket.with_front(|front| {
+            kept = match kept.take() {
+                Some((idle, None)) => front.release(idle).err().map(|idle| (idle, None)),
+                Some((idle, Some(fence))) if front.may_park(&idle, &fence) => return front.park(idle, fence),
+                other => other,
+            }
+        });
+    }
+    let Some((idle, fence)) = kept else { return };
+    fence.into_iter().for_each(|fence| uses.add(fence));
+    let owner = pool_of(&idle);
+    let mut pool = owner.lock();
+    pool.open_front();
+    pool.put(idle, uses);
+    let give_back_now = may_wait && owner.config.dedicated;
+    if give_back_now || pool.is_time_to_collect() {
+        pool.collect();
+    }
+    pool.shrink();
+    if give_back_now {
+        pool.give_back(usize::MAX, true).logged();
     }
 }
 
@@ -51,37 +108,22 @@ fn pool_of(idle: &Idle) -> Arc<Pool> {
     unsafe { &*idle.pool() }.this.upgrade().expect("the list of pools holds it")
 }
 
-fn release_centrally(idle: Idle) {
-    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
-    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
-    ticket.with_front(|front| kept = kept.take().and_then(|idle| front.release(idle).err()));
-    let Some(idle) = kept else { return };
-    let owner = pool_of(&idle);
-    let mut pool = owner.lock();
-    pool.open_front();
-    pool.put(idle);
-    pool.shrink();
-    if owner.config.dedicated {
-        pool.give_back(usize::MAX, true).logged();
-    }
-}
-
 impl Locked<'_> {
-    fn put(&mut self, idle: Idle) {
-        let (pool, central) = (self.pool, &mut **self);
+    fn put(&mut self, idle: Idle, uses: Uses) {
+        let (pool, done) = (self.pool, uses.state() == fence::State::Done);
         let mut kept = Some(idle);
         pool.ticket.with_front(|front| {
-            let Some(idle) = kept.take_if(|idle| front.admits(idle)) else { return };
+            let Some(idle) = kept.take_if(|idle| done && front.admits(idle)) else { return };
             if !front.shelf.make_room(idle.len) {
-                front.shelf.spill(idle.len, |spilled| central.shelve(spilled));
+                front.shelf.spill(idle.len, |spilled| self.shelve(spilled));
                 front.shelf.make_room(idle.len);
             }
             kept = front.release(idle).err();
         });
         if let Some(idle) = kept {
             pool.in_use.lower(idle.len);
-            central.tally.retire(idle.requested());
-            central.dissolve(idle);
+            self.tally.retire(idle.requested());
+            if done { self.reclaim(idle) } else { self.park(idle, uses) }
         }
     }
 }

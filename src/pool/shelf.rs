@@ -20,6 +20,10 @@ impl Shelf {
         self.bytes
     }
 
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
     /// The newest block of `size`'s class, if it is long enough.
     #[inline(always)]
     pub fn take(&mut self, size: usize) -> Option<Idle> {

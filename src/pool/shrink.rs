@@ -75,6 +75,8 @@ impl Locked<'_> {
         let mut released = Released::default();
         for waits in [false, true] {
             self.recall();
+            self.collect();
+            self.let_go_all();
             released.add(self.give_back(self.idle_bytes().saturating_sub(keep), waits));
         }
         self.floor = self.floor.min(self.main().held());
@@ -98,7 +100,11 @@ impl Locked<'_> {
             let (mut freed, mut trimmable) = (false, 0);
             for pool in neighbours() {
                 let mut pool = pool.lock();
-                freed |= pool.recall() && hopeful;
+                let carved = pool.carved.blocks;
+                pool.recall();
+                pool.collect();
+                pool.let_go_all();
+                freed |= hopeful && pool.carved.blocks < carved;
                 freed |= hopeful && pool.give_back(usize::MAX, false).logged() > 0;
                 trimmable += pool.trimmable_bytes();
             }
@@ -114,11 +120,11 @@ impl Locked<'_> {
         self.stocks.iter().map(|stock| stock.heap().free_bytes()).sum()
     }
 
-    pub fn trimmable_bytes(&self) -> usize {
+    fn trimmable_bytes(&self) -> usize {
         self.idle_region_bytes(false) + self.idle_region_bytes(true)
     }
 
-    fn idle_region_bytes(&self, waits: bool) -> usize {
+    pub fn idle_region_bytes(&self, waits: bool) -> usize {
         self.stocks.iter().flat_map(|stock| stock.idle_regions(waits)).map(|(_, range)| range.len()).sum()
     }
 

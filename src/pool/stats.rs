@@ -128,30 +128,39 @@ impl Pool {
     /// An exact snapshot. Cached blocks are merged first, so that the free sizes are those an acquire would find.
     pub fn stats(&self) -> Stats {
         let mut pool = self.lock();
-        pool.recall();
+        pool.gather();
+        let (waiting, held_back) = (pool.waiting(), &pool.held_back);
         let heap = pool.main().heap();
         let free_blocks = match self.config.slots {
             None => heap.free_extent_count(),
             Some(slots) => {
                 let fitting = heap.free_extents(slots.len()).map(|extent| heap.range(extent).len() / slots.len());
-                fitting.sum::<usize>().min(slots.max - pool.carved.slots)
+                fitting.sum::<usize>().min(slots.max - pool.carved.slots) + held_back.slots()
             }
         };
         let held_bytes = self.held.level();
         let mut stats = Stats {
             held_bytes,
-            in_use_bytes: pool.carved.bytes,
-            cached_bytes: held_bytes - pool.carved.bytes,
+            in_use_bytes: pool.carved.bytes - held_back.bytes() - waiting.pending - waiting.quarantined,
+            cached_bytes: held_bytes - pool.carved.bytes + held_back.bytes(),
+            pending_bytes: waiting.pending,
+            quarantined_bytes: waiting.quarantined,
+            graph_bytes: waiting.in_graphs,
             limit_bytes: self.config.max_bytes.unwrap_or(0),
             pageable_bytes: pool.stocks.iter().map(|stock| stock.pageable_bytes()).sum(),
             largest_free_bytes: heap.largest_free(),
-            in_use_blocks: pool.carved.blocks,
+            in_use_blocks: pool.carved.blocks - held_back.blocks() - waiting.blocks,
             free_blocks,
             tally: pool.tally,
             ..Stats::default()
         };
         stats.set_peaks(&self.held, &self.in_use);
         stats
+    }
+
+    /// The counts of a pool that is finished.
+    pub fn tally(&self) -> Tally {
+        self.lock().tally
     }
 
     pub fn reset_peaks(&self) {

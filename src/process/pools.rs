@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::pool::{Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
 use crate::region::{Source, budget};
 use crate::sync::Unpoisoned;
+use crate::{leftovers, options};
 use std::sync::{Arc, LazyLock, Mutex};
 
 #[derive(Default)]
@@ -17,22 +18,22 @@ struct Pools {
 /// Taken before a pool's own lock, and never while one is held.
 static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
 
-fn all() -> Vec<Arc<Pool>> {
+pub(super) fn all() -> Vec<Arc<Pool>> {
     POOLS.lock().unpoisoned().live.clone()
 }
 
 /// Lists a new, empty pool.
 pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
-    let pool = Pool::new(config, source, all);
+    let pool = Pool::new(config.with_checks(options::get().is_ok_and(|options| options.check)), source, all);
     POOLS.lock().unpoisoned().live.push(pool.clone());
     pool
 }
 
 pub fn create(config: Config) -> Result<Arc<Pool>> {
     config.check()?;
-    let (initial, source) = (config.initial(), Source::new(config.recipe)?.on_current_gpu());
+    let source = Source::new(config.recipe)?.on_current_gpu();
     let pool = add(config, source);
-    pool.reserve(initial).inspect_err(|_| destroy(&pool))?;
+    pool.reserve_initial().inspect_err(|_| destroy(&pool))?;
     Ok(pool)
 }
 
@@ -44,7 +45,7 @@ pub fn destroy(pool: &Pool) {
 fn forget_finished() {
     let mut pools = POOLS.lock().unpoisoned();
     let finished: Vec<_> = pools.live.extract_if(.., |pool| pool.is_finished()).collect();
-    finished.iter().for_each(|pool| pools.ended.add(&pool.stats().tally));
+    finished.iter().for_each(|pool| pools.ended.add(&pool.tally()));
     // Dropping a pool frees its addresses, which calls the driver.
     drop(pools);
 }
@@ -57,17 +58,24 @@ pub fn trim(mut keep: usize) -> Released {
         keep = keep.saturating_sub(pool.idle_bytes());
     }
     forget_finished();
+    released.bytes += leftovers::retry(true);
     released
 }
 
-pub fn stats() -> Stats {
+pub fn invalidate() {
+    all().iter().for_each(|pool| pool.invalidate());
+}
+
+pub fn stats() -> Result<Stats> {
     let (live, ended) = {
         let pools = POOLS.lock().unpoisoned();
         (pools.live.clone(), pools.ended)
     };
-    let mut stats = Stats { tally: ended, limit_bytes: budget::limit(), ..registrations::stats() };
+    let mut stats = Stats { tally: ended, limit_bytes: budget::limit()?, ..registrations::stats() };
     stats.tally.driver_ns += registrations::driver_ns();
+    stats.quarantined_bytes = leftovers::bytes();
+    stats.held_bytes = stats.quarantined_bytes;
     live.iter().for_each(|pool| stats.add(&pool.stats()));
     stats.set_peaks(&PROCESS_HELD, &PROCESS_IN_USE);
-    stats
+    Ok(stats)
 }

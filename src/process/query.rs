@@ -15,10 +15,6 @@ pub struct Info {
 }
 
 impl Info {
-    pub fn device_address(&self) -> Option<usize> {
-        self.region.device_base.map(|base| base + (self.range.start - self.region.range.start))
-    }
-
     pub fn numa_node(&self) -> Option<i32> {
         self.region.numa_node.or_else(|| inspect::numa_node(self.range.start))
     }

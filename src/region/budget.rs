@@ -1,21 +1,24 @@
 //! The one count of all the memory that the process holds or has registered through us.
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
+use crate::options;
 use crate::os::headroom;
 use crate::sync::Unpoisoned;
-use crate::units::{Bytes, MIB};
-use std::sync::Mutex;
+use crate::units::{Amount, Bytes, MIB};
+use std::sync::{LazyLock, Mutex};
 
 /// Left free for page tables, the driver's own records and the rest of the program.
 const MARGIN: usize = 16 * MIB;
 
 struct Budget {
+    /// Set by a call, which outranks the variable.
+    limit: Option<usize>,
     charged: usize,
     /// Charged but not yet touched, so the kernel's counts do not show it.
     arriving: usize,
 }
 
-static BUDGET: Mutex<Budget> = Mutex::new(Budget { charged: 0, arriving: 0 });
+static BUDGET: Mutex<Budget> = Mutex::new(Budget { limit: None, charged: 0, arriving: 0 });
 
 /// Bytes counted against the budget until drop.
 pub struct Charge {
@@ -26,7 +29,16 @@ pub struct Charge {
 impl Charge {
     /// Counts `bytes`, of which `new` are not in memory yet.
     pub fn new(bytes: usize, new: usize) -> Result<Self> {
+        let by_variable = limit_by_variable()?;
         let mut budget = BUDGET.lock().unpoisoned();
+        if let Some(limit) = budget.limit.or(by_variable).filter(|&limit| budget.charged + bytes > limit) {
+            let setting = if budget.limit.is_some() { "pinned_set_limit" } else { "PINNED_LIMIT" };
+            let (bytes, charged, limit) = (Bytes(bytes), Bytes(budget.charged), Bytes(limit));
+            return Err(error!(
+                OutOfMemory,
+                "{bytes} more is needed, and {charged} of the {limit} that {setting} allows is taken"
+            ));
+        }
         let others = budget.arriving;
         (budget.charged, budget.arriving) = (budget.charged + bytes, others + new);
         drop(budget);
@@ -61,8 +73,26 @@ fn check_headroom(new: usize, others: usize) -> Result<()> {
     Ok(())
 }
 
-/// The most that could be charged at this moment.
-pub fn limit() -> usize {
+fn limit_by_variable() -> Result<Option<usize>> {
+    static TOTAL: LazyLock<usize> = LazyLock::new(|| headroom::measure().total);
+    Ok(options::get()?.limit.map(|amount| match amount {
+        Amount::Bytes(bytes) => bytes,
+        Amount::Percent(percent) => (*TOTAL as f64 * percent / 100.0) as usize,
+    }))
+}
+
+/// `None` goes back to the variable, or to the headroom alone.
+pub fn set_limit(limit: Option<usize>) {
+    BUDGET.lock().unpoisoned().limit = limit;
+}
+
+/// The limit that was set, or else the most that could be charged at this moment.
+pub fn limit() -> Result<usize> {
+    let (by_variable, by_call) = (limit_by_variable()?, BUDGET.lock().unpoisoned().limit);
+    Ok(by_call.or(by_variable).unwrap_or_else(reach))
+}
+
+fn reach() -> usize {
     let free = headroom::measure().free.saturating_sub(MARGIN);
     let budget = BUDGET.lock().unpoisoned();
     free.saturating_add(budget.charged - budget.arriving)
@@ -70,5 +100,5 @@ pub fn limit() -> usize {
 
 /// Whether `bytes` would fit if we gave back all that we hold.
 pub fn could_ever_fit(bytes: usize) -> bool {
-    bytes <= limit()
+    bytes <= reach() && limit().is_ok_and(|limit| bytes <= limit)
 }

@@ -27,6 +27,10 @@ pub(super) fn insert(facts: &Facts) -> bool {
     vacant
 }
 
+pub(super) fn update(facts: &Facts) {
+    REGIONS.write().unpoisoned().insert(facts.range.start, facts.clone());
+}
+
 pub(super) fn remove(start: usize) {
     REGIONS.write().unpoisoned().remove(&start);
 }

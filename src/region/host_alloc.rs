@@ -1,13 +1,13 @@
 //! Host-alloc memory: what `cuMemHostAlloc` gives.
 
 use super::{Backing, Facts, Memory, Pinned};
-use crate::cuda::Primary;
+use crate::cuda::Context;
 use crate::cuda::host::Pin;
 use crate::error::Result;
 use crate::heap::class::IO_UNIT;
 use crate::os::HUGE_PAGE;
 
-pub(super) fn pin(context: Primary, len: usize, alignment: usize, write_combined: bool) -> Result<Pinned> {
+pub(super) fn pin(context: Context, len: usize, alignment: usize, write_combined: bool) -> Result<Pinned> {
     let alignment = alignment.max(IO_UNIT);
     let allocate = |padding| -> Result<_> {
         let pin = Pin::allocate(context, len + padding, write_combined)?;
@@ -26,5 +26,9 @@ impl Memory for Pin {
     unsafe fn unpin(&self) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { Pin::unpin(self) }
+    }
+
+    fn mark_unpinned(&mut self) {
+        self.stale = true;
     }
 }

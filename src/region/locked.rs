@@ -46,6 +46,7 @@ pub fn note_pageable(cause: &Error) {
 impl Memory for Piece {
     unsafe fn unpin(&self) -> Result<()> {
         // SAFETY: the caller says that the piece is idle.
-        unsafe { self.reservation.decommit(&self.range) }
+        unsafe { self.reservation.decommit(&self.range) };
+        Ok(())
     }
 }

@@ -13,8 +13,7 @@ struct Piece {
 
 pub(super) fn pin(reservation: &Arc<Reservation>, range: Range<usize>, node: i32) -> Result<Pinned> {
     reservation.map(&range, node)?;
-    let facts = Facts::new(range.clone(), Backing::Mapped);
-    let facts = Facts { device_base: Some(range.start), numa_node: Some(node), ..facts };
+    let facts = Facts { numa_node: Some(node), ..Facts::new(range.clone(), Backing::Mapped) };
     Ok(Pinned::new(facts, Piece { reservation: reservation.clone(), range }))
 }
 

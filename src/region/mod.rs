@@ -12,8 +12,9 @@ pub mod table;
 pub use locked::note_pageable;
 pub use source::{Recipe, Source, Space};
 
-use crate::cuda::Primary;
+use crate::cuda::Context;
 use crate::error::Result;
+use crate::leftovers;
 use budget::Charge;
 use std::ops::Range;
 
@@ -53,36 +54,32 @@ impl Backing {
 pub struct Facts {
     pub range: Range<usize>,
     pub backing: Backing,
-    /// Where kernels find `range.start`.
-    pub device_base: Option<usize>,
     pub write_combined: bool,
     pub read_only: bool,
     /// Known in advance for mapped memory. For the rest the kernel is asked.
     pub numa_node: Option<i32>,
     /// The context whose reset unpins it.
-    pub context: Option<Primary>,
+    pub context: Option<Context>,
     /// Whether a reset took the memory away, and not only its pinning.
     pub lost: bool,
 }
 
 impl Facts {
     pub fn new(range: Range<usize>, backing: Backing) -> Self {
-        Self {
-            range,
-            backing,
-            device_base: None,
-            write_combined: false,
-            read_only: false,
-            numa_node: None,
-            context: None,
-            lost: false,
-        }
+        Self { range, backing, write_combined: false, read_only: false, numa_node: None, context: None, lost: false }
     }
 
     /// The facts of memory that the driver pinned in a context.
     pub fn of_pin(pin: &crate::cuda::host::Pin, range: Range<usize>, backing: Backing) -> Self {
-        let device_base = Some(pin.device_base + (range.start - pin.base));
-        Self { device_base, context: Some(pin.context()), ..Self::new(range, backing) }
+        Self { context: Some(pin.context()), ..Self::new(range, backing) }
+    }
+
+    /// Where kernels find `address`, if CUDA has pinned it.
+    pub fn device_address(&self, address: usize) -> Result<Option<usize>> {
+        match self.context {
+            Some(context) => context.device_address(address).map(Some),
+            None => Ok((self.backing == Backing::Mapped).then_some(address)),
+        }
     }
 
     /// Takes a device reset into account. Gives whether there was one.
@@ -107,6 +104,9 @@ trait Memory: Send {
     /// # Safety
     /// It has not succeeded before, and neither the CPU nor a GPU uses the memory.
     unsafe fn unpin(&self) -> Result<()>;
+
+    /// Notes that a device reset has unpinned it.
+    fn mark_unpinned(&mut self) {}
 }
 
 /// Memory that is pinned but not yet in the directory. Dropping it undoes the pinning.
@@ -132,11 +132,11 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if let Err(error) = self.unpin() {
-            // Unmapping pages that are still registered would feed the GPU their old bytes at the next use of the address.
-            crate::log::warn(format_args!("{} bytes stay pinned for good: {error}", self.facts.range.len()));
-            std::mem::forget(self.memory.take());
-        }
+        let Some(memory) = self.memory.take() else { return };
+        // SAFETY: as in `unpin`. Until it succeeds the memory stays mapped: pages that were unmapped while registered
+        // would feed the GPU their old bytes at the next use of the address.
+        let unpin = move || unsafe { memory.unpin() };
+        leftovers::undo(self.facts.range.len(), self.facts.context.is_some(), unpin);
     }
 }
 
@@ -171,6 +171,8 @@ impl Region {
     /// Notes that a device reset has unpinned it.
     pub fn mark_unpinned(&mut self) {
         self.pinned.facts.unpinned();
+        self.pinned.memory.iter_mut().for_each(|memory| memory.mark_unpinned());
+        directory::update(self.facts());
     }
 
     /// Gives the memory back to the system. On failure the region is as it was.

@@ -1,7 +1,7 @@
 //! Registered memory: our own huge pages, touched in parallel and then shown to the driver.
 
 use super::{Backing, Facts, Memory, Pinned};
-use crate::cuda::Primary;
+use crate::cuda::Context;
 use crate::cuda::host::Pin;
 use crate::error::Result;
 use crate::os::{mapping::Mapping, parallel};
@@ -11,7 +11,7 @@ struct Registered {
     _mapping: Mapping,
 }
 
-pub(super) fn pin(context: Primary, len: usize, alignment: usize) -> Result<Pinned> {
+pub(super) fn pin(context: Context, len: usize, alignment: usize) -> Result<Pinned> {
     let mapping = Mapping::dense(len, alignment)?;
     mapping.hide_from_children();
     // The driver would fault the pages in on one thread, and block every launch meanwhile.
@@ -27,5 +27,9 @@ impl Memory for Registered {
     unsafe fn unpin(&self) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { self.pin.unpin() }
+    }
+
+    fn mark_unpinned(&mut self) {
+        self.pin.stale = true;
     }
 }

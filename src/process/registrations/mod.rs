@@ -5,6 +5,7 @@ mod refusal;
 use crate::cuda::Driver;
 use crate::cuda::host::Pin;
 use crate::error::{Result, ensure, error};
+use crate::fence::{self, Deadline, State, Uses};
 use crate::os::{self, inspect, lock};
 use crate::pool::{self, Stats};
 use crate::region::budget::Charge;
@@ -16,7 +17,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// The driver tells that a graph is gone a little after it is destroyed.
+const GRAPH_GRACE: Duration = Duration::from_millis(250);
 
 struct Registration {
     facts: Facts,
@@ -26,6 +30,7 @@ struct Registration {
 
 struct Held {
     pin: Option<Pin>,
+    uses: Uses,
     _charge: Charge,
 }
 
@@ -78,6 +83,7 @@ pub unsafe fn register(start: usize, size: usize, read_only: bool, recipe: Recip
             error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size")
         })?;
         let driver = recipe.driver()?;
+        forget_reset(&range);
         claim(&range)?;
         // SAFETY: passed on to the caller.
         let pinned = timed(|| unsafe { pin(driver, &range, absent, read_only, recipe) });
@@ -86,6 +92,17 @@ pub unsafe fn register(start: usize, size: usize, read_only: bool, recipe: Recip
         failure.map_or(Ok(()), Err)
     };
     attempt().map_err(|error| error.during(format_args!("cannot register {} at {start:#x}", Bytes(size))))
+}
+
+/// Drops the registrations in `range` that a device reset has unpinned, so that it can be registered again.
+fn forget_reset(range: &Range<usize>) {
+    let known: Vec<_> = overlapping(&settled(range), range).map(|registration| registration.facts.clone()).collect();
+    for mut facts in known {
+        if facts.refresh() {
+            // If this fails the registration stays, and is named in the refusal.
+            let _ = unregister(facts.range.start);
+        }
+    }
 }
 
 fn claim(range: &Range<usize>) -> Result<()> {
@@ -126,10 +143,16 @@ unsafe fn pin(
         }
         None => {
             refusal::check_access(range, read_only)?;
+            // From here a neighbour that is unregistered leaves the pages that it shares with this range locked.
+            REGISTRATIONS
+                .lock()
+                .unpoisoned()
+                .entry(range.start)
+                .and_modify(|own| own.facts.backing = Backing::OsLocked);
             lock::lock(&os::pages_of(range)).map_or_else(pageable, |()| (plain(Backing::OsLocked), None))
         }
     };
-    Ok((Facts { read_only, ..facts }, Held { pin, _charge: charge.settle(range.len()) }))
+    Ok((Facts { read_only, ..facts }, Held { pin, uses: Uses::default(), _charge: charge.settle(range.len()) }))
 }
 
 pub fn unregister(start: usize) -> Result<()> {
@@ -145,12 +168,15 @@ pub fn unregister(start: usize) -> Result<()> {
         ));
     };
     let (facts, held) = (registration.facts.clone(), registration.held.take().expect("it is settled"));
-    if facts.backing == Backing::OsLocked {
-        unlock_own_pages(&all, &facts.range);
-    }
     drop(all);
-    // SAFETY: the memory is the caller's, not the driver's, and success drops the pin.
-    let unpinned = timed(|| held.pin.as_ref().map_or(Ok(()), |pin| unsafe { pin.unpin() }));
+    let unpinned = timed(|| {
+        outlast(held.uses.clone())?;
+        if facts.backing == Backing::OsLocked {
+            unlock_own_pages(&facts.range);
+        }
+        // SAFETY: the memory is the caller's, not the driver's, and success drops the pin.
+        held.pin.as_ref().map_or(Ok(()), |pin| unsafe { pin.unpin() })
+    });
     let size = Bytes(facts.range.len());
     conclude(start, unpinned.is_err().then_some((facts, held)));
     unpinned.map_err(|error| {
@@ -158,13 +184,21 @@ pub fn unregister(start: usize) -> Result<()> {
     })
 }
 
+/// Waits until the GPU has finished with a range. A graph that lives on makes it fail instead of waiting for ever.
+fn outlast(mut uses: Uses) -> Result<()> {
+    if uses.poll() != State::Done {
+        fence::drain()?;
+        uses.keep_graphs();
+    }
+    uses.wait(Deadline::after(GRAPH_GRACE))
+}
+
 /// `mlock` does not count, so a page at either end stays locked while another registration lies on it.
-fn unlock_own_pages(all: &Registrations, range: &Range<usize>) {
+fn unlock_own_pages(range: &Range<usize>) {
+    let mut all = REGISTRATIONS.lock().unpoisoned();
+    all.entry(range.start).and_modify(|own| own.facts.backing = Backing::Pageable);
     let (pages, page) = (os::pages_of(range), os::page_size());
-    let shared = |part: Range<usize>| {
-        let locks = |other: &Registration| other.held.is_none() || other.facts.backing == Backing::OsLocked;
-        overlapping(all, &part).any(|other| other.facts.range != *range && locks(other))
-    };
+    let shared = |part: Range<usize>| overlapping(&all, &part).any(|other| other.facts.backing == Backing::OsLocked);
     let start = if shared(pages.start..pages.start + page) { pages.start + page } else { pages.start };
     let end = if shared(pages.end - page..pages.end) { pages.end - page } else { pages.end };
     if start < end {
@@ -176,6 +210,13 @@ pub fn around(address: usize) -> Option<Facts> {
     let all = REGISTRATIONS.lock().unpoisoned();
     let found = overlapping(&all, &(address..address.saturating_add(1))).next()?;
     found.held.as_ref().map(|_| found.facts.clone())
+}
+
+/// Runs `work` on the recorded uses of the registration around `address`.
+pub fn with_uses<R>(address: usize, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
+    let mut all = REGISTRATIONS.lock().unpoisoned();
+    let (_, found) = all.range_mut(..=address).next_back().filter(|(_, it)| it.facts.range.contains(&address))?;
+    found.held.as_mut().map(|held| work(&mut held.uses))
 }
 
 pub fn stats() -> Stats {

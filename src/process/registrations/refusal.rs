@@ -1,7 +1,7 @@
 //! Why a range cannot be registered or unregistered. The driver gives one code for most causes.
 
 use crate::cuda::host::Known;
-use crate::cuda::{Primary, code};
+use crate::cuda::{Context, code};
 use crate::error::{Error, Result, ensure, error};
 use crate::os::inspect::{self, Obstacle};
 use crate::region::{Backing, Facts};
@@ -41,7 +41,7 @@ pub fn check_access(range: &Range<usize>, read_only: bool) -> Result<()> {
 }
 
 /// The cause behind the driver's `refusal`, if it lies in the range itself.
-pub fn explain(refusal: &Error, context: Primary, range: &Range<usize>, read_only: bool) -> Option<Error> {
+pub fn explain(refusal: &Error, context: Context, range: &Range<usize>, read_only: bool) -> Option<Error> {
     let mut reached = range.start;
     while reached < range.end {
         match context.lookup(reached) {

@@ -1,0 +1,145 @@
+// Each driver call and each system call fails in turn, once and for good.
+#include "support/gpu.hpp"
+
+namespace {
+
+// Makes every kind of call, carrying on after failures, and keeps its own count of what it has.
+class Program {
+public:
+  explicit Program(cu::Stream stream)
+      : stream_(stream), others_pinned_(is_simulated() ? sim::count("pinned_bytes") : 0) {}
+
+  void run() {
+    for (uint32_t backing : {PINNED_BACKING_AUTO, PINNED_BACKING_REGISTERED, PINNED_BACKING_HOST_ALLOC})
+      if (has_cuda() || backing == PINNED_BACKING_AUTO) use_pool(backing);
+    void *block = nullptr;
+    if (took(pinned_alloc(32 * MiB, PINNED_ZERO, &block), block, 32 * MiB)) gave(pinned_free_sync(block), 32 * MiB);
+    if (done(pinned_register(memory_.data(), memory_.size(), 0))) registered_ = true;
+    if (registered_) done(pinned_record_use(memory_.data(), stream_));
+    if (registered_ && done(pinned_unregister(memory_.data()))) registered_ = false;
+    done(pinned_trim(0, nullptr));
+  }
+
+  // With the faults over, all that is left goes back.
+  void clean_up() {
+    check_counts();
+    if (registered_) OK(pinned_unregister(memory_.data()));
+    registered_ = false;
+    OK(pinned_invalidate());
+    OK(pinned_trim(0, nullptr));
+    CHECK_EQ(process_stats().held_bytes, 0);
+    check_counts();
+    if (is_simulated()) CHECK_EQ(sim::count("reservations") + sim::count("creations"), 0);
+  }
+
+  int failures = 0;
+
+private:
+  void use_pool(uint32_t backing) {
+    pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+    config.backing = backing, config.initial_bytes = 4 * MiB, config.max_bytes = 16 * MiB;
+    pinned_pool_t *pool = nullptr;
+    if (!done(pinned_pool_create(&config, &pool))) return CHECK(pool == nullptr);
+    for (size_t size : {size_t{100}, 6 * MiB, 6 * MiB}) {
+      void *block = nullptr;
+      if (!took(pinned_pool_acquire(pool, size, &block), block, size)) continue;
+      pinned_info_t info = PINNED_INIT(pinned_info_t);
+      done(pinned_query(block, &info));
+      if (size == 100 && done(pinned_record_use(block, stream_))) done(pinned_wait(block, PINNED_WAIT_FOREVER));
+      gave(pinned_pool_release_after(pool, block, stream_), size);
+    }
+    done(pinned_pool_trim(pool, 0, nullptr));
+    OK(pinned_pool_destroy(pool));
+  }
+
+  bool done(pinned_status_t status) {
+    CHECK(status != PINNED_ERR_INTERNAL && (status == PINNED_OK || *pinned_last_error()));
+    failures += status != PINNED_OK;
+    return status == PINNED_OK;
+  }
+
+  bool took(pinned_status_t status, void *&block, size_t size) {
+    CHECK_EQ(block != nullptr, status == PINNED_OK);
+    if (block) static_cast<char *>(block)[size - 1] = 1, requested_ += size;
+    check_counts();
+    return done(status);
+  }
+
+  void gave(pinned_status_t status, size_t size) {
+    done(status);
+    requested_ -= size;
+  }
+
+  void check_counts() const {
+    const pinned_stats_t stats = process_stats();
+    CHECK_EQ(stats.requested_bytes, requested_);
+    CHECK_EQ(stats.registered_bytes, registered_ ? memory_.size() : 0);
+    if (is_simulated() && sim::count("creations") == 0 && uses_cuda())
+      CHECK_EQ(stats.held_bytes + stats.registered_bytes, sim::count("pinned_bytes") - others_pinned_);
+  }
+
+  // A driver that fails to start counts as none.
+  static bool uses_cuda() { return sim::count("cuDeviceGetAttribute") + sim::count("cuMemHostRegister") > 0; }
+
+  cu::Stream stream_;
+  size_t others_pinned_, requested_ = 0;
+  std::vector<char> memory_ = std::vector<char>(64 * KiB);
+  bool registered_ = false;
+};
+
+// Each round is a process of its own, so that the calls of first use fail too.
+void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uint64_t (*heal)(), uint64_t at_least) {
+  for (uint64_t count : {uint64_t{1}, sim::for_good}) {
+    uint64_t skip = 0;
+    for (;; skip++) {
+      in_case("call " + std::to_string(skip) + (count == 1 ? " failing once" : " failing for good"));
+      const Ending ending = in_child([&] {
+        cu::Stream stream = nullptr;
+        if (has_cuda()) CHECK(cu::use_gpu()), CU(StreamCreate(&stream, cu::non_blocking));
+        Program faulty(stream), next(stream);
+        inject(count, skip);
+        faulty.run();
+        if (heal() == 0) std::_Exit(faulty.failures == 0 ? 42 : 1);
+        faulty.clean_up();
+        next.run();
+        void *probe = nullptr;
+        if (pinned_alloc(1, PINNED_REQUIRE_CUDA, &probe) != PINNED_ERR_NO_DRIVER || !has_cuda())
+          CHECK_EQ(next.failures, 0);
+        OK(pinned_free(probe));
+        next.clean_up();
+      });
+      if (ending.status == 42 << 8) break;
+      if (ending.status != 0 || !ending.output.empty())
+        fail(__FILE__, __LINE__, "status " + std::to_string(ending.status) + ": " + ending.output);
+    }
+    CHECK_LE(at_least, skip);
+  }
+}
+
+} // namespace
+
+TEST(every_driver_call_can_fail, SIMS) {
+  sweep([](uint64_t count, uint64_t skip) { sim::fail("cu", skip % 2 ? cu::unknown : cu::out_of_memory, count, skip); },
+        sim::heal, 200);
+}
+
+TEST(every_system_call_can_fail_with_a_driver, SIM) {
+  sweep([](uint64_t count, uint64_t skip) { os::fail("", count, skip); }, os::heal, 20);
+}
+
+TEST(every_system_call_can_fail_without_a_driver, NONE) {
+  sweep([](uint64_t count, uint64_t skip) { os::fail("", count, skip); }, os::heal, 20);
+}
+
+TEST(caches_stay_reachable_where_membarrier_is_refused, ANY) {
+  for (uint64_t allowed : {0, 1})
+    passes_in_child([&] {
+      os::fail("membarrier", sim::for_good, allowed);
+      Pool pool([](auto &config) { config.block_size = KiB, config.max_blocks = 3; });
+      on_threads(3, [&](int) {
+        for (int i = 0; i < 20000; i++) pool.release(pool.acquire(1)), i % 1000 ? void() : void(pool.stats());
+      });
+      CHECK_EQ(pool.stats().hits + pool.stats().misses, 60000);
+      CHECK_LE(1 - allowed, os::heal());
+    });
+}

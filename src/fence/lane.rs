@@ -1,0 +1,75 @@
+//! The events that one thread has recorded on one stream. They pass in order, and a stuck lane holds up no other.
+
+use super::State;
+use super::queue::Queue;
+use super::stations::{Standing, Station};
+use crate::cuda::code;
+use crate::cuda::stream::Event;
+use crate::error::{Error, Result};
+use crate::sync::Unpoisoned;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+pub struct Lane {
+    pub(super) station: Arc<Station>,
+    pub(super) queue: Queue<Event>,
+    /// Why the latest poll failed. A later poll that works is believed.
+    failure: Mutex<Option<Error>>,
+    failing: AtomicBool,
+}
+
+impl Lane {
+    pub(super) fn new(station: Arc<Station>) -> Self {
+        Self { station, queue: Queue::new(), failure: Mutex::new(None), failing: AtomicBool::new(false) }
+    }
+
+    /// What is known of event number `count`.
+    #[inline]
+    pub fn state(&self, count: u64) -> State {
+        match self.queue.passed() >= count {
+            true => State::Done,
+            false if self.failing.load(Relaxed) => State::Unknown,
+            false => State::Busy,
+        }
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.failure.lock().unpoisoned().clone()
+    }
+
+    /// Asks the driver how far the stream has come. It does not wait.
+    pub fn poll(&self) {
+        match self.ask() {
+            // A stream callback may not ask, which says nothing about the stream.
+            Err(error) if error.cuda_code() == code::NOT_PERMITTED => {}
+            Ok(()) if !self.failing.load(Relaxed) => {}
+            outcome => {
+                let mut failure = self.failure.lock().unpoisoned();
+                *failure = outcome.err();
+                self.failing.store(failure.is_some(), Relaxed);
+            }
+        }
+    }
+
+    fn ask(&self) -> Result<()> {
+        let pushed = self.queue.pushed();
+        if pushed <= self.queue.passed() {
+            return Ok(());
+        }
+        match self.station.standing()? {
+            // SAFETY: the events are this context's, and it is not gone.
+            Standing::Alive => self.queue.poll(unsafe { self.station.context.event_reader() }?)?,
+            Standing::Doubtful => {
+                return Err(crate::error::error!(Cuda, "its events may be from before a device reset"));
+            }
+            Standing::Gone => self.queue.pass(pushed),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.station.return_events(self.queue.take_all());
+    }
+}

@@ -1,0 +1,81 @@
+//! When the GPU has finished with a block.
+//!
+//! No thread watches the GPU. [`Fence::state`] tells what is known, and only a poll asks the driver for more.
+
+mod lane;
+mod pending;
+mod queue;
+mod recorder;
+mod stations;
+mod uses;
+
+pub use lane::Lane;
+pub use pending::Pending;
+pub use stations::{drain, start_afresh};
+pub use uses::{Deadline, Uses};
+
+use crate::cuda::stream::{Capture, Stream};
+use crate::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Acquire};
+
+/// One use of a block by the GPU.
+#[derive(Clone)]
+pub enum Fence {
+    /// It ends when the lane has passed this many events.
+    Stream(Arc<Lane>, u64),
+    /// It ends when the flag is set.
+    Graph(Arc<AtomicBool>),
+    /// It could not be followed. It ends with the epoch, or never if a graph may replay it.
+    Lost(Option<stations::Epoch>, Error),
+}
+
+/// What is known of a use, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Done,
+    Busy,
+    InGraph,
+    Unknown,
+}
+
+impl Fence {
+    /// Covers the work that is queued on `stream`, or the graph that it is capturing. `None` needs no cover.
+    #[inline]
+    pub fn record(stream: Stream) -> Option<Self> {
+        match stream.capture() {
+            Ok(Capture::None) => Some(recorder::record(stream).unwrap_or_else(Self::lost)),
+            Ok(Capture::Active) => Some(stream.watch_graph().map_or_else(|error| Self::Lost(None, error), Self::Graph)),
+            Ok(Capture::Ruined) => None,
+            Err(error) => Some(Self::lost(error)),
+        }
+    }
+
+    pub fn lost(error: Error) -> Self {
+        Self::Lost(Some(stations::Epoch::now()), error)
+    }
+
+    /// Why it could not be recorded.
+    #[inline]
+    pub fn refusal(&self) -> Option<Error> {
+        if let Self::Lost(_, error) = self { Some(error.clone()) } else { None }
+    }
+
+    pub fn state(&self) -> State {
+        match self {
+            Self::Stream(lane, count) => lane.state(*count),
+            Self::Graph(gone) if !gone.load(Acquire) => State::InGraph,
+            Self::Lost(epoch, _) if !epoch.is_some_and(stations::Epoch::is_drained) => State::Unknown,
+            _ => State::Done,
+        }
+    }
+
+    /// Why its state is unknown.
+    pub fn failure(&self) -> Option<Error> {
+        match self {
+            _ if self.state() != State::Unknown => None,
+            Self::Stream(lane, _) => lane.failure(),
+            _ => self.refusal(),
+        }
+    }
+}

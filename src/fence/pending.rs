@@ -1,0 +1,102 @@
+//! Things that wait for their uses to end, in a queue for each lane.
+
+use super::{Fence, Lane, State, Uses};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+struct Entry<T> {
+    count: u64,
+    item: T,
+    /// What it waits for after this lane.
+    rest: Uses,
+}
+
+pub struct Pending<T> {
+    /// Each is in order of `count`, and none is empty.
+    queues: Vec<(Arc<Lane>, VecDeque<Entry<T>>)>,
+    /// What waits for no stream: for a graph, or in quarantine.
+    others: Vec<(T, Uses)>,
+    /// An emptied queue, kept so that a steady flow allocates nothing.
+    spare: VecDeque<Entry<T>>,
+}
+
+impl<T> Default for Pending<T> {
+    fn default() -> Self {
+        Self { queues: Vec::new(), others: Vec::new(), spare: VecDeque::new() }
+    }
+}
+
+impl<T> Pending<T> {
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty() && self.others.is_empty()
+    }
+
+    /// Adds an item that waits for `fence` and then for `rest`.
+    #[inline]
+    pub fn push(&mut self, item: T, fence: Fence, mut rest: Uses) {
+        let (lane, count) = match fence {
+            Fence::Stream(lane, count) => (lane, count),
+            other => {
+                rest.0.push(other);
+                return self.push_all(item, rest);
+            }
+        };
+        let place = self.queues.iter().position(|(known, _)| Arc::ptr_eq(known, &lane)).unwrap_or_else(|| {
+            self.queues.push((lane, std::mem::take(&mut self.spare)));
+            self.queues.len() - 1
+        });
+        let (queue, entry) = (&mut self.queues[place].1, Entry { count, item, rest });
+        match queue.back() {
+            Some(last) if last.count > count => queue.insert(queue.partition_point(|it| it.count <= count), entry),
+            _ => queue.push_back(entry),
+        }
+    }
+
+    pub fn push_all(&mut self, item: T, mut uses: Uses) {
+        match uses.0.iter().position(|fence| matches!(fence, Fence::Stream(..)) && fence.state() != State::Done) {
+            Some(place) => self.push(item, uses.0.swap_remove(place), uses),
+            None => self.others.push((item, uses)),
+        }
+    }
+
+    /// The lanes to poll, with no lock held, before a [`Self::sweep`].
+    pub fn lanes(&self) -> Vec<Arc<Lane>> {
+        self.queues.iter().map(|(lane, _)| lane.clone()).collect()
+    }
+
+    /// Hands over what is known to be done. Gives whether an item moved on to a lane that may not have been polled.
+    pub fn sweep(&mut self, mut done: impl FnMut(T)) -> bool {
+        let mut moving = Vec::new();
+        self.queues.retain_mut(|(lane, queue)| {
+            let passed = queue.partition_point(|entry| lane.state(entry.count) == State::Done);
+            for Entry { item, rest, .. } in queue.drain(..passed) {
+                if rest.state() == State::Done { done(item) } else { moving.push((item, rest)) }
+            }
+            let waiting = !queue.is_empty();
+            if !waiting && queue.capacity() <= 256 {
+                self.spare = std::mem::take(queue);
+            }
+            waiting
+        });
+        let moved = !moving.is_empty();
+        moving.into_iter().for_each(|(item, rest)| self.push_all(item, rest));
+        self.others.extract_if(.., |(_, uses)| uses.state() == State::Done).for_each(|(item, _)| done(item));
+        moved
+    }
+
+    /// Moves everything here from `other`.
+    pub fn append(&mut self, other: &mut Self) {
+        for (lane, queue) in other.queues.drain(..) {
+            queue.into_iter().for_each(|it| self.push(it.item, Fence::Stream(lane.clone(), it.count), it.rest));
+        }
+        self.others.append(&mut other.others);
+    }
+
+    /// Every item, with the worst state of its uses.
+    pub fn states(&self) -> impl Iterator<Item = (&T, State)> {
+        let queued = self.queues.iter().flat_map(|(lane, queue)| {
+            queue.iter().map(|entry| (&entry.item, lane.state(entry.count).max(entry.rest.state())))
+        });
+        queued.chain(self.others.iter().map(|(item, uses)| (item, uses.state())))
+    }
+}

@@ -1,0 +1,93 @@
+//! Events that complete in order, so that one query answers for all before it.
+//!
+//! One thread pushes, and any thread polls. No lock is held while an event is queried, so it may have been recycled and
+//! recorded again meanwhile. That is harmless: it is only recycled once it has passed, and "not yet" is always safe.
+
+use crate::sync::Unpoisoned;
+use crate::sync::checked::{AtomicU64, Mutex};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+pub struct Queue<E> {
+    /// How many events have passed. It changes only under the lock.
+    passed: AtomicU64,
+    events: Mutex<Events<E>>,
+}
+
+struct Events<E> {
+    /// The first is number `passed + 1`.
+    waiting: VecDeque<E>,
+    spare: Vec<E>,
+}
+
+impl<E: Copy> Queue<E> {
+    pub fn new() -> Self {
+        Self { passed: AtomicU64::new(0), events: Mutex::new(Events { waiting: VecDeque::new(), spare: Vec::new() }) }
+    }
+
+    #[inline]
+    pub fn passed(&self) -> u64 {
+        self.passed.load(Acquire)
+    }
+
+    /// Adds an event that was just recorded. Gives its number, and a spare event for the next time.
+    #[inline]
+    pub fn push(&self, event: E) -> (u64, Option<E>) {
+        let mut events = self.events.lock().unpoisoned();
+        events.waiting.push_back(event);
+        (self.passed() + events.waiting.len() as u64, events.spare.pop())
+    }
+
+    pub fn spare(&self) -> Option<E> {
+        self.events.lock().unpoisoned().spare.pop()
+    }
+
+    /// The number of the newest event.
+    pub fn pushed(&self) -> u64 {
+        let events = self.events.lock().unpoisoned();
+        self.passed() + events.waiting.len() as u64
+    }
+
+    /// Finds how far the events have come: one query if all have passed, two if none has, and a bisection otherwise.
+    pub fn poll<Failure>(&self, has_passed: impl Fn(E) -> Result<bool, Failure>) -> Result<(), Failure> {
+        let reached = |number| {
+            let event = {
+                let events = self.events.lock().unpoisoned();
+                u64::checked_sub(number, self.passed() + 1).map(|place| events.waiting[place as usize])
+            };
+            let reached = event.map_or(Ok(true), &has_passed)?;
+            if reached {
+                self.pass(number);
+            }
+            Ok(reached)
+        };
+        let mut unreached = self.pushed();
+        if reached(unreached)? {
+            return Ok(());
+        }
+        let mut known = self.passed() + 1;
+        if known >= unreached || !reached(known)? {
+            return Ok(());
+        }
+        while unreached - known > 1 {
+            let middle = known.midpoint(unreached);
+            *(if reached(middle)? { &mut known } else { &mut unreached }) = middle;
+        }
+        Ok(())
+    }
+
+    /// Notes that the events up to `number` have passed, which makes them spare.
+    pub fn pass(&self, number: u64) {
+        let Events { waiting, spare } = &mut *self.events.lock().unpoisoned();
+        if let Some(count) = number.checked_sub(self.passed()) {
+            spare.extend(waiting.drain(..count as usize));
+            self.passed.store(number, Release);
+        }
+    }
+
+    /// Gives up all events. One that has not passed may still be recorded again.
+    pub fn take_all(&mut self) -> Vec<E> {
+        let Events { waiting, spare } = &mut *self.events.lock().unpoisoned();
+        waiting.drain(..).chain(spare.drain(..)).collect()
+    }
+}

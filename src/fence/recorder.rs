@@ -1,0 +1,91 @@
+//! Each thread's lanes. A lane has one recording thread, so its events are in the stream's order without a lock around
+//! the driver's call.
+
+use super::stations::Station;
+use super::{Fence, Lane};
+use crate::cuda::stream::{Event, Stream};
+use crate::error::Result;
+use crate::os::fork;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+/// The streams that a thread remembers. Forgetting one only starts a new lane for it.
+const REMEMBERED: usize = 32;
+/// With this many events waiting and none spare, a lane polls before it takes another, so that they stay bounded.
+const POLL_AT: u64 = 64;
+
+struct Recorder {
+    lane: Arc<Lane>,
+    next: Option<Event>,
+}
+
+/// The most recently used is first.
+struct Recorders(Vec<((u64, u64), Recorder)>);
+
+thread_local! {
+    static RECORDERS: RefCell<Recorders> = const { RefCell::new(Recorders(Vec::new())) };
+}
+
+#[inline]
+pub fn record(stream: Stream) -> Result<Fence> {
+    let remembered = stream.identity()?.and_then(|identity| {
+        RECORDERS.try_with(|recorders| recorders.borrow_mut().find(identity, stream)?.record(stream)).ok()
+    });
+    // A stream with no identity, or a thread that is ending, gets a lane for this one event.
+    remembered.unwrap_or_else(|| Recorder::new(stream)?.record(stream))
+}
+
+impl Recorders {
+    #[inline]
+    fn find(&mut self, identity: (u64, u64), stream: Stream) -> Result<&mut Recorder> {
+        match self.0.iter().position(|(known, _)| *known == identity) {
+            Some(0) => {}
+            Some(place) => self.0[..=place].rotate_right(1),
+            None => {
+                self.0.truncate(REMEMBERED - 1);
+                self.0.insert(0, (identity, Recorder::new(stream)?));
+            }
+        }
+        Ok(&mut self.0[0].1)
+    }
+}
+
+impl Recorder {
+    fn new(stream: Stream) -> Result<Self> {
+        Ok(Self { lane: Arc::new(Lane::new(Station::of(stream.context()?))), next: None })
+    }
+
+    #[inline]
+    fn record(&mut self, stream: Stream) -> Result<Fence> {
+        let event = self.next.map_or_else(|| self.find_event(), Ok)?;
+        self.next = Some(event);
+        // SAFETY: the lane's station is that of the stream's context.
+        unsafe { stream.record(event) }?;
+        let count;
+        (count, self.next) = self.lane.queue.push(event);
+        Ok(Fence::Stream(self.lane.clone(), count))
+    }
+
+    fn find_event(&self) -> Result<Event> {
+        let Lane { queue, station, .. } = &*self.lane;
+        if queue.pushed().saturating_sub(queue.passed()) >= POLL_AT {
+            self.lane.poll();
+        }
+        queue.spare().map_or_else(|| station.take_event(), Ok)
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.lane.station.return_events(self.next);
+    }
+}
+
+impl Drop for Recorders {
+    fn drop(&mut self) {
+        // The stations' locks may be held for good in a forked child.
+        if fork::is_child() {
+            std::mem::forget(std::mem::take(&mut self.0));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The uses of one block or registration, and waiting for them.
+
+use super::{Fence, State};
+use crate::error::{Error, Result, error};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Default)]
+pub struct Uses(pub(super) Vec<Fence>);
+
+/// When a wait gives up.
+#[derive(Clone, Copy)]
+pub struct Deadline {
+    start: Instant,
+    pub allowed: Duration,
+}
+
+impl Deadline {
+    pub fn after(allowed: Duration) -> Self {
+        Self { start: Instant::now(), allowed }
+    }
+
+    /// The time that is left, if any.
+    pub fn left(&self) -> Option<Duration> {
+        self.allowed.checked_sub(self.waited()).filter(|left| !left.is_zero())
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    /// How long to sleep before the GPU is asked again, if there is time left. The driver has no wait with a timeout.
+    /// The sleeps grow with the wait, so that they make it an eighth longer at most, and a long one costs no CPU.
+    pub fn nap(&self) -> Option<Duration> {
+        Some((self.waited() / 8).clamp(Duration::from_micros(10), Duration::from_millis(2)).min(self.left()?))
+    }
+}
+
+impl Uses {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds a use, and forgets those that it outlasts or that are known to have ended.
+    pub fn add(&mut self, new: Fence) {
+        let covers = |first: &Fence, second: &Fence| match (first, second) {
+            (Fence::Stream(lane, count), Fence::Stream(other, earlier)) => Arc::ptr_eq(lane, other) && count >= earlier,
+            (Fence::Lost(epoch, _), Fence::Lost(other, _)) => epoch.is_none() || epoch == other,
+            _ => false,
+        };
+        self.0.retain(|old| !covers(&new, old) && old.state() != State::Done);
+        self.0.push(new);
+    }
+
+    /// Whether so many have gathered that it is time to poll them, so that [`Self::add`] can forget some.
+    pub fn is_crowded(&self) -> bool {
+        self.0.len() >= 16 && self.0.len().is_power_of_two()
+    }
+
+    /// The worst of their states.
+    pub fn state(&self) -> State {
+        self.0.iter().map(Fence::state).max().unwrap_or(State::Done)
+    }
+
+    pub fn poll(&self) -> State {
+        for fence in &self.0 {
+            if let Fence::Stream(lane, count) = fence
+                && lane.state(*count) != State::Done
+            {
+                lane.poll();
+            }
+        }
+        self.state()
+    }
+
+    /// Keeps only the uses that a graph may replay, for after the GPUs were drained.
+    pub fn keep_graphs(&mut self) {
+        self.0.retain(|fence| matches!(fence, Fence::Graph(_) | Fence::Lost(None, _)));
+    }
+
+    /// Sleeps until all have ended. One that cannot be followed fails it at once.
+    pub fn wait(&self, deadline: Deadline) -> Result<()> {
+        loop {
+            let state = self.poll();
+            if let Some(error) = self.failure() {
+                return Err(error.during("a use by the GPU cannot be followed"));
+            }
+            match (state, deadline.nap()) {
+                (State::Done, _) => return Ok(()),
+                (_, Some(nap)) => std::thread::sleep(nap),
+                (State::InGraph, None) => {
+                    return Err(error!(Timeout, "a CUDA graph uses it; destroy the graph and its executables first"));
+                }
+                (_, None) => {
+                    return Err(error!(Timeout, "the GPU still uses it after {:?}; wait longer", deadline.allowed));
+                }
+            }
+        }
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.0.iter().find_map(Fence::failure)
+    }
+}

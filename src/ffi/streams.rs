@@ -1,0 +1,92 @@
+//! Calls that follow the GPU's use of a block.
+
+use super::pool::open;
+use super::{guard, pinned_pool_t, pinned_status_t};
+use crate::cuda::{self, stream::Stream};
+use crate::error::{Result, ensure};
+use crate::fence::Deadline;
+use crate::pool::{self, After};
+use crate::process::streams;
+use std::ffi::c_void;
+use std::time::Duration;
+
+/// CUDA's own stream type.
+pub struct CUstream_st {
+    _opaque: (),
+}
+
+/// A `cudaStream_t` or `CUstream`, with no cast. NULL is the legacy default stream, which does not cover non-blocking
+/// streams; a program built with a per-thread default stream passes `cudaStreamPerThread` for that. Both need a current
+/// context. With no GPU a stream is ignored.
+pub type pinned_stream_t = *mut CUstream_st;
+
+/// # Safety
+/// `stream` is live, or a default stream's handle.
+#[inline]
+unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
+    // SAFETY: passed on to the caller.
+    Ok(cuda::driver_if_any()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
+}
+
+/// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it after
+/// enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be destroyed.
+/// This orders nothing between streams.
+///
+/// While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the captured
+/// work only: record earlier work before the capture begins.
+///
+/// If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
+    guard::call(|| {
+        ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
+        // SAFETY: the caller's stream is live.
+        streams::record_use(ptr as usize, unsafe { follow(stream) }?)
+    })
+}
+
+/// Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
+/// graph ends only with the graph. A use that cannot be followed fails the call at once.
+///
+/// WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pinned_status_t {
+    guard::call(|| {
+        ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
+        streams::wait(ptr as usize, Deadline::after(Duration::from_micros(timeout_us)))
+    })
+}
+
+/// Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
+/// `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
+/// safe. In a stream callback, where CUDA may not be called, use `pinned_free`.
+///
+/// Never waits for the GPU. A dedicated region stays cached for reuse, until a trim.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
+    if ptr.is_null() {
+        return super::PINNED_OK;
+    }
+    // SAFETY: the caller's stream is live.
+    guard::give_back(|| pool::release(ptr as usize, None, After::Stream(unsafe { follow(stream) }?)))
+}
+
+/// `pinned_free_after` that also checks that the block is from this pool. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_pool_release_after(
+    pool: *mut pinned_pool_t,
+    ptr: *mut c_void,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    // SAFETY: `pool` is NULL or a live handle, and the caller's stream is live.
+    guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(follow(stream)?)) })
+}
+
+/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, the
+/// block is consumed and quarantined.
+///
+/// WAITS for all work on every GPU that the process uses, and other threads' launches wait with it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_free_sync(ptr: *mut c_void) -> pinned_status_t {
+    guard::give_back(|| pool::release(ptr as usize, None, After::Everything))
+}

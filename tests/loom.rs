@@ -1,0 +1,166 @@
+//! Every interleaving of the library's hand-made synchronisation. Its source files are compiled here against loom.
+
+#![allow(dead_code)]
+
+#[path = "../src/pool/biased.rs"]
+mod biased;
+#[path = "../src/pool/custody.rs"]
+mod custody;
+#[path = "../src/pool/line.rs"]
+mod line;
+#[path = "../src/fence/queue.rs"]
+mod queue;
+
+mod sync {
+    pub trait Unpoisoned<T> {
+        fn unpoisoned(self) -> T;
+    }
+
+    impl<T> Unpoisoned<T> for std::sync::LockResult<T> {
+        fn unpoisoned(self) -> T {
+            self.unwrap_or_else(|_| panic!("poisoned"))
+        }
+    }
+
+    pub mod checked {
+        pub use loom::cell::UnsafeCell;
+        pub use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+        pub use loom::sync::{Condvar, Mutex};
+        pub use loom::thread::yield_now;
+    }
+}
+
+mod os {
+    /// The kernel's barrier makes the two halves order as two fences would.
+    pub mod barrier {
+        pub use self::light as heavy;
+
+        pub fn light() {
+            loom::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        }
+    }
+}
+
+use biased::Warden;
+use custody::Custody;
+use line::Line;
+use loom::sync::{Arc, Mutex};
+use loom::thread::spawn;
+use queue::Queue;
+
+const BASE: usize = 0x1000;
+
+#[test]
+fn a_cache_is_never_used_by_its_owner_and_its_warden_at_once() {
+    loom::model(|| {
+        let (mut owner, warden) = biased::new(0);
+        let mut wardens = [warden];
+        wardens[0].thaw();
+        let adder = spawn(move || (0..2).filter_map(|_| owner.with(|count| *count += 1)).count());
+        let take = |wardens: &mut [Warden<usize>; 1]| {
+            Warden::freeze_all(wardens, None);
+            wardens[0].with(std::mem::take).unwrap()
+        };
+        let first = take(&mut wardens);
+        wardens[0].thaw();
+        let second = take(&mut wardens);
+        assert_eq!(first + second, adder.join().unwrap());
+    });
+}
+
+fn block_that_is_out() -> Arc<Custody<Vec<u8>>> {
+    let custody = Arc::new(Custody::default());
+    custody.hand_out(BASE);
+    custody
+}
+
+#[test]
+fn one_release_wins_and_gets_every_use_that_was_accepted() {
+    loom::model(|| {
+        let custody = block_that_is_out();
+        let (recorder, rival) = (custody.clone(), custody.clone());
+        let recorder = spawn(move || recorder.with_uses(BASE, |uses| uses.push(7)).is_some());
+        let rival = spawn(move || rival.take_back_unused(BASE).then(Vec::new));
+        let winners: Vec<_> = [custody.take_back(BASE), rival.join().unwrap()].into_iter().flatten().collect();
+        assert_eq!(winners, [if recorder.join().unwrap() { vec![7] } else { vec![] }]);
+    });
+}
+
+#[test]
+fn a_stale_pointer_never_releases_the_next_block_of_its_record() {
+    loom::model(|| {
+        let custody = block_that_is_out();
+        let stale = custody.clone();
+        let stale = spawn(move || stale.take_back(BASE).is_some());
+        let won = custody.take_back(BASE).is_some();
+        if won {
+            custody.hand_out(2 * BASE);
+        }
+        assert_ne!(won, stale.join().unwrap());
+        assert_eq!(custody.out_at(), won.then_some(2 * BASE));
+    });
+}
+
+#[test]
+fn a_poll_never_passes_an_event_that_the_stream_has_not_even_if_events_are_recycled() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        // Each event holds the number under which it was last recorded. The stream stops after the second.
+        let (queue, recorded) = (Arc::new(Queue::new()), Arc::new(Mutex::new([1, 2, 0, 0])));
+        queue.push(0);
+        queue.push(1);
+        let poll = |queue: &Queue<usize>, recorded: &Mutex<[u64; 4]>| {
+            queue.poll(|event| Ok::<_, ()>(recorded.lock().unwrap()[event] <= 2)).unwrap();
+        };
+        let theirs = (queue.clone(), recorded.clone());
+        let poller = spawn(move || poll(&theirs.0, &theirs.1));
+        for number in [3, 4] {
+            let event = queue.spare().unwrap_or(number as usize - 1);
+            recorded.lock().unwrap()[event] = number;
+            assert_eq!(queue.push(event).0, number);
+            poll(&queue, &recorded);
+        }
+        poller.join().unwrap();
+        assert_eq!((queue.passed(), queue.pushed()), (2, 4));
+    });
+}
+
+#[test]
+fn waiters_are_all_woken_and_served_in_order() {
+    #[derive(Default)]
+    struct Pool {
+        line: Line,
+        free: usize,
+        arrived: Vec<usize>,
+        served: Vec<usize>,
+    }
+    loom::model(|| {
+        let pool = Arc::new(Mutex::new(Pool::default()));
+        let waiters = [2, 1].map(|wanted| {
+            let pool = pool.clone();
+            spawn(move || {
+                let mut pool = pool.lock().unwrap();
+                let place = pool.line.join(false);
+                pool.arrived.push(wanted);
+                while pool.line.ahead_of(Some(&place), false) > 0 || pool.free < wanted {
+                    pool.line.ring();
+                    pool = place.bell.wait(pool).unwrap();
+                }
+                pool.free -= wanted;
+                pool.served.push(wanted);
+                pool.line.leave(&place);
+                pool.line.ring();
+            })
+        });
+        for released in [1, 2] {
+            let mut pool = pool.lock().unwrap();
+            pool.free += released;
+            pool.line.stir();
+            pool.line.ring();
+        }
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        let pool = pool.lock().unwrap();
+        assert_eq!(pool.served, pool.arrived);
+    });
+}
