@@ -177,3 +177,42 @@ TEST(the_default_pool_neither_hoards_nor_thrashes, MODERN) {
   for (int i = 0; i < 20; i++) OK(pinned_free(allocate(200 * MiB)));
   CHECK_EQ(process_stats().misses, misses);
 }
+
+// A look at the statistics empties the caches, so each pool is looked at once.
+TEST(cached_blocks_do_not_keep_a_pool_from_shrinking, MODERN) {
+  Pool pool([](auto &config) { config.keep_bytes = 8 * MiB; });
+  std::mt19937 random(1);
+  std::vector<char *> blocks(30000);
+  for (char *&block : blocks) block = pool.acquire(size_t{256} << random() % 8);
+  std::shuffle(blocks.begin(), blocks.end(), random);
+  for (char *block : blocks) pool.release(block);
+  const pinned_stats_t stats = pool.stats();
+  CHECK_LE(200 * MiB, stats.peak_held_bytes);
+  CHECK_LE(stats.held_bytes, 12 * MiB);
+}
+
+TEST(an_emptied_pool_serves_a_large_block_under_an_odd_limit, MODERN) {
+  Pool large([](auto &config) { config.max_bytes = 101 * MiB; });
+  char *first = large.acquire(50 * MiB);
+  void *second = nullptr;
+  pinned_pool_acquire(large, 50 * MiB + 512 * KiB, &second);
+  large.release(first);
+  large.release(second);
+  large.release(large.acquire(60 * MiB));
+  Pool small([](auto &config) { config.max_bytes = 10000000, config.initial_bytes = 5 * MiB; });
+  small.release(small.acquire(9 * MiB));
+}
+
+TEST(a_large_alignment_costs_only_what_is_counted, SIM) {
+  pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
+  void *blocks[2] = {};
+  Pool mapped, combined([](auto &config) { config.flags = PINNED_WRITE_COMBINED; });
+  options.alignment = GiB;
+  for (void *&block : blocks) OK(pinned_pool_acquire_with(mapped, 4 * KiB, &options, &block));
+  CHECK_EQ(mapped.stats().peak_held_bytes, 4 * MiB);
+  for (void *block : blocks) mapped.release(block);
+  options.alignment = 16 * MiB;
+  OK(pinned_pool_acquire_with(combined, 4 * KiB, &options, blocks));
+  CHECK_EQ(process_stats().held_bytes, sim::count("pinned_bytes"));
+  combined.release(blocks[0]);
+}

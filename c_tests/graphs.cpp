@@ -136,6 +136,8 @@ TEST(a_block_that_cannot_be_tied_to_its_graph_is_quarantined_for_good, SIMS) {
     sim::fail(call, cu::unknown);
     REFUSED(pinned_free_after(pool.acquire(MiB), lane), CUDA, call);
   }
+  sim::fail("cuStreamIsCapturing", cu::unknown);
+  OK(pinned_free_after(pool.acquire(MiB), lane));
   OK(pinned_pool_invalidate(pool));
-  CHECK_EQ(pool.stats().quarantined_bytes, 3 * MiB);
+  CHECK(pool.stats().quarantined_bytes == 3 * MiB && pool.stats().graph_bytes == MiB);
 }

@@ -209,10 +209,63 @@ TEST(the_driver_running_out_also_frees_idle_pieces_for_one_more_try, SIM) {
 TEST(a_request_above_the_headroom_is_refused_before_a_page_is_touched, ANY) {
   OK(pinned_free(allocate(1)));
   const size_t too_much = process_stats().limit_bytes + 8 * GiB, peak = process_bytes("VmHWM");
+  const size_t addresses = process_bytes("VmSize");
   void *refused = nullptr;
   Pool pool;
   REFUSED(pinned_alloc(too_much, PINNED_ALLOW_PAGEABLE, &refused), OUT_OF_MEMORY, "to spare");
   REFUSED(acquire_within(pool, too_much, PINNED_WAIT_FOREVER, &refused), OUT_OF_MEMORY, "to spare");
   REFUSED(pinned_pool_reserve(pool, too_much), OUT_OF_MEMORY, "to spare");
+  REFUSED(pinned_pool_acquire(pool, size_t{1} << 45, &refused), OUT_OF_MEMORY, "to spare");
   CHECK_LE(process_bytes("VmHWM"), peak + 16 * MiB);
+  CHECK_LE(process_bytes("VmSize"), addresses + GiB);
+}
+
+TEST(an_oversize_wait_that_can_never_end_does_not_block_the_slots, ANY) {
+  Pool pool([](auto &config) { config.block_size = MiB, config.initial_blocks = 8, config.max_bytes = 10 * MiB; });
+  char *slot = pool.acquire(1);
+  void *refused = nullptr;
+  REFUSED(acquire_within(pool, 4 * MiB, PINNED_WAIT_FOREVER, &refused), EXHAUSTED, "no release could end a wait");
+  pool.release(slot);
+}
+
+TEST(a_wait_at_the_budget_outlasts_the_pools_own_shrinking, MODERN) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  OK(pinned_set_limit(8 * MiB));
+  Pool pool;
+  char *pending = pool.acquire(2 * MiB);
+  pool.release(pool.acquire(6 * MiB));
+  lane.hold_up();
+  OK(pinned_pool_release_after(pool, pending, lane));
+  const ResumeSoon resume(lane);
+  void *block = nullptr;
+  OK(acquire_within(pool, 8 * MiB, PINNED_WAIT_FOREVER, &block));
+  pool.release(block);
+}
+
+TEST(a_budget_of_no_whole_granules_can_be_used_in_full, ANY) {
+  for (size_t limit : {MiB, 3 * MiB + 64 * KiB}) {
+    OK(pinned_set_limit(limit));
+    std::vector<char *> blocks(limit / (64 * KiB));
+    for (char *&block : blocks) block = allocate(64 * KiB);
+    CHECK_EQ(process_stats().held_bytes, limit);
+    for (char *block : blocks) OK(pinned_free(block));
+    OK(pinned_trim(0, nullptr));
+  }
+}
+
+TEST(threads_racing_at_the_budget_are_not_refused_what_fits, MODERN) {
+  OK(pinned_set_limit(8 * MiB));
+  on_threads(4, [](int thread) {
+    std::mt19937 random(thread);
+    for (int i = 0; i < 50000; i++) OK(pinned_free(allocate(1 + random() % (512 * KiB))));
+  });
+}
+
+TEST(a_registration_takes_idle_memory_from_the_pools, MODERN) {
+  OK(pinned_set_limit(64 * MiB));
+  OK(pinned_free(allocate(60 * MiB)));
+  std::vector<char> memory(8 * MiB);
+  OK(pinned_register(memory.data(), memory.size(), 0));
+  OK(pinned_unregister(memory.data()));
 }

@@ -184,3 +184,14 @@ TEST(threads_that_swap_blocks_never_share_one, ANY) {
   const pinned_stats_t stats = process_stats();
   CHECK(stats.held_bytes == 0 && stats.requested_bytes == 0 && stats.hits + stats.misses == 8 * 20000);
 }
+
+TEST(a_thread_that_first_calls_in_its_last_destructor_leaks_no_cache, ANY) {
+  static pthread_key_t key;
+  CHECK(pthread_key_create(&key, [](void *) { OK(pinned_free(allocate(100))); }) == 0);
+  auto cycle = [](int count) {
+    for (int i = 0; i < count; i++) on_threads(1, [](int) { pthread_setspecific(key, &key); });
+    return process_bytes("VmRSS");
+  };
+  const size_t warm = cycle(100);
+  CHECK_LE(cycle(3000), warm + MiB);
+}

@@ -50,7 +50,8 @@ TEST(a_process_that_uses_one_gpu_gets_no_context_on_another, SIMS) {
 }
 
 TEST(mapped_memory_makes_no_context, MODERN) {
-  OK(pinned_free_sync(allocate(MiB)));
+  OK(pinned_free(allocate(MiB)));
+  OK(pinned_invalidate());
   CHECK(!has_context(0));
 }
 
@@ -230,4 +231,19 @@ TEST(the_end_of_a_thread_makes_no_driver_call, SIM) {
     calls = sim::count("cu");
   });
   CHECK_EQ(sim::count("cu"), calls);
+}
+
+TEST(an_invalidate_with_no_pool_still_forgets_stale_events, CUDA) {
+  for (int life = 0; life < 2; life++) {
+    CHECK(cu::use_gpu());
+    Lane lane;
+    {
+      Pool pool;
+      OK(pinned_free_after(pool.acquire(100), lane));
+      lane.finish();
+      CHECK_EQ(pool.stats().pending_bytes, 0);
+    }
+    CU(DevicePrimaryCtxReset(0));
+    OK(pinned_invalidate());
+  }
 }

@@ -79,10 +79,13 @@ TEST(an_oversize_block_that_took_all_of_max_bytes_costs_no_slot, ANY) {
       set_backing(config, backing);
       config.block_size = MiB, config.max_blocks = 8, config.max_bytes = 8 * MiB;
     });
-    pool.release(pool.acquire(8 * MiB));
-    std::vector<char *> slots(8);
-    for (char *&slot : slots) slot = pool.acquire(MiB);
-    for (char *slot : slots) pool.release(slot);
+    for (size_t oversize : {8 * MiB, 7 * MiB + 512 * KiB, 2 * MiB + 1}) {
+      pool.release(pool.acquire(oversize));
+      std::vector<char *> slots(8);
+      for (char *&slot : slots) slot = pool.acquire(MiB);
+      for (char *slot : slots) pool.release(slot);
+      pool.trim();
+    }
   }
 }
 
@@ -112,4 +115,14 @@ TEST(threads_sharing_just_enough_slots_are_never_refused, ANY) {
     }
   });
   check_all_slots(pool, 64 * KiB, 8);
+}
+
+TEST(all_of_a_slot_may_be_used_whatever_was_asked, ANY) {
+  Pool pool([](auto &config) { config.block_size = 5000; });
+  char *slot = pool.acquire(1);
+  CHECK_EQ(query(slot + 4999).size, 5000);
+  OK(pinned_wait(slot + 4999, 0));
+  OK(pinned_memset(slot, 0, 5000));
+  REFUSED(pinned_memset(slot, 0, 5001), INVALID_ARGUMENT, "run past");
+  pool.release(slot);
 }

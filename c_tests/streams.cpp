@@ -348,7 +348,7 @@ TEST(a_release_works_inside_a_stream_callback, CUDA) {
 TEST(a_use_that_cannot_be_recorded_ends_in_quarantine, SIMS) {
   CHECK(cu::use_gpu());
   Lane lane;
-  for (const char *call : {"cuEventCreate", "cuEventRecord", "cuStreamIsCapturing"}) {
+  for (const char *call : {"cuEventCreate", "cuEventRecord", "cuStream"}) {
     Pool pool([](auto &config) { config.block_size = MiB, config.max_blocks = 2; });
     sim::fail(call, cu::unknown);
     REFUSED(pinned_pool_release_after(pool, pool.acquire(1), lane), CUDA, "released, but quarantined");
@@ -367,26 +367,50 @@ TEST(a_use_that_cannot_be_recorded_ends_in_quarantine, SIMS) {
 TEST(a_gpu_fault_quarantines_and_ends_every_wait, SIMS) {
   CHECK(cu::use_gpu());
   Lane lane;
-  Pool pool([](auto &config) { config.block_size = MiB, config.max_blocks = 1; });
-  char *watched = allocate(100), *unwatched = allocate(MiB);
+  Pool pool([](auto &config) { config.block_size = MiB, config.max_blocks = 2; });
+  char *watched = allocate(100), *unwatched = allocate(MiB), *out = pool.acquire(1);
   lane.hold_up();
   OK(pinned_record_use(watched, lane));
   OK(pinned_pool_release_after(pool, pool.acquire(1), lane));
   on_threads(4, [&](int thread) {
     void *refused = nullptr;
-    if (thread < 2) REFUSED(acquire_within(pool, 1, PINNED_WAIT_FOREVER, &refused), EXHAUSTED, "quarantine");
+    if (thread < 2) REFUSED(acquire_within(pool, 1, PINNED_WAIT_FOREVER, &refused), CUDA, "quarantine");
     if (thread == 2) REFUSED(pinned_wait(watched, PINNED_WAIT_FOREVER), CUDA, "ILLEGAL_ADDRESS");
     if (thread == 3) CHECK(eventually([&] { return pool.stats().waits == 2; })), sim::fault_gpu();
   });
   REFUSED(pinned_free_sync(unwatched), CUDA, "quarantined");
+  REFUSED(pinned_record_use(out, lane), CUDA, "marked for quarantine");
   OK(pinned_pool_invalidate(pool));
   CHECK_EQ(process_stats().quarantined_bytes, 2 * MiB);
 
   lane.resume();
   CU(DevicePrimaryCtxReset(0));
   OK(pinned_invalidate());
+  pool.release(out);
   CHECK_EQ(process_stats().quarantined_bytes, 0);
-  pool.release(pool.acquire(1));
+  for (char *slot : {pool.acquire(1), pool.acquire(1)}) pool.release(slot);
+}
+
+TEST(free_sync_waits_for_a_context_that_it_has_never_seen, CUDA) {
+  char *block = allocate(MiB);
+  cu::Handle context = nullptr;
+  CU(CtxCreate(&context, 0, 0));
+  Lane lane;
+  lane.hold_up();
+  lane.upload(block, MiB);
+  const ResumeSoon resume(lane);
+  on_threads(1, [&](int) { OK(pinned_free_sync(block)); });
+  CHECK(resume.happened());
+}
+
+TEST(a_wait_inside_a_stream_callback_fails_instead_of_hanging, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  char *block = allocate(100);
+  OK(pinned_record_use(block, lane));
+  CU(LaunchHostFunc(
+      lane, [](void *block) { REFUSED(pinned_wait(block, PINNED_WAIT_FOREVER), UNSUPPORTED, "callback"); }, block));
+  CU(StreamSynchronize(lane));
 }
 
 TEST(events_are_pooled_and_queried_in_batches, SIM) {

@@ -27,7 +27,11 @@
  *            pinned_free_sync: THE DROP-IN FOR cudaFreeHost  after all work on every GPU in use        yes
  *
  * WAITING    Only calls marked WAITS ever wait for the GPU; pinned_free is one, for a dedicated region alone. Every call
- *            is safe while any thread captures a graph.
+ *            is safe while any thread captures a graph, but one that names a stream must not race with the start of
+ *            that stream's capture.
+ *
+ * CONTEXTS   Destroying a context, or resetting a device, must not race with our calls while uses on its streams are
+ *            uncollected. To collect them, synchronize and call pinned_stats. After a reset, call pinned_invalidate.
  *
  * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
  */
@@ -215,7 +219,7 @@ typedef struct pinned_info_t {
    */
   void *base;
   /**
-   * The bytes that were asked for.
+   * The bytes that were asked for, or a slot's `block_size`.
    */
   size_t size;
   /**
@@ -258,12 +262,14 @@ typedef struct pinned_pool_config_t {
    */
   size_t initial_bytes;
   /**
-   * The most that the pool ever holds. Only its whole pages count. Default: no limit of its own.
+   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge
+   * and go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no limit of its own.
    */
   size_t max_bytes;
   /**
    * Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
-   * hold a quarter as much again, up to 16 MiB. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+   * hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly idle.
+   * Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
    */
   size_t keep_bytes;
   /**
@@ -638,7 +644,7 @@ pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out
  *
  * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
  * are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
- * waiting for it if no release could help.
+ * waiting for it if no release could help. After a fault of the GPU it is `PINNED_ERR_CUDA`.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,
@@ -671,7 +677,7 @@ pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t 
  * memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
  * they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
  *
- * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if blocks are quarantined.
+ * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
  */
 pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
 
@@ -709,7 +715,8 @@ pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
 /**
  * Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
  * `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
- * safe. In a stream callback, where CUDA may not be called, use `pinned_free`.
+ * safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
+ * not be called, use `pinned_free`.
  *
  * Never waits for the GPU. A dedicated region stays cached for reuse, until a trim.
  */
@@ -721,10 +728,11 @@ pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned_stream_t stream);
 
 /**
- * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, the
- * block is consumed and quarantined.
+ * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, as
+ * it does in a stream callback, the block is consumed and quarantined.
  *
- * WAITS for all work on every GPU that the process uses, and other threads' launches wait with it.
+ * WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
+ * with a primary context, or with another context that we have seen, and the default GPU if there is none.
  */
 pinned_status_t pinned_free_sync(void *ptr);
 

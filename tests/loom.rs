@@ -128,39 +128,54 @@ fn a_poll_never_passes_an_event_that_the_stream_has_not_even_if_events_are_recyc
 
 #[test]
 fn waiters_are_all_woken_and_served_in_order() {
-    #[derive(Default)]
     struct Pool {
-        line: Line,
+        line: Line<usize, usize>,
         free: usize,
         arrived: Vec<usize>,
         served: Vec<usize>,
     }
-    loom::model(|| {
-        let pool = Arc::new(Mutex::new(Pool::default()));
-        let waiters = [2, 1].map(|wanted| {
-            let pool = pool.clone();
-            spawn(move || {
-                let mut pool = pool.lock().unwrap();
-                let place = pool.line.join(false);
-                pool.arrived.push(wanted);
-                while pool.line.ahead_of(Some(&place), false) > 0 || pool.free < wanted {
-                    pool.line.ring();
-                    pool = place.bell.wait(pool).unwrap();
-                }
-                pool.free -= wanted;
-                pool.served.push(wanted);
-                pool.line.leave(&place);
-                pool.line.ring();
-            })
-        });
-        for released in [1, 2] {
-            let mut pool = pool.lock().unwrap();
-            pool.free += released;
-            pool.line.stir();
-            pool.line.ring();
+    impl Pool {
+        fn take(&mut self, wanted: usize) -> Option<usize> {
+            self.free = self.free.checked_sub(wanted)?;
+            self.served.push(wanted);
+            Some(wanted)
         }
-        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
-        let pool = pool.lock().unwrap();
-        assert_eq!(pool.served, pool.arrived);
-    });
+    }
+    // A release either serves the sleepers, or only rings, as when they need memory to be moved first.
+    for serves in [false, true] {
+        loom::model(move || {
+            let pool = Arc::new(Mutex::new(Pool { line: Line::new(), free: 0, arrived: vec![], served: vec![] }));
+            let waiters = [2, 1].map(|wanted| {
+                let pool = pool.clone();
+                spawn(move || {
+                    let mut pool = pool.lock().unwrap();
+                    let (place, mut got) = (pool.line.join(false), None);
+                    pool.arrived.push(wanted);
+                    while got
+                        .or_else(|| (pool.line.ahead_of(Some(&place), false) == 0).then(|| pool.take(wanted))?)
+                        .is_none()
+                    {
+                        pool.line.doze(&place, wanted);
+                        pool.line.ring();
+                        pool = place.bell.wait(pool).unwrap();
+                        got = pool.line.wake(&place).inspect(|&gift| assert_eq!(gift, wanted));
+                    }
+                    pool.line.leave(&place);
+                    pool.line.ring();
+                })
+            });
+            for released in [1, 2] {
+                let mut pool = pool.lock().unwrap();
+                pool.free += released;
+                pool.line.stir();
+                while let Some(gift) = pool.line.first_wish(false).filter(|_| serves).and_then(|wish| pool.take(wish)) {
+                    pool.line.serve_first(false, gift);
+                }
+                pool.line.ring();
+            }
+            waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+            let pool = pool.lock().unwrap();
+            assert_eq!(pool.served, pool.arrived);
+        });
+    }
 }

@@ -65,25 +65,23 @@ impl Driver {
         Ok(primary)
     }
 
-    /// The primary context of every GPU that has one, and this thread's current context.
-    pub fn contexts_in_use(&'static self) -> Result<Vec<Context>> {
-        let (mut contexts, mut current) = (Vec::new(), null_mut());
-        for device in self.devices() {
-            if self.is_active(device)? {
-                contexts.push(self.primary(device)?);
-            }
-        }
+    /// The primary context of every GPU that has one.
+    pub fn active_primaries(&'static self) -> Result<Vec<Context>> {
+        let primary = |device| self.is_active(device)?.then(|| self.primary(device)).transpose();
+        self.devices().filter_map(|device| primary(device).transpose()).collect()
+    }
+
+    pub fn current_context(&'static self) -> Result<Option<Context>> {
+        let mut handle = null_mut();
         // SAFETY: the pointer is to a live handle.
-        unsafe { self.table.cuCtxGetCurrent(&mut current) }.check()?;
-        if !current.is_null() && contexts.iter().all(|context| context.handle != current as usize) {
-            contexts.extend(self.life_of(current)?.map(|id| Context {
-                driver: self,
-                handle: current as usize,
-                id,
-                primary_of: None,
-            }));
-        }
-        Ok(contexts)
+        unsafe { self.table.cuCtxGetCurrent(&mut handle) }.check()?;
+        let life = if handle.is_null() { None } else { self.life_of(handle)? };
+        Ok(life.map(|id| Context { driver: self, handle: handle as usize, id, primary_of: None }))
+    }
+
+    /// Whether it can tell a context from the one that had its handle before a reset.
+    pub fn dates_contexts(&self) -> bool {
+        self.table.has_context_ids()
     }
 
     pub(super) fn context(&'static self, handle: CUcontext, primary_of: Option<Device>) -> Result<Context> {

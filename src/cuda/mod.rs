@@ -52,6 +52,10 @@ pub fn driver_if_any() -> Result<Option<&'static Driver>> {
     }
 }
 
+pub fn driver_if_loaded() -> Option<&'static Driver> {
+    DRIVER.get()?.as_ref().ok()
+}
+
 fn absent(cause: Error) -> Error {
     let error = cause.with_kind(Kind::NoDriver).during("there is no usable CUDA GPU");
     log::warn(format_args!("{error}; memory is locked by the OS instead"));

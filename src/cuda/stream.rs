@@ -44,12 +44,25 @@ impl Stream {
     pub fn capture(self) -> Result<Capture> {
         let mut status = 0;
         // SAFETY: the stream is live, and the pointer is to a live integer.
-        unsafe { self.driver.table.cuStreamIsCapturing(self.handle, &mut status) }.check().map_err(explain)?;
+        if let Err(error) = unsafe { self.driver.table.cuStreamIsCapturing(self.handle, &mut status) }.check() {
+            // A use that is lost in a capture has to outlast the graph, so a second opinion is worth having.
+            status = self.capture_info().map_err(|_| explain(error))?.0;
+        }
         Ok(match status {
             NOT_CAPTURING => Capture::None,
             CAPTURING => Capture::Active,
             _ => Capture::Ruined,
         })
+    }
+
+    /// The capture's status and graph.
+    fn capture_info(self) -> Result<(i32, CUgraph)> {
+        let (table, mut status, mut graph) = (&self.driver.table, 0, null_mut());
+        // SAFETY: the stream is live, and the pointers are to live values or may be NULL.
+        let answer = unsafe {
+            table.cuStreamGetCaptureInfo_v2(self.handle, &mut status, null_mut(), &mut graph, null_mut(), null_mut())
+        };
+        answer.check().map(|()| (status, graph))
     }
 
     /// A name that, unlike its handle, no other stream ever has. Drivers before 12.0 have none.
@@ -90,16 +103,13 @@ impl Stream {
             unsafe { Arc::from_raw(flag.cast::<AtomicBool>()) }.store(true, Release);
         }
         let (table, flag) = (&self.driver.table, Arc::new(AtomicBool::new(false)));
-        let (mut status, mut graph, mut object): (_, CUgraph, _) = (0, null_mut(), null_mut());
-        // SAFETY: the stream is live, the pointers are to live values or may be NULL, and each reference has one owner.
+        let ((status, graph), mut object) = (self.capture_info()?, null_mut());
+        if status != CAPTURING {
+            flag.store(true, Release);
+            return Ok(flag);
+        }
+        // SAFETY: the graph is being captured, the pointer is to a live handle, and each reference has one owner.
         unsafe {
-            table
-                .cuStreamGetCaptureInfo_v2(self.handle, &mut status, null_mut(), &mut graph, null_mut(), null_mut())
-                .check()?;
-            if status != CAPTURING {
-                flag.store(true, Release);
-                return Ok(flag);
-            }
             let reference = Arc::into_raw(flag.clone());
             let created = table.cuUserObjectCreate(&mut object, reference as *mut c_void, set, 1, NO_DESTRUCTOR_SYNC);
             created.check().inspect_err(|_| Arc::decrement_strong_count(reference))?;

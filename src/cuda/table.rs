@@ -21,6 +21,12 @@ pub mod code {
     pub const CAPTURE_IMPLICIT: i32 = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as i32;
     pub const NOT_PERMITTED: i32 = CUresult::CUDA_ERROR_NOT_PERMITTED as i32;
     pub const NOT_SUPPORTED: i32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as i32;
+
+    /// Whether the code is that of a fault of the GPU, after which its context fails every call until a reset: an ECC
+    /// error, a kernel's bad access, timeout or assertion, or another failed launch.
+    pub fn is_sticky(code: i32) -> bool {
+        matches!(code, 214 | 700 | 702 | 710 | 714..=719)
+    }
 }
 
 /// `CUmemLocation`.
@@ -171,4 +177,10 @@ table! {
     );
     optional cuUserObjectRelease(object: *mut c_void, count: c_uint);
     optional cuGraphRetainUserObject(graph: CUgraph, object: *mut c_void, count: c_uint, flags: c_uint);
+}
+
+impl Table {
+    pub fn has_context_ids(&self) -> bool {
+        self.cuCtxGetId.is_some()
+    }
 }

@@ -37,11 +37,10 @@ impl Lane {
         self.failure.lock().unpoisoned().clone()
     }
 
-    /// Asks the driver how far the stream has come. It does not wait.
-    pub fn poll(&self) {
+    /// Asks the driver how far the stream has come. It does not wait. Gives false in a stream callback, which may not ask.
+    pub fn poll(&self) -> bool {
         match self.ask() {
-            // A stream callback may not ask, which says nothing about the stream.
-            Err(error) if error.cuda_code() == code::NOT_PERMITTED => {}
+            Err(error) if error.cuda_code() == code::NOT_PERMITTED => return false,
             Ok(()) if !self.failing.load(Relaxed) => {}
             outcome => {
                 let mut failure = self.failure.lock().unpoisoned();
@@ -49,6 +48,7 @@ impl Lane {
                 self.failing.store(failure.is_some(), Relaxed);
             }
         }
+        true
     }
 
     fn ask(&self) -> Result<()> {
@@ -59,6 +59,7 @@ impl Lane {
         match self.station.standing()? {
             // SAFETY: the events are this context's, and it is not gone.
             Standing::Alive => self.queue.poll(unsafe { self.station.context.event_reader() }?)?,
+            Standing::Draining => {}
             Standing::Doubtful => {
                 return Err(crate::error::error!(Cuda, "its events may be from before a device reset"));
             }

@@ -11,7 +11,7 @@ mod uses;
 
 pub use lane::Lane;
 pub use pending::Pending;
-pub use stations::{drain, start_afresh};
+pub use stations::{drain, note_current_context, start_afresh};
 pub use uses::{Deadline, Uses};
 
 use crate::cuda::stream::{Capture, Stream};
@@ -52,7 +52,7 @@ impl Fence {
     }
 
     pub fn lost(error: Error) -> Self {
-        Self::Lost(Some(stations::Epoch::now()), error)
+        Self::Lost(Some(stations::Epoch::with_a_loss()), error)
     }
 
     /// Why it could not be recorded.

@@ -1,6 +1,8 @@
 //! Things that wait for their uses to end, in a queue for each lane.
 
 use super::{Fence, Lane, State, Uses};
+use crate::cuda::code;
+use crate::error::Error;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -90,6 +92,15 @@ impl<T> Pending<T> {
             queue.into_iter().for_each(|it| self.push(it.item, Fence::Stream(lane.clone(), it.count), it.rest));
         }
         self.others.append(&mut other.others);
+    }
+
+    /// Why a stream can no longer be followed, or the fault of the GPU that lost a use.
+    pub fn fault(&self) -> Option<Error> {
+        let sticky = |uses: &Uses| uses.failure().filter(|error| code::is_sticky(error.cuda_code()));
+        let failing = |(lane, queue): &(Arc<Lane>, VecDeque<Entry<T>>)| {
+            queue.back().filter(|last| lane.state(last.count) == State::Unknown).and_then(|_| lane.failure())
+        };
+        self.queues.iter().find_map(failing).or_else(|| self.others.iter().find_map(|(_, uses)| sticky(uses)))
     }
 
     /// Every item, with the worst state of its uses.

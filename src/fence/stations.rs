@@ -1,7 +1,7 @@
-//! The contexts whose streams we have followed, each with its pool of events, and waiting for all of them.
+//! The contexts that we have seen, each with its pool of events, and waiting for all of them.
 
 use crate::cuda::stream::Event;
-use crate::cuda::{self, Context};
+use crate::cuda::{self, Context, Driver};
 use crate::error::Result;
 use crate::sync::Unpoisoned;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -14,11 +14,21 @@ pub struct Epoch(u64);
 static EPOCH: AtomicU64 = AtomicU64::new(0);
 /// All the work that was queued in an epoch below this one has ended.
 static DRAINED: AtomicU64 = AtomicU64::new(0);
+/// The epoch after the latest in which a use was lost.
+static LOST: AtomicU64 = AtomicU64::new(0);
+static DRAINS_UNDER_WAY: AtomicU64 = AtomicU64::new(0);
 static STATIONS: Mutex<Vec<Arc<Station>>> = Mutex::new(Vec::new());
 
 impl Epoch {
     pub fn now() -> Self {
         Self(EPOCH.load(SeqCst))
+    }
+
+    /// The present epoch, which the next [`start_afresh`] has to drain.
+    pub fn with_a_loss() -> Self {
+        let now = Self::now();
+        LOST.fetch_max(now.0 + 1, SeqCst);
+        now
     }
 
     pub fn is_drained(self) -> bool {
@@ -36,6 +46,8 @@ pub struct Station {
 #[derive(PartialEq, Eq)]
 pub enum Standing {
     Alive,
+    /// They may be stale, and a drain is waiting for their work.
+    Draining,
     /// They may be stale, and their work may be running.
     Doubtful,
     /// They are stale, and their work has ended.
@@ -64,10 +76,14 @@ impl Station {
     }
 
     pub fn standing(&self) -> Result<Standing> {
-        Ok(match self.is_outdated() {
-            true if !self.epoch.is_drained() => Standing::Doubtful,
-            false if !self.context.is_gone()? => Standing::Alive,
-            _ => Standing::Gone,
+        let outdated = self.is_outdated();
+        let draining = DRAINS_UNDER_WAY.load(SeqCst) > 0;
+        Ok(match outdated {
+            true if self.epoch.is_drained() => Standing::Gone,
+            true if draining => Standing::Draining,
+            true => Standing::Doubtful,
+            false if self.context.is_gone()? => Standing::Gone,
+            false => Standing::Alive,
         })
     }
 
@@ -81,26 +97,48 @@ impl Station {
     }
 }
 
+/// Remembers this thread's context for [`drain`]. The driver cannot list the contexts that are not primary.
+pub fn note_current_context() {
+    if let Some(Ok(Some(context))) = cuda::driver_if_loaded().map(Driver::current_context) {
+        Station::of(context);
+    }
+}
+
 /// Waits for all the work that is queued on any GPU that the process uses.
 pub fn drain() -> Result<()> {
     let Some(driver) = cuda::driver_if_any()? else { return Ok(()) };
-    let mut contexts = driver.contexts_in_use()?;
-    let followed = STATIONS.lock().unpoisoned().clone();
-    for Station { context, .. } in followed.iter().map(|station| &**station) {
-        if !contexts.iter().any(|other| other.is_same(context)) && !context.is_gone()? {
-            contexts.push(*context);
-        }
+    match known_contexts(driver)? {
+        // There may be a context that we have not seen, and any context's drain covers its whole GPU.
+        none if none.is_empty() => driver.primary(driver.default_device())?.drain(),
+        contexts => contexts.iter().try_for_each(Context::drain),
     }
-    contexts.iter().try_for_each(Context::drain)
 }
 
-/// Ends the epoch, as after a device reset. With `wait`, it then drains the GPUs, which ends the uses that were lost.
-pub fn start_afresh(wait: bool) -> Result<()> {
-    let undated = STATIONS.lock().unpoisoned().iter().any(|it| it.context.id().is_none() && !it.epoch.is_drained());
-    if wait || undated {
-        let new = EPOCH.fetch_add(1, SeqCst) + 1;
-        drain()?;
-        DRAINED.fetch_max(new, SeqCst);
+fn known_contexts(driver: &'static Driver) -> Result<Vec<Context>> {
+    let mut contexts = driver.active_primaries()?;
+    let followed: Vec<_> = STATIONS.lock().unpoisoned().iter().map(|station| station.context).collect();
+    for context in followed.into_iter().chain(driver.current_context()?) {
+        if !contexts.iter().any(|other| other.is_same(&context)) && !context.is_gone()? {
+            contexts.push(context);
+        }
     }
-    Ok(())
+    Ok(contexts)
+}
+
+/// Ends the epoch, as after a device reset. Where that leaves uses that cannot be followed, it drains the GPUs to end them.
+pub fn start_afresh() -> Result<()> {
+    let lost = LOST.load(SeqCst) > DRAINED.load(SeqCst);
+    let undated = STATIONS.lock().unpoisoned().iter().any(|it| it.context.id().is_none() && !it.epoch.is_drained());
+    let Some(driver) = cuda::driver_if_loaded().filter(|_| lost || undated) else { return Ok(()) };
+    DRAINS_UNDER_WAY.fetch_add(1, SeqCst);
+    let new = EPOCH.fetch_add(1, SeqCst) + 1;
+    // An old driver could not tell a context that `drain` made from the one before a reset.
+    let drained = if driver.dates_contexts() {
+        drain()
+    } else {
+        known_contexts(driver).and_then(|all| all.iter().try_for_each(Context::drain))
+    };
+    let drained = drained.map(|()| DRAINED.fetch_max(new, SeqCst));
+    DRAINS_UNDER_WAY.fetch_sub(1, SeqCst);
+    drained.map(drop)
 }

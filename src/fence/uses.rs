@@ -1,7 +1,7 @@
 //! The uses of one block or registration, and waiting for them.
 
 use super::{Fence, State};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -62,15 +62,12 @@ impl Uses {
         self.0.iter().map(Fence::state).max().unwrap_or(State::Done)
     }
 
-    pub fn poll(&self) -> State {
-        for fence in &self.0 {
-            if let Fence::Stream(lane, count) = fence
-                && lane.state(*count) != State::Done
-            {
-                lane.poll();
-            }
-        }
-        self.state()
+    /// Asks the driver. Gives false in a stream callback, which may not.
+    pub fn poll(&self) -> bool {
+        self.0.iter().all(|fence| match fence {
+            Fence::Stream(lane, count) => lane.state(*count) == State::Done || lane.poll(),
+            _ => true,
+        })
     }
 
     /// Keeps only the uses that a graph may replay, for after the GPUs were drained.
@@ -81,7 +78,8 @@ impl Uses {
     /// Sleeps until all have ended. One that cannot be followed fails it at once.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
         loop {
-            let state = self.poll();
+            ensure!(self.poll(), Unsupported, "a stream callback cannot ask the GPU; wait on another thread");
+            let state = self.state();
             if let Some(error) = self.failure() {
                 return Err(error.during("a use by the GPU cannot be followed"));
             }
@@ -98,7 +96,7 @@ impl Uses {
         }
     }
 
-    fn failure(&self) -> Option<Error> {
+    pub(super) fn failure(&self) -> Option<Error> {
         self.0.iter().find_map(Fence::failure)
     }
 }

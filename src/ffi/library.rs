@@ -58,7 +58,7 @@ pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_invalidate() -> pinned_status_t {
     guard::call(|| {
-        pools::invalidate();
+        pools::invalidate(None);
         Ok(())
     })
 }

@@ -81,7 +81,7 @@ pub unsafe extern "C" fn pinned_pool_acquire(
 ///
 /// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
 /// are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
-/// waiting for it if no release could help.
+/// waiting for it if no release could help. After a fault of the GPU it is `PINNED_ERR_CUDA`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,
@@ -130,11 +130,11 @@ pub unsafe extern "C" fn pinned_pool_trim(
 /// memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
 /// they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
 ///
-/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if blocks are quarantined.
+/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
-    guard::call(|| unsafe { open(pool) }.map(Pool::invalidate))
+    guard::call(|| unsafe { open(pool) }.map(|pool| pools::invalidate(Some(pool))))
 }
 
 /// Fills `out` with an exact snapshot of the pool, the caches of all threads included. It takes some microseconds, and

@@ -59,7 +59,8 @@ pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pin
 
 /// Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
 /// `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
-/// safe. In a stream callback, where CUDA may not be called, use `pinned_free`.
+/// safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
+/// not be called, use `pinned_free`.
 ///
 /// Never waits for the GPU. A dedicated region stays cached for reuse, until a trim.
 #[unsafe(no_mangle)]
@@ -82,10 +83,11 @@ pub unsafe extern "C" fn pinned_pool_release_after(
     guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(follow(stream)?)) })
 }
 
-/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, the
-/// block is consumed and quarantined.
+/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, as
+/// it does in a stream callback, the block is consumed and quarantined.
 ///
-/// WAITS for all work on every GPU that the process uses, and other threads' launches wait with it.
+/// WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
+/// with a primary context, or with another context that we have seen, and the default GPU if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_sync(ptr: *mut c_void) -> pinned_status_t {
     guard::give_back(|| pool::release(ptr as usize, None, After::Everything))

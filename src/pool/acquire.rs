@@ -1,10 +1,10 @@
 //! Serving a request: from this thread's cache, then the shared one, then the heap, then new memory.
 
-use super::Pool;
 use super::block::Idle;
-use super::central::{Locked, MAIN, OVERSIZE};
+use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
 use super::grow::Order;
+use super::{Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
@@ -12,9 +12,16 @@ use crate::units::Bytes;
 /// Growing costs about as much as emptying the caches this often. A pool that is only short of room for its caches
 /// grows after so many, which is never worse than twice the better choice.
 const RECALLS_PER_GROWTH: u32 = 64;
-/// The visits for which a pool that ran short does without caches, since taking blocks from them interrupts every core.
-const COOL_DOWN: u32 = 256;
 const MAX_COLLECTIONS: u32 = 4;
+
+/// What one try at serving a request may do besides looking and growing.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    /// Give up idle pieces for room to grow, even though blocks are pending that may make this needless.
+    pub trade: bool,
+    /// When the process is out of memory, take idle memory from every pool.
+    pub relieve: bool,
+}
 
 impl Pool {
     /// The warm path alone: a block from this thread's cache. It takes no lock, and cannot fail or log.
@@ -73,9 +80,10 @@ impl Pool {
 }
 
 impl Locked<'_> {
-    /// One try, which never waits at the limit. A `patient` one leaves idle pieces mapped while blocks are pending.
-    pub fn obtain(&mut self, fit: &Fit, patient: bool) -> Result<Idle> {
-        let (mut grew, mut relieved) = (false, false);
+    /// One try, which never waits at the limit.
+    pub fn obtain(&mut self, fit: &Fit, effort: Effort) -> Result<Idle> {
+        let (mut grew, mut short_of_memory, mut failure) = (false, false, None);
+        let neighbours = self.pool.neighbours;
         let (mut uncollected, mut collections) = (true, 0);
         self.open_front();
         if self.is_time_to_collect() {
@@ -87,14 +95,17 @@ impl Locked<'_> {
                 *(if grew { &mut self.tally.misses } else { &mut self.tally.hits }) += 1;
                 return Ok(idle);
             }
+            if let Some(error) = failure {
+                return Err(error);
+            }
             if self.resizing > 0 {
                 self.await_resize();
                 uncollected = true;
                 continue;
             }
             let order = Order::Block(*fit);
-            let growth = self.plan(order);
-            if self.recall_before_growth(fit, growth.is_none() || relieved) {
+            let growth = self.plan(order, self.room());
+            if self.recall_before_growth(fit, growth.is_none() || short_of_memory) {
                 uncollected = true;
                 continue;
             }
@@ -108,14 +119,25 @@ impl Locked<'_> {
                 match self.borrow_slot(fit) {
                     Some(idle) => return Ok(idle).inspect(|_| self.tally.hits += 1),
                     None if self.let_go_all() => continue,
-                    None if (!patient || self.pending.is_empty()) && self.make_room(order) => continue,
+                    None if (effort.trade || self.pending.is_empty()) && self.make_room(order) => continue,
                     None => return Err(self.exhausted(fit)),
                 }
             };
-            match self.grow(order, growth) {
-                Ok(()) => grew = true,
-                Err(error) if error.kind() == Kind::OutOfMemory => self.relieve(error, fit.len, &mut relieved)?,
-                Err(error) => return Err(error),
+            let Err(error) = self.grow(order, growth).map(|()| grew = true) else { continue };
+            if error.kind() != Kind::OutOfMemory {
+                return Err(error);
+            }
+            if !std::mem::replace(&mut short_of_memory, true) {
+                if effort.relieve {
+                    self.unlocked(|| relieve(neighbours, fit.len));
+                }
+                uncollected = true;
+            } else if self.grow_into_scraps(order, &error) {
+                grew = true;
+            } else {
+                // Blocks may have come back while the lock was released, so the last word is a look under it.
+                failure = Some(if effort.relieve { self.unlocked(|| advise_trim(neighbours, error)) } else { error });
+                self.recall();
             }
         }
     }
@@ -137,7 +159,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn take(&mut self, fit: &Fit) -> Option<Idle> {
+    pub fn take(&mut self, fit: &Fit) -> Option<Idle> {
         let cached = if fit.cacheable { self.take_cached(fit.len) } else { None };
         cached.or_else(|| self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit))
     }

@@ -10,15 +10,18 @@ use crate::error::{Error, Result, error};
 use crate::fence::Uses;
 use crate::heap::Extent;
 use crate::heap::class::{self, UNIT};
+use crate::os::{HUGE_PAGE, mapping::Mapping};
 use crate::region::table::Table;
 use crate::sync::Unpoisoned;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU16, AtomicU32, AtomicUsize, Ordering::*};
 
 static BLOCKS: Table<Block> = Table::new();
 
 const UNCACHED: u8 = u8::MAX;
+const NO_SLOT: u16 = u16::MAX;
 
 /// One cache line, so that threads with neighbouring blocks do not slow each other.
 #[derive(Default)]
@@ -32,7 +35,8 @@ pub struct Block {
     extent: AtomicU32,
     /// Its size class, or `UNCACHED`.
     class: AtomicU8,
-    is_slot: AtomicBool,
+    /// For a slot, its length beyond the pool's `block_size`. Else `NO_SLOT`.
+    slot_padding: AtomicU16,
 }
 
 /// The sole right to a carved block that is not out. The address and length are copies, to spare a cache miss.
@@ -44,12 +48,22 @@ pub struct Idle {
 
 /// A block that was out when it was looked up.
 pub struct Found {
-    /// The bytes that the caller asked for.
+    /// The bytes that the caller may use.
     pub range: Range<usize>,
     block: &'static Block,
 }
 
 const _: () = assert!(size_of::<Block>() == 64);
+
+impl Block {
+    /// What the caller may use: what it asked for, or all of a slot.
+    fn usable(&self, requested: usize) -> usize {
+        match self.slot_padding.load(Acquire) {
+            NO_SLOT => requested,
+            padding => self.len.load(Acquire).saturating_sub(padding.into()),
+        }
+    }
+}
 
 impl Found {
     /// Runs `work` on its recorded uses, unless it has been released since.
@@ -66,8 +80,8 @@ pub fn prepare(range: &Range<usize>) -> Result<()> {
 /// The block that is out and holds `address`.
 pub fn around(address: usize) -> Option<Found> {
     let holding = |block: &'static Block| {
-        let (base, requested) = (block.custody.out_at()?, block.requested.load(Acquire));
-        let found = Found { range: base..base + requested, block };
+        let base = block.custody.out_at()?;
+        let found = Found { range: base..base + block.usable(block.requested.load(Acquire)), block };
         (found.range.contains(&address) && block.custody.out_at() == Some(base)).then_some(found)
     };
     BLOCKS.get(address).and_then(holding).or_else(|| BLOCKS.candidates(address).find_map(holding))
@@ -133,6 +147,11 @@ impl Idle {
         self.base..self.base + self.len
     }
 
+    /// What a caller that asked for `size` bytes may use.
+    pub fn usable(&self, size: usize) -> usize {
+        self.block.usable(size)
+    }
+
     /// What its last user asked for.
     #[inline]
     pub fn requested(&self) -> usize {
@@ -155,7 +174,7 @@ impl Idle {
     }
 
     pub fn is_slot(&self) -> bool {
-        self.block.is_slot.load(Relaxed)
+        self.block.slot_padding.load(Relaxed) != NO_SLOT
     }
 
     /// Its pool, which the list of pools keeps alive for as long as the block is carved.
@@ -169,12 +188,40 @@ impl Idle {
 #[derive(Default)]
 pub struct Records(Vec<&'static Block>);
 
-/// The records of no pool, and every batch ever made, which shows leak checkers that they are still wanted.
-static SPARE: Mutex<(Vec<&'static Block>, Vec<&'static [Block]>)> = Mutex::new((Vec::new(), Vec::new()));
+struct Spare {
+    /// The records of no pool.
+    records: Vec<&'static Block>,
+    /// Every batch ever made, which shows leak checkers that they are still wanted.
+    batches: Vec<&'static [Block]>,
+}
+
+static SPARE: Mutex<Spare> = Mutex::new(Spare { records: Vec::new(), batches: Vec::new() });
 const BATCH: usize = 256;
+/// After this many batches, records come by the huge page: among so many, a release would else miss the TLB.
+const SMALL_BATCHES: usize = 64;
+
+fn new_batch(huge: bool) -> &'static [Block] {
+    let Some(Ok(page)) = huge.then(|| Mapping::dense(HUGE_PAGE, 1)) else {
+        return Vec::leak((0..BATCH).map(|_| Block::default()).collect());
+    };
+    // SAFETY: the page is aligned, ours alone, and never unmapped.
+    let room = unsafe {
+        std::slice::from_raw_parts_mut(page.leak() as *mut MaybeUninit<Block>, HUGE_PAGE / size_of::<Block>())
+    };
+    room.fill_with(|| MaybeUninit::new(Block::default()));
+    // SAFETY: every record was just written.
+    unsafe { std::slice::from_raw_parts(room.as_ptr().cast(), room.len()) }
+}
 
 impl Records {
-    pub fn carve(&mut self, pool: &Pool, stock: StockId, extent: Extent, range: Range<usize>, slot: bool) -> Idle {
+    pub fn carve(
+        &mut self,
+        pool: &Pool,
+        stock: StockId,
+        extent: Extent,
+        range: Range<usize>,
+        slot_size: Option<usize>,
+    ) -> Idle {
         let block = self.0.pop().unwrap_or_else(|| self.refill());
         block.len.store(range.len(), Relaxed);
         block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
@@ -182,7 +229,7 @@ impl Records {
         block.extent.store(extent.0, Relaxed);
         let cached = range.len() <= pool.config.largest_cached();
         block.class.store(if cached { class::of(range.len()) as u8 } else { UNCACHED }, Relaxed);
-        block.is_slot.store(slot, Relaxed);
+        block.slot_padding.store(slot_size.map_or(NO_SLOT, |size| (range.len() - size) as u16), Relaxed);
         BLOCKS.insert(&range, block);
         Idle { block, base: range.start, len: range.len() }
     }
@@ -195,9 +242,9 @@ impl Records {
     }
 
     fn refill(&mut self) -> &'static Block {
-        let (spare, batches) = &mut *SPARE.lock().unpoisoned();
+        let Spare { records: spare, batches } = &mut *SPARE.lock().unpoisoned();
         if spare.is_empty() {
-            let batch: &[Block] = Vec::leak((0..BATCH).map(|_| Block::default()).collect());
+            let batch = new_batch(batches.len() >= SMALL_BATCHES);
             batches.push(batch);
             spare.extend(batch.iter().rev());
         }
@@ -208,6 +255,6 @@ impl Records {
 
 impl Drop for Records {
     fn drop(&mut self) {
-        SPARE.lock().unpoisoned().0.append(&mut self.0);
+        SPARE.lock().unpoisoned().records.append(&mut self.0);
     }
 }

@@ -21,6 +21,8 @@ use std::time::Duration;
 pub const MAIN: usize = 0;
 pub const OVERSIZE: usize = 1;
 
+/// The visits for which a pool does without caches after they got in the way, since emptying them interrupts every core.
+pub const COOL_DOWN: u32 = 256;
 const VISITS_PER_COLLECTION: u32 = 32;
 
 pub struct Central {
@@ -36,7 +38,7 @@ pub struct Central {
     /// Released blocks that the GPU may still use.
     pub pending: Pending<Idle>,
     pub held_back: HeldBack,
-    pub line: Line,
+    pub line: Line<Fit, Idle>,
     visits: u32,
     pub tally: Tally,
     /// Growths and shrinks under way, none of which waits for the GPU.
@@ -45,8 +47,10 @@ pub struct Central {
     pub floor: usize,
     /// How often emptying the caches has stood in for growth since the pool last grew.
     pub recalls: u32,
-    /// How many more visits pass before caches are used again, after the pool ran short.
+    /// How many more visits pass before caches are used again.
     pub cool_down: u32,
+    /// The least that was carved since the pool came to hold more than it is meant to keep.
+    pub least_carved: usize,
     pub closed: bool,
     pub destroyed: bool,
 }
@@ -104,13 +108,14 @@ impl Central {
             shelf: Shelf::new(config.front_bytes(), 4 * front::PER_CLASS),
             pending: Pending::default(),
             held_back: HeldBack::default(),
-            line: Line::default(),
+            line: Line::new(),
             visits: 0,
             tally: Tally::default(),
             resizing: 0,
             floor: 0,
             recalls: 0,
             cool_down: 0,
+            least_carved: usize::MAX,
             closed: false,
             destroyed: false,
         };
@@ -186,7 +191,7 @@ impl Locked<'_> {
         central.carved.bytes += fit.len;
         central.carved.blocks += 1;
         central.carved.slots += usize::from(slots.is_some());
-        Some(central.records.carve(pool, stock.id, extent, stock.heap().range(extent), slots.is_some()))
+        Some(central.records.carve(pool, stock.id, extent, stock.heap().range(extent), slots.map(|slots| slots.size)))
     }
 
     /// Readies this thread's cache, if the pool is using caches now, and squares its account.

@@ -52,17 +52,16 @@ unsafe fn bytes<'a>(range: Range<usize>) -> &'a mut [u8] {
     unsafe { std::slice::from_raw_parts_mut(range.start as *mut u8, range.len()) }
 }
 
-impl Pool {
-    /// The guard of a block of which `size` bytes were asked for. All of a slot may be used, whatever was asked.
-    fn guard(&self, idle: &Idle, size: usize) -> Range<usize> {
-        let usable = self.config.slots.filter(|_| idle.is_slot()).map_or(size, |slots| slots.size);
-        idle.base + usable..idle.base + idle.len.min(usable + LONGEST_GUARD)
-    }
+/// The guard of a block of which `size` bytes were asked for.
+fn guard(idle: &Idle, size: usize) -> Range<usize> {
+    idle.base + idle.usable(size)..idle.base + idle.len.min(idle.usable(size) + LONGEST_GUARD)
+}
 
+impl Pool {
     pub(super) fn set_guard(&self, idle: &Idle, size: usize) {
         if exists(idle) {
             // SAFETY: the block exists, and is not handed out yet.
-            unsafe { bytes(self.guard(idle, size)) }.fill(GUARD);
+            unsafe { bytes(guard(idle, size)) }.fill(GUARD);
         }
     }
 
@@ -102,7 +101,7 @@ impl Locked<'_> {
 
     fn hold_back(&mut self, idle: Idle) {
         let (pool, base, size) = (self.pool, idle.base, idle.requested());
-        let guard = pool.guard(&idle, size);
+        let guard = guard(&idle, size);
         // SAFETY: the block exists, and is idle.
         if let Some(offset) = unsafe { bytes(guard.clone()) }.iter().position(|&byte| byte != GUARD) {
             let at = guard.start + offset - base;

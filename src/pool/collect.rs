@@ -18,7 +18,9 @@ impl Pool {
     /// If a batch has gathered in this thread's cache, moves the blocks that the GPU has finished with to its shelf.
     pub(super) fn collect_own(&self) {
         let Some(lanes) = self.ticket.with_front(|front| front.due_lanes()).flatten() else { return };
-        lanes.iter().for_each(|lane| lane.poll());
+        for lane in lanes {
+            lane.poll();
+        }
         if self.ticket.with_front(|front| front.unpark()) == Some(false) {
             self.lock().unpark_front();
         }
@@ -43,7 +45,7 @@ impl Locked<'_> {
         loop {
             let lanes = self.pending.lanes();
             if !lanes.is_empty() {
-                self.unlocked(|| lanes.into_iter().for_each(|lane| lane.poll()));
+                self.unlocked(|| lanes.into_iter().all(|lane| lane.poll()));
             }
             if !self.sweep() {
                 return;

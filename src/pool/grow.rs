@@ -6,10 +6,12 @@ use super::config::Fit;
 use super::stock::StockId;
 use crate::error::{Error, Result};
 use crate::heap::{Need, Plan, class};
-use crate::log;
 use crate::os;
+use crate::region::budget::{self, Charge};
 use crate::region::{self, Backing, Region, Source};
 use crate::units::{Bytes, GIB, MIB, round_down};
+use crate::{fence, log};
+use std::ops::Range;
 use std::time::Instant;
 
 /// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
@@ -53,18 +55,29 @@ impl Order {
     }
 }
 
+/// What new memory needs besides itself.
+fn prepare(range: &Range<usize>) -> Result<()> {
+    fence::note_current_context();
+    block::prepare(range)
+}
+
 impl Locked<'_> {
     pub fn room(&self) -> usize {
         self.pool.config.limit() - self.pool.held.level()
     }
 
-    /// The next step toward `order`, or `None` at the pool's limit.
-    pub fn plan(&self, order: Order) -> Option<Growth> {
-        let (source, room) = (&self.source, self.room());
+    /// The next step toward `order` that adds no more than `room`, if there is one.
+    pub fn plan(&self, order: Order, room: usize) -> Option<Growth> {
+        let source = &self.source;
         let worthwhile = self.worthwhile(order)?.min(room);
         let region = |backing, room: usize| {
-            let len = order.len().max(worthwhile.min(room)).next_multiple_of(os::page_size());
-            (len <= room).then_some(Growth::Region(backing, len))
+            // The driver aligns its own allocations to a page at best.
+            let padding =
+                if backing == Backing::HostAlloc { order.alignment().saturating_sub(class::IO_UNIT) } else { 0 };
+            let len = (order.len() + padding).max(worthwhile).max(self.in_whole_slots(order).min(room));
+            Some(len.next_multiple_of(os::page_size()))
+                .filter(|&len| len <= room)
+                .map(|len| Growth::Region(backing, len))
         };
         if !source.backing.grows_in_place() {
             return region(source.backing, room);
@@ -79,8 +92,27 @@ impl Locked<'_> {
             Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
             _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
             // What is left below the limit is no whole granule.
-            _ => region(Backing::Registered, room).filter(|_| source.may_register()),
+            _ => region(Backing::Registered, room).filter(|_| self.may_register_rest(order)),
         }
+    }
+
+    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor be
+    /// traded, so a block that mapped memory could serve later is not given it.
+    fn may_register_rest(&self, order: Order) -> bool {
+        let granule = self.source.granule;
+        let mappable = (granule..=round_down(self.pool.config.limit(), granule)).contains(&order.len());
+        self.source.may_register() && (!mappable || matches!(order, Order::Reserve(_)))
+    }
+
+    /// For an oversize region that stays until a trim, a length of which slots can later use all, if `max_bytes` is so
+    /// tight that they may have to.
+    fn in_whole_slots(&self, order: Order) -> usize {
+        let config = &self.pool.config;
+        let Some(slots) = config.slots.filter(|_| order.place() == OVERSIZE && config.max_bytes.is_some()) else {
+            return 0;
+        };
+        let tight = slots.max.saturating_mul(slots.len()).saturating_add(order.len()) > config.limit();
+        if tight { order.len().next_multiple_of(slots.len()) } else { 0 }
     }
 
     /// How much is worth adding for `order`, or `None` if all slots exist.
@@ -88,6 +120,9 @@ impl Locked<'_> {
         let config = &self.pool.config;
         let fit = match order {
             Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
+            Order::Reserve(_) if config.slots.is_none() && self.prefers_registered(order) => {
+                return Some(config.limit());
+            }
             _ => return Some(0),
         };
         let step = self.source.step();
@@ -121,7 +156,8 @@ impl Locked<'_> {
 
     /// The bytes that `order` takes from the limit at most.
     pub fn cost(&self, order: Order) -> usize {
-        let whole_granules = self.source.backing == Backing::Mapped && !self.source.may_register();
+        let whole_granules =
+            self.source.backing == Backing::Mapped && !self.may_register_rest(order) && !self.prefers_registered(order);
         order.len().next_multiple_of(if whole_granules { self.source.granule } else { os::page_size() })
     }
 
@@ -138,6 +174,13 @@ impl Locked<'_> {
             Growth::Region(backing, len) => (backing, self.add_region(source, stock, backing, len, order)),
         };
         grown.or_else(|error| self.fall_back(error, backing, stock, order))
+    }
+
+    /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
+    pub fn grow_into_scraps(&mut self, order: Order, error: &Error) -> bool {
+        let scraps = round_down(budget::room(), os::page_size()).min(self.room());
+        let possible = error.cuda_code() == 0 && self.resizing == 0;
+        self.plan(order, scraps).filter(|_| possible).is_some_and(|growth| self.grow(order, growth).is_ok())
     }
 
     fn fall_back(&mut self, error: Error, failed: Backing, stock: StockId, order: Order) -> Result<()> {
@@ -158,7 +201,9 @@ impl Locked<'_> {
         let limit = self.pool.config.limit();
         let needed = order.len().max(source.step());
         let wanted = SPACE.min(4 * limit).max(2 * self.pool.held.level());
-        let space = self.resize(|| source.reserve(needed, wanted, order.alignment()))?;
+        // Addresses are kept, so a request that the budget refuses must not reserve any.
+        let affordable = || Charge::new(order.len(), order.len()).map(drop);
+        let space = self.resize(|| affordable().and_then(|()| source.reserve(needed, wanted, order.alignment())))?;
         self.stock(stock).add_space(space);
         Ok(())
     }
@@ -168,14 +213,15 @@ impl Locked<'_> {
         let claim = stock.heap_mut().claim(plan);
         let range = stock.heap().range(claim.gap);
         let space = stock.space_at(range.start).expect("a gap lies in a space").clone();
-        let regions = self.resize(move || block::prepare(&range).and_then(|()| source.fill(&space, range)));
+        let regions = self
+            .resize(move || source.fill(&space, range.clone()).and_then(|regions| prepare(&range).map(|()| regions)));
         self.stock(id).heap_mut().settle(claim, regions.is_ok());
         regions.map(|regions| self.adopt(id, regions))
     }
 
     fn add_region(&mut self, source: Source, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
         let make = || source.region(backing, len, order.alignment());
-        let region = self.resize(|| make().and_then(|region| block::prepare(&region.range()).map(|()| region)))?;
+        let region = self.resize(|| make().and_then(|region| prepare(&region.range()).map(|()| region)))?;
         self.adopt(id, vec![region]);
         Ok(())
     }
@@ -185,7 +231,7 @@ impl Locked<'_> {
         let backing = regions[0].facts().backing.name();
         log::info(format_args!("{} grew by {} of {backing} memory", self.pool, Bytes(bytes)));
         self.pool.held.raise(bytes);
-        self.recalls = 0;
+        (self.recalls, self.least_carved) = (0, usize::MAX);
         regions.into_iter().for_each(|region| self.stock(stock).add(region));
     }
 

@@ -7,10 +7,8 @@ use super::seat::Ticket;
 use super::shortcut::Shortcuts;
 use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
-use super::{Neighbours, Pool};
+use super::{Neighbours, Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
-use crate::fence::{self, State};
-use crate::log;
 use crate::os::barrier;
 use crate::region::{Facts, Source};
 use crate::units::{Bytes, round_down};
@@ -67,15 +65,9 @@ impl Pool {
         pool.line.stir();
     }
 
-    /// Starts a new generation, as after a device reset: no memory or event of the present one is trusted again.
+    /// Starts a new generation: no memory of the present one is handed out again.
     pub fn invalidate(&self) {
-        let mut pool = self.lock();
-        pool.recall();
-        let unsure = pool.pending.states().any(|(_, state)| state == State::Unknown);
-        if let Err(error) = pool.unlocked(|| fence::start_afresh(unsure)) {
-            log::warn(format_args!("{self} keeps its quarantined blocks: {error}"));
-        }
-        pool.retire();
+        self.lock().retire();
     }
 
     /// Closes the pool and gives back all that is idle. The rest follows when its blocks come back.
@@ -97,7 +89,7 @@ impl Locked<'_> {
     fn reserve(&mut self, bytes: usize) -> Result<()> {
         let config = &self.pool.config;
         let unit = config.slots.map_or(1, |slots| slots.len());
-        let mut relieved = false;
+        let (neighbours, mut relieved) = (self.pool.neighbours, false);
         loop {
             self.check_open()?;
             let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
@@ -111,13 +103,17 @@ impl Locked<'_> {
                 continue;
             }
             let order = Order::Reserve(missing.next_multiple_of(unit).min(self.room()).max(missing));
-            let Some(growth) = self.plan(order) else {
+            let Some(growth) = self.plan(order, self.room()) else {
                 let other = Bytes(self.pool.held.level() - self.main().held());
                 let cause = format!("oversize or invalidated blocks hold {other} of max_bytes; release them and trim");
                 return Err(crate::error::Error::new(Kind::Exhausted, cause));
             };
             match self.grow(order, growth) {
-                Err(error) if error.kind() == Kind::OutOfMemory => self.relieve(error, bytes, &mut relieved)?,
+                Err(error) if error.kind() == Kind::OutOfMemory => match std::mem::replace(&mut relieved, true) {
+                    false => self.unlocked(|| relieve(neighbours, bytes)),
+                    true if self.grow_into_scraps(order, &error) => {}
+                    true => return Err(self.unlocked(|| advise_trim(neighbours, error))),
+                },
                 other => other?,
             }
         }

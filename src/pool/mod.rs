@@ -16,6 +16,7 @@ mod front;
 mod grow;
 mod lifecycle;
 mod line;
+mod refusal;
 mod release;
 mod seat;
 mod shelf;
@@ -27,7 +28,7 @@ mod wait;
 
 pub use config::{Config, Keep, Request, Slots, check_size};
 pub use release::{After, Unfinished, release, release_cached};
-pub use shrink::Released;
+pub use shrink::{Released, advise_trim, relieve};
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
 
 use central::Central;

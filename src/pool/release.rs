@@ -96,6 +96,7 @@ fn dispose(idle: Idle, fence: Option<Fence>, mut uses: Uses, may_wait: bool) {
     if give_back_now || pool.is_time_to_collect() {
         pool.collect();
     }
+    pool.serve_sleepers();
     pool.shrink();
     if give_back_now {
         pool.give_back(usize::MAX, true).logged();

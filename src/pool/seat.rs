@@ -3,7 +3,7 @@
 use super::Pool;
 use super::biased::Owner;
 use super::front::Front;
-use crate::os::fork;
+use crate::os::{fork, thread::ExitHook};
 use crate::sync::Unpoisoned;
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -30,12 +30,11 @@ struct Tickets {
 
 static TICKETS: Mutex<Tickets> = Mutex::new(Tickets { issued: 0, seats: 0, returned: Vec::new() });
 
-struct AtThreadExit;
+static AT_EXIT: ExitHook = ExitHook::new(leave_all);
 
 thread_local! {
     // With no destructor this needs no check on access, and still works in other destructors of an ending thread.
     static SEATS: ManuallyDrop<RefCell<Vec<Option<Seat>>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
-    static AT_EXIT: AtThreadExit = const { AtThreadExit };
 }
 
 impl Ticket {
@@ -66,9 +65,9 @@ impl Ticket {
         self.with_owner(|owner| owner?.with(work))
     }
 
-    /// Gives this thread a cache, unless it is ending.
+    /// Gives this thread a cache, unless its end could not be noticed.
     pub fn sit(self, pool: Weak<Pool>, front: impl FnOnce() -> Owner<Front>) {
-        if AT_EXIT.try_with(|_| ()).is_ok() {
+        if AT_EXIT.arm() {
             SEATS.with(|seats| {
                 let mut seats = seats.borrow_mut();
                 let len = seats.len().max(self.seat as usize + 1);
@@ -79,16 +78,14 @@ impl Ticket {
     }
 }
 
-impl Drop for AtThreadExit {
-    fn drop(&mut self) {
-        let seats = SEATS.with(|seats| seats.take());
-        if fork::is_child() {
-            return std::mem::forget(seats);
-        }
-        for mut seat in seats.into_iter().flatten() {
-            if let Some(pool) = seat.pool.upgrade() {
-                pool.lock().dismiss(&mut seat.front);
-            }
+extern "C" fn leave_all(_: *mut std::ffi::c_void) {
+    let seats = SEATS.with(|seats| seats.take());
+    if fork::is_child() {
+        return std::mem::forget(seats);
+    }
+    for mut seat in seats.into_iter().flatten() {
+        if let Some(pool) = seat.pool.upgrade() {
+            pool.lock().dismiss(&mut seat.front);
         }
     }
 }

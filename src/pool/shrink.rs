@@ -1,13 +1,15 @@
 //! Giving idle memory back.
 
-use super::central::{Locked, MAIN, OVERSIZE};
+use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::Keep;
 use super::grow::Order;
 use super::stock::Leaving;
-use crate::error::{Error, Result};
+use super::{Neighbours, Pool};
+use crate::error::Error;
 use crate::log;
 use crate::region::budget;
 use crate::units::Bytes;
+use std::sync::Arc;
 
 /// What came of giving memory back. What could not go stays cached.
 #[derive(Default)]
@@ -31,19 +33,60 @@ impl Released {
     }
 }
 
+/// Frees what `pools` can spare without waiting, unless `needed` bytes would not fit even then. No lock is held.
+pub fn relieve(pools: Neighbours, needed: usize) {
+    for pool in if budget::could_ever_fit(needed) { pools() } else { Vec::new() } {
+        let mut pool = pool.lock();
+        pool.recall();
+        pool.collect();
+        pool.let_go_all();
+        pool.give_back(usize::MAX, false).logged();
+    }
+}
+
+/// Adds to an out-of-memory error what a trim of `pools` would free. No lock is held.
+pub fn advise_trim(pools: Neighbours, error: Error) -> Error {
+    let trimmable = |pool: &Arc<Pool>| {
+        let mut pool = pool.lock();
+        pool.recall();
+        pool.idle_region_bytes(false) + pool.idle_region_bytes(true)
+    };
+    match pools().iter().map(trimmable).sum() {
+        0 => error.advise("no pool has idle memory to give back"),
+        bytes => error.advise(format_args!("pinned_trim would free {}", Bytes(bytes))),
+    }
+}
+
 impl Locked<'_> {
     /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU.
     pub fn shrink(&mut self) {
-        let (excess, above_floor) = (self.excess(), self.main().held().saturating_sub(self.floor));
+        self.give_back_excess();
+        if self.excess() <= self.pool.config.front_bytes() {
+            self.least_carved = usize::MAX;
+        } else if self.carved.bytes < self.least_carved {
+            // A few cached blocks can lie in every piece. So while use keeps falling, blocks are merged and not cached.
+            self.recall();
+            (self.least_carved, self.cool_down) = (self.carved.bytes, COOL_DOWN);
+            self.give_back_excess();
+        }
+    }
+
+    fn give_back_excess(&mut self) {
+        let (excess, above_floor) = (self.excess(), self.above_floor());
         let mut leaving = Vec::new();
         for (place, stock) in self.stocks.iter_mut().enumerate().filter(|(_, stock)| stock.may_shrink()) {
-            let (wanted, most) =
-                if place == MAIN { (excess.min(above_floor), above_floor) } else { (usize::MAX, usize::MAX) };
+            let (wanted, most) = if place == MAIN { (excess, above_floor) } else { (usize::MAX, usize::MAX) };
             if wanted > 0 {
                 leaving.extend(stock.detach(wanted, most, false));
             }
         }
-        self.send_off(leaving, false).logged();
+        if !leaving.is_empty() {
+            self.send_off(leaving, false).logged();
+        }
+    }
+
+    fn above_floor(&self) -> usize {
+        self.main().held().saturating_sub(self.floor)
     }
 
     fn excess(&self) -> usize {
@@ -54,7 +97,7 @@ impl Locked<'_> {
             Keep::Bytes(bytes) => bytes,
             Keep::InUseOr(bytes) => bytes.max(main.held() - idle),
         };
-        idle.saturating_sub(kept)
+        idle.saturating_sub(kept).min(self.above_floor())
     }
 
     /// Gives back at least `bytes` of the idle regions whose release does or does not wait, if there are so many.
@@ -87,41 +130,17 @@ impl Locked<'_> {
     /// At the limit, trades idle pieces that lie apart for room to grow. Gives whether it did.
     pub fn make_room(&mut self, order: Order) -> bool {
         let lacking = self.cost(order).saturating_sub(self.room());
-        // Slots that were reserved are not given up for an oversize block.
-        let allowed = order.place() == MAIN || self.floor == 0;
-        allowed && (1..=self.idle_region_bytes(false)).contains(&lacking) && self.give_back(lacking, false).logged() > 0
+        let enough = (1..=self.idle_region_bytes(false)).contains(&lacking);
+        self.may_trade(order) && enough && self.give_back(lacking, false).logged() > 0
     }
 
-    /// After `error`, frees what every pool can spare without waiting. Success means that one more try is worth it.
-    pub fn relieve(&mut self, error: Error, needed: usize, tried: &mut bool) -> Result<()> {
-        let (first, neighbours) = (!std::mem::replace(tried, true), self.pool.neighbours);
-        self.unlocked(|| {
-            let hopeful = first && budget::could_ever_fit(needed);
-            let (mut freed, mut trimmable) = (false, 0);
-            for pool in neighbours() {
-                let mut pool = pool.lock();
-                let carved = pool.carved.blocks;
-                pool.recall();
-                pool.collect();
-                pool.let_go_all();
-                freed |= hopeful && pool.carved.blocks < carved;
-                freed |= hopeful && pool.give_back(usize::MAX, false).logged() > 0;
-                trimmable += pool.trimmable_bytes();
-            }
-            match trimmable {
-                _ if freed => Ok(()),
-                0 => Err(error.advise("no pool has idle memory to give back")),
-                bytes => Err(error.advise(format_args!("pinned_trim would free {}", Bytes(bytes)))),
-            }
-        })
+    /// Slots that were reserved are not given up for an oversize block.
+    pub fn may_trade(&self, order: Order) -> bool {
+        order.place() == MAIN || self.floor == 0
     }
 
     pub fn idle_bytes(&self) -> usize {
         self.stocks.iter().map(|stock| stock.heap().free_bytes()).sum()
-    }
-
-    fn trimmable_bytes(&self) -> usize {
-        self.idle_region_bytes(false) + self.idle_region_bytes(true)
     }
 
     pub fn idle_region_bytes(&self, waits: bool) -> usize {
@@ -133,20 +152,18 @@ impl Locked<'_> {
         if leaving.is_empty() {
             return released;
         }
-        let release = |Leaving { stock, extent, pageable, region }| {
-            (stock, extent, pageable, region.range().len(), region.release())
-        };
+        let release = |Leaving { stock, hole, region }| (stock, hole, region.range().len(), region.release());
         let release_all = || leaving.into_iter().map(release).collect::<Vec<_>>();
         // Nobody may wait for a release that itself waits for the GPU.
         let results = if waits { self.in_driver(release_all) } else { self.resize(release_all) };
-        for (stock, extent, pageable, len, result) in results {
+        for (stock, hole, len, result) in results {
             match result.map_err(|failure| *failure) {
                 Ok(()) => {
-                    self.stock(stock).forget(extent, pageable);
+                    self.stock(stock).forget(hole);
                     released.bytes += len;
                 }
                 Err((region, error)) => {
-                    self.stock(stock).restore(extent, region);
+                    self.stock(stock).restore(hole, region);
                     let work = format_args!("{} keeps {} that it could not give back", self.pool, Bytes(len));
                     released.error.get_or_insert(error.during(work).advise("a later trim tries again"));
                 }

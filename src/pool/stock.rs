@@ -20,12 +20,19 @@ pub struct Stock {
     may_shrink: bool,
 }
 
-/// An idle region, with the extent that keeps its addresses from being used while it is given back.
+/// An idle region that is being given back.
 pub struct Leaving {
     pub stock: StockId,
-    pub extent: Extent,
-    pub pageable: bool,
+    pub hole: Hole,
     pub region: Region,
+}
+
+/// Keeps a leaving region's addresses from being used. It remembers what the region was, since by the time that it is
+/// gone a new space may cover them.
+pub struct Hole {
+    extent: Extent,
+    pageable: bool,
+    in_space: bool,
 }
 
 impl Stock {
@@ -127,24 +134,30 @@ impl Stock {
         let leave = |(free, range): (Extent, Range<usize>)| {
             let region = self.regions.remove(&range.start).expect("it was just found");
             let pageable = region.facts().backing == Backing::Pageable;
-            Leaving { stock: self.id, extent: self.heap.take_part(free, range), pageable, region }
+            let in_space = self.space_at(range.start).is_some();
+            Leaving {
+                stock: self.id,
+                hole: Hole { extent: self.heap.take_part(free, range), pageable, in_space },
+                region,
+            }
         };
         chosen.into_iter().map(leave).collect()
     }
 
     /// Ends a [`Leaving`] whose region is gone.
-    pub fn forget(&mut self, extent: Extent, pageable: bool) {
+    pub fn forget(&mut self, Hole { extent, pageable, in_space }: Hole) {
         let range = self.heap.range(extent);
-        match self.space_at(range.start) {
-            Some(_) => self.heap.vacate(extent),
-            None => self.heap.remove_span(extent),
+        if in_space {
+            self.heap.vacate(extent)
+        } else {
+            self.heap.remove_span(extent)
         }
         self.held -= range.len();
         self.pageable -= if pageable { range.len() } else { 0 };
     }
 
     /// Ends a [`Leaving`] whose region could not be given back.
-    pub fn restore(&mut self, extent: Extent, region: Region) {
+    pub fn restore(&mut self, Hole { extent, .. }: Hole, region: Region) {
         self.regions.insert(region.range().start, region);
         self.free(extent);
     }

@@ -1,39 +1,53 @@
 //! Back-pressure: waiting at a pool's limit.
 
+use super::acquire::Effort;
 use super::block::Idle;
 use super::central::Locked;
 use super::config::Fit;
-use super::grow::Order;
 use super::line::Place;
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Kind, Result, error};
 use crate::fence::Deadline;
-use crate::units::Bytes;
 use std::time::Duration;
 
 /// Trading idle pieces for room takes milliseconds. A waiter first gives the GPU this long to hand blocks back.
 const PATIENCE: Duration = Duration::from_millis(5);
+/// How often a waiter at the process's budget takes idle memory from other pools, which empties their caches.
+const RELIEF_PERIOD: Duration = Duration::from_millis(100);
 
 impl Locked<'_> {
     pub fn obtain_in_turn(&mut self, fit: &Fit, timeout: Duration) -> Result<Idle> {
         // Without `max_bytes`, slots and oversize blocks take nothing from each other.
         let apart = fit.oversize && self.pool.config.max_bytes.is_none();
-        if timeout.is_zero() {
-            return self.attempt(fit, None, apart, false);
-        }
-        let first = self.attempt(fit, None, apart, true);
-        if !first.as_ref().is_err_and(|error| self.may_pass(error, fit)) {
+        self.serve_sleepers();
+        let first = self.attempt(fit, None, apart, Effort { trade: timeout.is_zero(), relieve: true });
+        if timeout.is_zero() || !first.as_ref().is_err_and(|error| self.may_pass(error, fit)) {
             return first;
         }
         let (place, deadline) = (self.line.join(apart), Deadline::after(timeout));
         let outcome = self.wait_in_line(fit, &place, apart, deadline);
         self.line.leave(&place);
+        self.serve_sleepers();
         outcome
     }
 
-    fn attempt(&mut self, fit: &Fit, place: Option<&Place>, apart: bool, patient: bool) -> Result<Idle> {
+    /// Gives free memory to the sleeping waiters, in order, for as long as it lasts.
+    #[inline]
+    pub fn serve_sleepers(&mut self) {
+        if self.line.is_empty() || self.closed {
+            return;
+        }
+        for apart in [false, true] {
+            while let Some(idle) = self.line.first_wish(apart).and_then(|fit| self.take(&fit)) {
+                self.tally.hits += 1;
+                self.line.serve_first(apart, idle);
+            }
+        }
+    }
+
+    fn attempt(&mut self, fit: &Fit, place: Option<&Place>, apart: bool, effort: Effort) -> Result<Idle> {
         self.check_open()?;
         match self.line.ahead_of(place, apart) {
-            0 => self.obtain(fit, patient),
+            0 => self.obtain(fit, effort),
             _ if self.could_never_hold(fit) => Err(self.exhausted(fit)),
             ahead => {
                 Err(error!(Exhausted, "it is at its limit, and {ahead} earlier requests are waiting; pass a timeout"))
@@ -42,77 +56,37 @@ impl Locked<'_> {
     }
 
     fn wait_in_line(&mut self, fit: &Fit, place: &Place, apart: bool, deadline: Deadline) -> Result<Idle> {
-        let mut counted = false;
+        let (mut counted, mut faulted, mut next_relief) = (false, false, RELIEF_PERIOD);
         loop {
-            let patient = deadline.waited() < PATIENCE.min(deadline.allowed);
-            let error = match self.attempt(fit, Some(place), apart, patient) {
+            let waited = deadline.waited();
+            let effort = Effort { trade: waited >= PATIENCE.min(deadline.allowed), relieve: waited >= next_relief };
+            next_relief = if effort.relieve { waited + RELIEF_PERIOD } else { next_relief };
+            let error = match self.attempt(fit, Some(place), apart, effort) {
                 Err(error) if self.may_pass(&error, fit) => error,
                 outcome => return outcome,
             };
             let first = self.line.ahead_of(Some(place), apart) == 0;
-            if first && !patient && self.is_hopeless(fit) {
-                return Err(error.advise("no release could end a wait"));
-            }
-            let Some(left) = deadline.left() else {
-                if patient {
-                    continue;
+            if first && effort.trade {
+                // One failed query is not yet a fault.
+                match self.pending.fault() {
+                    Some(fault) if faulted => {
+                        return Err(fault.during("the GPU has failed, and its blocks are in quarantine"));
+                    }
+                    None if self.is_hopeless(fit) => return Err(error.advise("no release could end a wait")),
+                    fault => faulted = fault.is_some(),
                 }
+            }
+            if deadline.left().is_none() && effort.trade {
                 return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", deadline.allowed)));
-            };
+            }
             self.tally.waits += u64::from(!std::mem::replace(&mut counted, true));
             // Nothing rings when the GPU moves on, or when another pool leaves room in the budget.
-            let unheralded = first && (patient || !self.pending.is_empty() || error.kind() == Kind::OutOfMemory);
-            self.sleep(&place.bell, deadline.nap().filter(|_| unheralded).unwrap_or(left));
+            let unheralded = first && (!effort.trade || !self.pending.is_empty() || error.kind() == Kind::OutOfMemory);
+            self.line.doze(place, *fit);
+            self.sleep(&place.bell, if unheralded { deadline.nap() } else { deadline.left() }.unwrap_or_default());
+            if let Some(idle) = self.line.wake(place) {
+                return Ok(idle);
+            }
         }
-    }
-
-    /// Whether `error` is one that releases to this pool can end.
-    fn may_pass(&self, error: &Error, fit: &Fit) -> bool {
-        let over_budget = error.kind() == Kind::OutOfMemory && error.cuda_code() == 0;
-        error.kind() == Kind::Exhausted || (over_budget && self.pool.held.level() >= fit.len)
-    }
-
-    /// Whether the request would fail even if every block that can come back did.
-    fn is_hopeless(&self, fit: &Fit) -> bool {
-        let quarantined = self.waiting().quarantined;
-        let (mut returnable, mut fixed, mut largest_fixed) = (0, 0, 0);
-        for region in self.stocks.iter().flat_map(|stock| stock.regions()) {
-            let len = region.range().len();
-            *(if region.release_waits() { &mut fixed } else { &mut returnable }) += len;
-            largest_fixed = largest_fixed.max(if region.release_waits() { len } else { 0 });
-        }
-        let being_trimmed = returnable + fixed < self.pool.held.level();
-        let could_grow = self.cost(Order::Block(*fit)) <= (self.room() + returnable).saturating_sub(quarantined);
-        !being_trimmed && (self.carved.bytes == quarantined || !(could_grow || largest_fixed >= fit.len))
-    }
-
-    /// Why a request fails at the limit.
-    pub fn exhausted(&self, fit: &Fit) -> Error {
-        if self.could_never_hold(fit) {
-            let granule = Bytes(self.source.granule);
-            return error!(
-                TooLarge,
-                "mapped memory comes in units of {granule}, and max_bytes leaves too few; raise it"
-            );
-        }
-        let (config, waiting) = (&self.pool.config, self.waiting());
-        let part = |bytes, what| if bytes == 0 { String::new() } else { format!(", {} {what}", Bytes(bytes)) };
-        let parts = part(waiting.pending, "waiting on the GPU") + &part(waiting.quarantined, "in quarantine");
-        if let Some(slots) = config.slots.filter(|slots| !fit.oversize && self.carved.slots >= slots.max) {
-            return error!(Exhausted, "all {} slots are taken{parts}; pass a timeout or raise max_blocks", slots.max);
-        }
-        let trim = match self.idle_region_bytes(true) {
-            0 => String::new(),
-            bytes => format!(", trim the pool to free {},", Bytes(bytes)),
-        };
-        error!(
-            Exhausted,
-            "{} of {} is held, {} of it in use{parts}, and the largest free block is {}; pass a timeout{trim} or raise \
-             max_bytes",
-            Bytes(self.pool.held.level()),
-            Bytes(config.limit()),
-            Bytes(self.carved.bytes - waiting.pending - waiting.quarantined),
-            Bytes(self.main().heap().largest_free())
-        )
     }
 }

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::pool::{Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
 use crate::region::{Source, budget};
 use crate::sync::Unpoisoned;
-use crate::{leftovers, options};
+use crate::{fence, leftovers, log, options};
 use std::sync::{Arc, LazyLock, Mutex};
 
 #[derive(Default)]
@@ -62,8 +62,15 @@ pub fn trim(mut keep: usize) -> Released {
     released
 }
 
-pub fn invalidate() {
-    all().iter().for_each(|pool| pool.invalidate());
+/// Trusts no memory of `pool`, or of any pool, and no event, from before now, as after a device reset.
+pub fn invalidate(pool: Option<&Pool>) {
+    if let Err(error) = fence::start_afresh() {
+        log::warn(format_args!("quarantined blocks stay so: {error}"));
+    }
+    match pool {
+        Some(pool) => pool.invalidate(),
+        None => all().iter().for_each(|pool| pool.invalidate()),
+    }
 }
 
 pub fn stats() -> Result<Stats> {

@@ -49,11 +49,17 @@ impl Charge {
         Ok(charge)
     }
 
-    /// Splits off `bytes` that are now in memory.
-    pub fn settle(&mut self, bytes: usize) -> Self {
+    /// Notes that `bytes` are now in memory.
+    pub fn arrive(&mut self, bytes: usize) {
         let arrived = bytes.min(self.arriving);
         BUDGET.lock().unpoisoned().arriving -= arrived;
-        (self.bytes, self.arriving) = (self.bytes - bytes, self.arriving - arrived);
+        self.arriving -= arrived;
+    }
+
+    /// Splits off `bytes` that are now in memory.
+    pub fn settle(&mut self, bytes: usize) -> Self {
+        self.arrive(bytes);
+        self.bytes -= bytes;
         Self { bytes, arriving: 0 }
     }
 }
@@ -96,6 +102,12 @@ fn reach() -> usize {
     let free = headroom::measure().free.saturating_sub(MARGIN);
     let budget = BUDGET.lock().unpoisoned();
     free.saturating_add(budget.charged - budget.arriving)
+}
+
+/// How much more could be charged at this moment.
+pub fn room() -> usize {
+    let most = limit().map_or(0, |limit| limit.min(reach()));
+    most.saturating_sub(BUDGET.lock().unpoisoned().charged)
 }
 
 /// Whether `bytes` would fit if we gave back all that we hold.

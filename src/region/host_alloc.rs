@@ -7,18 +7,18 @@ use crate::error::Result;
 use crate::heap::class::IO_UNIT;
 use crate::os::HUGE_PAGE;
 
-pub(super) fn pin(context: Context, len: usize, alignment: usize, write_combined: bool) -> Result<Pinned> {
-    let alignment = alignment.max(IO_UNIT);
+/// The region is aligned to [`IO_UNIT`].
+pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<Pinned> {
     let allocate = |padding| -> Result<_> {
         let pin = Pin::allocate(context, len + padding, write_combined)?;
-        let start = pin.base.next_multiple_of(alignment);
+        let start = pin.base.next_multiple_of(IO_UNIT);
         let (fits, facts) = (start - pin.base <= padding, Facts::of_pin(&pin, start..start + len, Backing::HostAlloc));
         Ok((fits, Pinned::new(Facts { write_combined, ..facts }, pin)))
     };
     // The driver packs small allocations together, and starts large ones on a page.
-    match allocate(if len >= HUGE_PAGE && alignment == IO_UNIT { 0 } else { alignment })? {
+    match allocate(if len >= HUGE_PAGE { 0 } else { IO_UNIT })? {
         (true, pinned) => Ok(pinned),
-        (false, _) => Ok(allocate(alignment)?.1),
+        (false, _) => Ok(allocate(IO_UNIT)?.1),
     }
 }
 

@@ -142,7 +142,8 @@ impl Source {
         }
     }
 
-    /// Makes a region of its own. `backing` does not grow in place, or is pageable.
+    /// Makes a region of its own. `backing` does not grow in place, or is pageable. Host-alloc memory ignores
+    /// `alignment`.
     pub fn region(&self, backing: Backing, len: usize, alignment: usize) -> Result<Region> {
         let mut charge = Charge::new(len, len)?;
         // Memory at an address that is still listed is kept until the end, so that the next try lands elsewhere.
@@ -150,9 +151,9 @@ impl Source {
         while misplaced.len() < 64 {
             let context = |driver: &'static Driver| driver.primary(self.device(driver));
             let pinned = match (backing, self.driver) {
-                (Backing::Registered, Some(driver)) => registered::pin(context(driver)?, len, alignment),
+                (Backing::Registered, Some(driver)) => registered::pin(context(driver)?, len, alignment, &mut charge),
                 (Backing::HostAlloc, Some(driver)) => {
-                    host_alloc::pin(context(driver)?, len, alignment, self.recipe.write_combined)
+                    host_alloc::pin(context(driver)?, len, self.recipe.write_combined)
                 }
                 _ => locked::pageable(len, alignment),
             };

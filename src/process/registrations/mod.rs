@@ -2,6 +2,7 @@
 
 mod refusal;
 
+use super::pools;
 use crate::cuda::Driver;
 use crate::cuda::host::Pin;
 use crate::error::{Result, ensure, error};
@@ -97,11 +98,10 @@ pub unsafe fn register(start: usize, size: usize, read_only: bool, recipe: Recip
 /// Drops the registrations in `range` that a device reset has unpinned, so that it can be registered again.
 fn forget_reset(range: &Range<usize>) {
     let known: Vec<_> = overlapping(&settled(range), range).map(|registration| registration.facts.clone()).collect();
-    for mut facts in known {
-        if facts.refresh() {
-            // If this fails the registration stays, and is named in the refusal.
-            let _ = unregister(facts.range.start);
-        }
+    for stale in known.into_iter().filter(|facts| facts.clone().refresh()) {
+        // Another thread may have replaced it meanwhile. If this fails it stays, and is named in the refusal.
+        let unchanged = |now: &Facts| now.context.zip(stale.context).is_some_and(|(now, then)| now.is_same(&then));
+        let _ = unregister_if(stale.range.start, unchanged);
     }
 }
 
@@ -122,7 +122,11 @@ unsafe fn pin(
     read_only: bool,
     recipe: Recipe,
 ) -> Result<(Facts, Held)> {
-    let mut charge = Charge::new(range.len(), absent)?;
+    let charge = || Charge::new(range.len(), absent);
+    let mut charge = charge().or_else(|_| {
+        pool::relieve(pools::all, range.len());
+        charge().map_err(|error| pool::advise_trim(pools::all, error))
+    })?;
     let plain = |backing| Facts::new(range.clone(), backing);
     let pageable = |cause| {
         region::note_pageable(&cause);
@@ -156,12 +160,13 @@ unsafe fn pin(
 }
 
 pub fn unregister(start: usize) -> Result<()> {
-    if start == 0 {
-        return Ok(());
-    }
+    if start == 0 { Ok(()) } else { unregister_if(start, |_| true) }
+}
+
+fn unregister_if(start: usize, wanted: impl FnOnce(&Facts) -> bool) -> Result<()> {
     let byte = start..start.saturating_add(1);
     let mut all = settled(&byte);
-    let Some(registration) = all.get_mut(&start) else {
+    let Some(registration) = all.get_mut(&start).filter(|registration| wanted(&registration.facts)) else {
         return Err(refusal::not_a_start(
             start,
             overlapping(&all, &byte).next().map(|around| around.facts.range.start),
@@ -186,7 +191,8 @@ pub fn unregister(start: usize) -> Result<()> {
 
 /// Waits until the GPU has finished with a range. A graph that lives on makes it fail instead of waiting for ever.
 fn outlast(mut uses: Uses) -> Result<()> {
-    if uses.poll() != State::Done {
+    uses.poll();
+    if uses.state() != State::Done {
         fence::drain()?;
         uses.keep_graphs();
     }
