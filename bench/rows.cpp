@@ -34,6 +34,16 @@ void warm() {
   }
 }
 
+void large() {
+  const auto torch = measure_torch("large", 2);
+  std::puts("Warm acquire and release of 4 MiB, which no thread's cache holds, ns");
+  for (int i : {0, 1}) {
+    const double pool = warm_pair<PinnedPool>(4 * MiB, i ? 8 : 1);
+    std::printf("  %-9s pool %5.0f  PyTorch %5.0f (%.1fx)\n", i ? "8 threads" : "1 thread", pool, torch[i],
+                torch[i] / pool);
+  }
+}
+
 const char *const background_threads = "pinned_use_background_threads:True";
 
 void on_streams() {
@@ -137,6 +147,6 @@ void crowd() {
 } // namespace
 
 const std::vector<std::pair<const char *, void (*)()>> rows = {
-    {"warm", warm},   {"handoff", cross_thread}, {"cold", cold},         {"stall", stall},     {"churn", churn},
-    {"copy", copies}, {"crowd", crowd},          {"stream", on_streams}, {"serving", serving},
+    {"warm", warm},   {"large", large}, {"handoff", cross_thread}, {"cold", cold},         {"stall", stall},
+    {"churn", churn}, {"copy", copies}, {"crowd", crowd},          {"stream", on_streams}, {"serving", serving},
 };

@@ -39,6 +39,7 @@ private:
 
 std::vector<double> measure_torch_here(const std::string &row) {
   if (row == "warm") return warm_pairs<Torch>();
+  if (row == "large") return {warm_pair<Torch>(4 * MiB, 1), warm_pair<Torch>(4 * MiB, 8)};
   if (row == "stream") return warm_pairs<Torch, true>();
   if (row == "serving") {
     Torch torch;

@@ -41,10 +41,25 @@ pub enum State {
 
 impl Fence {
     /// Covers the work that is queued on `stream`, or the graph that it is capturing. `None` needs no cover.
-    #[inline]
     pub fn record(stream: Stream) -> Option<Self> {
+        Self::record_unless(stream, |_, _| false)
+    }
+
+    /// The same, but first offers an event's lane and number to `taken`, which spares the warm path a counted reference.
+    #[inline(always)]
+    pub fn record_unless(stream: Stream, taken: impl FnOnce(&Arc<Lane>, u64) -> bool) -> Option<Self> {
         match stream.capture() {
-            Ok(Capture::None) => Some(recorder::record(stream).unwrap_or_else(Self::lost)),
+            Ok(Capture::None) => {
+                let kept = recorder::record(
+                    stream,
+                    #[inline(always)]
+                    |lane, count| (!taken(lane, count)).then(|| (lane.clone(), count)),
+                );
+                kept.map_or_else(
+                    |error| Some(Self::lost(error)),
+                    |kept| kept.map(|(lane, count)| Self::Stream(lane, count)),
+                )
+            }
             Ok(Capture::Active) => Some(stream.watch_graph().map_or_else(|error| Self::Lost(None, error), Self::Graph)),
             Ok(Capture::Ruined) => None,
             Err(error) => Some(Self::lost(error)),

@@ -33,31 +33,25 @@ impl<T> Pending<T> {
         self.queues.is_empty() && self.others.is_empty()
     }
 
-    /// Adds an item that waits for `fence` and then for `rest`.
-    #[inline]
-    pub fn push(&mut self, item: T, fence: Fence, mut rest: Uses) {
-        let (lane, count) = match fence {
-            Fence::Stream(lane, count) => (lane, count),
-            other => {
-                rest.0.push(other);
-                return self.push_all(item, rest);
-            }
-        };
-        let place = self.queues.iter().position(|(known, _)| Arc::ptr_eq(known, &lane)).unwrap_or_else(|| {
-            self.queues.push((lane, std::mem::take(&mut self.spare)));
+    /// Adds an item that waits for event number `count` of `lane`, and then for `rest`.
+    #[inline(always)]
+    pub fn push(&mut self, item: T, lane: &Arc<Lane>, count: u64, rest: Uses) {
+        let place = self.queues.iter().position(|(known, _)| Arc::ptr_eq(known, lane)).unwrap_or_else(|| {
+            self.queues.push((lane.clone(), std::mem::take(&mut self.spare)));
             self.queues.len() - 1
         });
-        let (queue, entry) = (&mut self.queues[place].1, Entry { count, item, rest });
-        match queue.back() {
-            Some(last) if last.count > count => queue.insert(queue.partition_point(|it| it.count <= count), entry),
-            _ => queue.push_back(entry),
+        let queue = &mut self.queues[place].1;
+        if queue.back().is_some_and(|last| last.count > count) {
+            return queue.insert(queue.partition_point(|it| it.count <= count), Entry { count, item, rest });
         }
+        queue.push_back(Entry { count, item, rest });
     }
 
     pub fn push_all(&mut self, item: T, mut uses: Uses) {
-        match uses.0.iter().position(|fence| matches!(fence, Fence::Stream(..)) && fence.state() != State::Done) {
-            Some(place) => self.push(item, uses.0.swap_remove(place), uses),
-            None => self.others.push((item, uses)),
+        let busy = uses.0.iter().position(|fence| matches!(fence, Fence::Stream(..)) && fence.state() != State::Done);
+        match busy.map(|place| uses.0.swap_remove(place)) {
+            Some(Fence::Stream(lane, count)) => self.push(item, &lane, count, uses),
+            _ => self.others.push((item, uses)),
         }
     }
 
@@ -89,7 +83,7 @@ impl<T> Pending<T> {
     /// Moves everything here from `other`.
     pub fn append(&mut self, other: &mut Self) {
         for (lane, queue) in other.queues.drain(..) {
-            queue.into_iter().for_each(|it| self.push(it.item, Fence::Stream(lane.clone(), it.count), it.rest));
+            queue.into_iter().for_each(|it| self.push(it.item, &lane, it.count, it.rest));
         }
         self.others.append(&mut other.others);
     }

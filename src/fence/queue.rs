@@ -31,7 +31,7 @@ impl<E: Copy> Queue<E> {
     }
 
     /// Adds an event that was just recorded. Gives its number, and a spare event for the next time.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, event: E) -> (u64, Option<E>) {
         let mut events = self.events.lock().unpoisoned();
         events.waiting.push_back(event);

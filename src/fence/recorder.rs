@@ -1,8 +1,8 @@
 //! Each thread's lanes. A lane has one recording thread, so its events are in the stream's order without a lock around
 //! the driver's call.
 
+use super::Lane;
 use super::stations::Station;
-use super::{Fence, Lane};
 use crate::cuda::stream::{Event, Stream};
 use crate::error::Result;
 use crate::os::fork;
@@ -26,13 +26,23 @@ thread_local! {
     static RECORDERS: RefCell<Recorders> = const { RefCell::new(Recorders(Vec::new())) };
 }
 
-#[inline]
-pub fn record(stream: Stream) -> Result<Fence> {
-    let remembered = stream.identity()?.and_then(|identity| {
-        RECORDERS.try_with(|recorders| recorders.borrow_mut().find(identity, stream)?.record(stream)).ok()
-    });
-    // A stream with no identity, or a thread that is ending, gets a lane for this one event.
-    remembered.unwrap_or_else(|| Recorder::new(stream)?.record(stream))
+/// Records an event, and gives `keep` its lane and number.
+#[inline(always)]
+pub fn record<R>(stream: Stream, keep: impl FnOnce(&Arc<Lane>, u64) -> R) -> Result<R> {
+    let (identity, recorders) = (stream.identity()?, RECORDERS.try_with(std::ptr::from_ref).ok());
+    // SAFETY: it is this thread's, and is not destroyed during a call. `try_with` itself would not be inlined.
+    let mut remembered = identity.zip(recorders.map(|recorders| unsafe { &*recorders }.borrow_mut()));
+    let mut single;
+    let recorder = match &mut remembered {
+        Some((identity, recorders)) => recorders.find(*identity, stream)?,
+        // A stream with no identity, or a thread that is ending, gets a lane for this one event.
+        None => {
+            single = Recorder::new(stream)?;
+            &mut single
+        }
+    };
+    let count = recorder.record(stream)?;
+    Ok(keep(&recorder.lane, count))
 }
 
 impl Recorders {
@@ -51,21 +61,23 @@ impl Recorders {
 }
 
 impl Recorder {
+    #[cold]
     fn new(stream: Stream) -> Result<Self> {
         Ok(Self { lane: Arc::new(Lane::new(Station::of(stream.context()?))), next: None })
     }
 
-    #[inline]
-    fn record(&mut self, stream: Stream) -> Result<Fence> {
+    #[inline(always)]
+    fn record(&mut self, stream: Stream) -> Result<u64> {
         let event = self.next.map_or_else(|| self.find_event(), Ok)?;
         self.next = Some(event);
         // SAFETY: the lane's station is that of the stream's context.
         unsafe { stream.record(event) }?;
         let count;
         (count, self.next) = self.lane.queue.push(event);
-        Ok(Fence::Stream(self.lane.clone(), count))
+        Ok(count)
     }
 
+    #[cold]
     fn find_event(&self) -> Result<Event> {
         let Lane { queue, station, .. } = &*self.lane;
         if queue.pushed().saturating_sub(queue.passed()) >= POLL_AT {

@@ -9,9 +9,10 @@ use crate::error::{Kind, Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
 
-/// Growing costs about as much as emptying the caches this often. A pool that is only short of room for its caches
-/// grows after so many, which is never worse than twice the better choice.
-const RECALLS_PER_GROWTH: u32 = 64;
+/// A pool that is only short of room for its caches empties them this often before it grows, which by then has cost
+/// about as much. Once that has shown that the caches are too small, it grows more readily until the next trim.
+const RECALLS_BEFORE_GROWTH: u32 = 64;
+const RECALLS_BETWEEN_GROWTHS: u32 = 2;
 const MAX_COLLECTIONS: u32 = 4;
 
 /// What one try at serving a request may do besides looking and growing.
@@ -47,7 +48,7 @@ impl Pool {
         let needed = fit.as_ref().ok().filter(|fit| fit.cacheable).map(|fit| fit.len);
         let cached = |len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use))?;
         let collected = |len| {
-            self.collect_own();
+            self.collect_own(len);
             cached(len)
         };
         let base = needed.and_then(|len| cached(len).or_else(|| collected(len)));
@@ -123,6 +124,7 @@ impl Locked<'_> {
                     None => return Err(self.exhausted(fit)),
                 }
             };
+            self.recalls = self.recalls.min(RECALLS_BEFORE_GROWTH - RECALLS_BETWEEN_GROWTHS);
             let Err(error) = self.grow(order, growth).map(|()| grew = true) else { continue };
             if error.kind() != Kind::OutOfMemory {
                 return Err(error);
@@ -146,7 +148,7 @@ impl Locked<'_> {
     fn recall_before_growth(&mut self, fit: &Fit, cannot_grow: bool) -> bool {
         // A fixed-slot pool adds no slot while one is idle.
         let short = cannot_grow || self.pool.config.slots.is_some();
-        let recalled = (short || !fit.cacheable || self.recalls < RECALLS_PER_GROWTH) && self.recall();
+        let recalled = (short || !fit.cacheable || self.recalls < RECALLS_BEFORE_GROWTH) && self.recall();
         if recalled {
             self.recalls += u32::from(fit.cacheable && !short);
             self.cool_down = if short { COOL_DOWN } else { 0 };

@@ -64,6 +64,7 @@ impl<T> Entrance<T> {
 
 impl<T> Owner<T> {
     /// Runs `work`, which must be short, unless the cell is frozen.
+    #[inline(always)]
     pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         // SAFETY: the owner is borrowed.
         unsafe { self.0.with(work) }

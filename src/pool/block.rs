@@ -101,7 +101,7 @@ pub fn take_back_unused(address: usize, pool: Option<&Pool>) -> Option<Idle> {
 }
 
 /// Takes back the block that starts at `address`. Of several threads that try, one succeeds.
-#[inline]
+#[inline(always)]
 pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<(Idle, Uses)> {
     let block = starting_at(address, pool)?;
     let uses = block.custody.take_back(address)?;

@@ -45,7 +45,7 @@ pub struct Central {
     pub resizing: usize,
     /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
     pub floor: usize,
-    /// How often emptying the caches has stood in for growth since the pool last grew.
+    /// How often emptying the caches has stood in for growth.
     pub recalls: u32,
     /// How many more visits pass before caches are used again.
     pub cool_down: u32,

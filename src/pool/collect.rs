@@ -16,8 +16,8 @@ pub struct Waiting {
 
 impl Pool {
     /// If a batch has gathered in this thread's cache, moves the blocks that the GPU has finished with to its shelf.
-    pub(super) fn collect_own(&self) {
-        let Some(lanes) = self.ticket.with_front(|front| front.due_lanes()).flatten() else { return };
+    pub(super) fn collect_own(&self, len: usize) {
+        let Some(lanes) = self.ticket.with_front(|front| front.due_lanes(len)).flatten() else { return };
         for lane in lanes {
             lane.poll();
         }

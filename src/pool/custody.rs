@@ -38,11 +38,12 @@ impl<U: Default> Custody<U> {
     }
 
     /// Takes back the block at `base` with its uses.
-    #[inline]
+    #[inline(always)]
     pub fn take_back(&self, base: usize) -> Option<U> {
-        if self.take_back_unused(base) {
-            return Some(U::default());
-        }
+        if self.take_back_unused(base) { Some(U::default()) } else { self.take_back_used(base) }
+    }
+
+    fn take_back_used(&self, base: usize) -> Option<U> {
         let mut uses = self.uses.lock().unpoisoned();
         let out = |state| (state & !USED == base | OUT).then_some(base);
         self.state.fetch_update(AcqRel, Relaxed, out).ok()?;

@@ -4,14 +4,14 @@ use super::block::Idle;
 use super::shelf::Shelf;
 use super::stats::{Gauge, Tally};
 use super::stock::StockId;
-use crate::fence::{Fence, Lane, Pending, Uses};
+use crate::fence::{Lane, Pending, Uses};
 use std::sync::Arc;
 
 /// The most blocks of one class that a thread keeps.
 pub const PER_CLASS: usize = 128;
 
-/// One query of the driver answers for a batch of this many parked blocks, or of half the bytes that may be parked.
-const BATCH: usize = 32;
+/// One query of the driver answers for a batch of this many parked blocks, or of as many bytes as may be parked.
+const BATCH: usize = 64;
 const MAX_PARKED: usize = 1024;
 
 pub struct Front {
@@ -81,23 +81,21 @@ impl Front {
         self.retired = self.retired.wrapping_add(requested);
     }
 
-    #[inline]
-    pub fn may_park(&self, idle: &Idle, fence: &Fence) -> bool {
-        let room = self.parked_blocks < MAX_PARKED && self.parked_bytes + idle.len <= self.shelf.max_bytes();
-        room && self.admits(idle) && matches!(fence, Fence::Stream(..))
-    }
-
-    #[inline]
-    pub fn park(&mut self, idle: Idle, fence: Fence) {
+    /// Takes a released block out of `block`, to wait for an event, if there is room. Gives whether there was.
+    #[inline(always)]
+    pub fn park(&mut self, block: &mut Option<Idle>, lane: &Arc<Lane>, count: u64) -> bool {
+        let fits = |idle: &mut Idle| self.parked_bytes + idle.len <= self.shelf.max_bytes() && self.admits(idle);
+        let Some(idle) = block.take_if(|idle| self.parked_blocks < MAX_PARKED && fits(idle)) else { return false };
         self.retire(idle.len, idle.requested());
         self.parked_blocks += 1;
         self.parked_bytes += idle.len;
-        self.parked.push(idle, fence, Uses::default());
+        self.parked.push(idle, lane, count, Uses::default());
+        true
     }
 
-    /// The lanes to poll, if a batch has gathered.
-    pub fn due_lanes(&self) -> Option<Vec<Arc<Lane>>> {
-        (self.parked_blocks >= BATCH || 2 * self.parked_bytes >= self.shelf.max_bytes()).then(|| self.parked.lanes())
+    /// The lanes to poll, if a batch has gathered, or a block of `len` bytes could not join it.
+    pub fn due_lanes(&self, len: usize) -> Option<Vec<Arc<Lane>>> {
+        (self.parked_blocks >= BATCH || self.parked_bytes + len > self.shelf.max_bytes()).then(|| self.parked.lanes())
     }
 
     /// Shelves the parked blocks that are done. Gives whether there was room for all of them.

@@ -231,7 +231,7 @@ impl Locked<'_> {
         let backing = regions[0].facts().backing.name();
         log::info(format_args!("{} grew by {} of {backing} memory", self.pool, Bytes(bytes)));
         self.pool.held.raise(bytes);
-        (self.recalls, self.least_carved) = (0, usize::MAX);
+        self.least_carved = usize::MAX;
         regions.into_iter().for_each(|region| self.stock(stock).add(region));
     }
 

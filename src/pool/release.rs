@@ -50,44 +50,53 @@ impl Unfinished {
     pub fn finish(self, address: usize, pool: Option<&Pool>) -> Result<()> {
         match self {
             Self::Untouched => return release(address, pool, After::Nothing),
-            Self::Taken(idle) => dispose(idle, None, Uses::default(), true),
+            Self::Taken(idle) => dispose(idle, Uses::default(), true),
         }
         Ok(())
     }
 }
 
 /// Releases the block at `address`. A valid block is always consumed: if `after` fails, it goes into quarantine.
+#[inline(always)]
 pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {
     let Some((idle, mut uses)) = block::take_back(address, pool) else {
         return if address == 0 { Ok(()) } else { Err(block::refusal(address, pool)) };
     };
+    // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
+    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
     let fence = match after {
-        After::Nothing => None,
-        After::Stream(stream) => stream.and_then(Fence::record),
+        After::Nothing | After::Stream(None) => None,
+        After::Stream(Some(stream)) => Fence::record_unless(
+            stream,
+            #[inline(always)]
+            |lane, count| {
+                uses.is_empty()
+                    && ticket.with_front(
+                        #[inline(always)]
+                        |front| front.park(&mut kept, lane, count),
+                    ) == Some(true)
+            },
+        ),
         After::Everything => fence::drain().map(|()| uses.keep_graphs()).err().map(Fence::lost),
     };
+    let Some(idle) = kept else { return Ok(()) };
     let failure = fence.as_ref().and_then(Fence::refusal);
-    dispose(idle, fence, uses, !matches!(after, After::Stream(_)));
+    fence.into_iter().for_each(|fence| uses.add(fence));
+    dispose(idle, uses, !matches!(after, After::Stream(_)));
     failure.map_or(Ok(()), |error| {
         Err(error.during(format_args!("the block at {address:#x} is released, but quarantined")))
     })
 }
 
 /// `may_wait` lets a dedicated region go back to the system.
-fn dispose(idle: Idle, fence: Option<Fence>, mut uses: Uses, may_wait: bool) {
+#[inline(never)]
+fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
-    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some((idle, fence)));
+    let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
     if uses.is_empty() {
-        ticket.with_front(|front| {
-            kept = match kept.take() {
-                Some((idle, None)) => front.release(idle).err().map(|idle| (idle, None)),
-                Some((idle, Some(fence))) if front.may_park(&idle, &fence) => return front.park(idle, fence),
-                other => other,
-            }
-        });
+        ticket.with_front(|front| kept = kept.take().and_then(|idle| front.release(idle).err()));
     }
-    let Some((idle, fence)) = kept else { return };
-    fence.into_iter().for_each(|fence| uses.add(fence));
+    let Some(idle) = kept else { return };
     let owner = pool_of(&idle);
     let mut pool = owner.lock();
     pool.open_front();

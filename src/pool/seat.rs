@@ -51,16 +51,16 @@ impl Ticket {
     }
 
     /// Runs `work` with this thread's end of its cache, if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn with_owner<R>(self, work: impl FnOnce(Option<&mut Owner<Front>>) -> R) -> R {
-        SEATS.with(|seats| {
-            let mut seats = seats.try_borrow_mut().ok();
-            let seat = seats.as_mut().and_then(|seats| seats.get_mut(self.seat as usize)?.as_mut());
-            work(seat.filter(|seat| seat.id == self.id).map(|seat| &mut seat.front))
-        })
+        // SAFETY: it is this thread's, and has no destructor. `with` itself would not be inlined around `work`.
+        let mut seats = unsafe { &*SEATS.with(std::ptr::from_ref) }.try_borrow_mut().ok();
+        let seat = seats.as_mut().and_then(|seats| seats.get_mut(self.seat as usize)?.as_mut());
+        work(seat.filter(|seat| seat.id == self.id).map(|seat| &mut seat.front))
     }
 
     /// Runs `work` on this thread's cache, unless it has none or it is frozen.
+    #[inline(always)]
     pub fn with_front<R>(self, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
         self.with_owner(|owner| owner?.with(work))
     }

@@ -122,6 +122,7 @@ impl Locked<'_> {
             self.let_go_all();
             released.add(self.give_back(self.idle_bytes().saturating_sub(keep), waits));
         }
+        self.recalls = 0;
         self.floor = self.floor.min(self.main().held());
         self.drop_empty_stocks();
         released
