@@ -7,7 +7,7 @@ pub const UNIT: usize = 256;
 /// The same for blocks of this size and more, so that direct I/O works.
 pub const IO_UNIT: usize = 4096;
 /// The largest block that has a class.
-pub const LARGEST: usize = MIB;
+pub const LARGEST: usize = 8 * MIB;
 /// More than the classes that there are, and a power of two, so that a mask takes the place of a bounds check.
 pub const COUNT: usize = 64;
 
@@ -55,6 +55,7 @@ mod tests {
 
     #[test]
     fn blocks_of_one_class_share_an_alignment_and_differ_by_a_quarter_at_most() {
+        assert!(of_len(LARGEST) < COUNT);
         let mut smallest = [0; COUNT];
         for size in (1..=LARGEST).step_by(61) {
             let len = block_len(size);

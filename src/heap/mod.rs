@@ -19,6 +19,10 @@ use std::ops::Range;
 /// How many extents of a bin are compared. More gives a closer fit and a slower search.
 const CANDIDATES: usize = 8;
 
+/// From this length, the lowest fit that is at most half as long again as the closest one wins. That keeps the top of a
+/// growing span clear for the largest requests, and holds several percent less than the closest fit alone.
+const PACK_FROM: usize = 16 << 10;
+
 /// Names an extent until it is freed, vacated or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent(pub u32);
@@ -70,7 +74,7 @@ impl Heap {
         node.start..node.start + node.len
     }
 
-    /// Takes `len` bytes from the closest fit. It fails only if no free extent can hold them.
+    /// Takes `len` bytes from a close fit. It fails only if no free extent can hold them.
     pub fn take(&mut self, len: usize, alignment: usize) -> Option<Extent> {
         let id = self.find(len, alignment, CANDIDATES).or_else(|| self.find(len, alignment, usize::MAX))?;
         let start = align_up(self.node(id).start, alignment);
@@ -128,9 +132,14 @@ impl Heap {
             let node = self.node(id);
             align_up(node.start, alignment) + len <= node.start + node.len
         };
-        self.bins.occupied_from(bins::of(len)).find_map(|bin| {
-            self.members(bin).take(candidates).filter(fits).min_by_key(|&id| (self.node(id).len, self.node(id).start))
-        })
+        let fitting = |bin| self.members(bin).take(candidates).filter(fits);
+        let mut bins = self.bins.occupied_from(bins::of(len));
+        let closest = bins.find_map(|bin| fitting(bin).min_by_key(|&id| self.node(id).start))?;
+        if len < PACK_FROM || self.gaps.is_empty() {
+            return Some(closest);
+        }
+        let roomiest = bins::of(self.node(closest).len / 2 * 3);
+        bins.take_while(|&bin| bin <= roomiest).flat_map(fitting).chain([closest]).min_by_key(|&id| self.node(id).start)
     }
 
     fn members(&self, bin: usize) -> impl Iterator<Item = u32> {

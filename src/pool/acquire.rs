@@ -166,7 +166,7 @@ impl Locked<'_> {
         cached.or_else(|| self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit))
     }
 
-    /// Also restocks this thread's cache. Blocks that are too short for their class's demand are merged on the way.
+    /// Also restocks this thread's cache. Blocks that do not fit their class's demand are merged on the way.
     fn take_cached(&mut self, len: usize) -> Option<Idle> {
         let (ticket, central) = (self.pool.ticket, &mut **self);
         while let Some(misfit) = central.shelf.take_misfit(len) {

@@ -184,7 +184,7 @@ impl Idle {
     }
 }
 
-/// One pool's unused records.
+/// Unused records, of a pool or of a thread's cache.
 #[derive(Default)]
 pub struct Records(Vec<&'static Block>);
 
@@ -197,6 +197,7 @@ struct Spare {
 
 static SPARE: Mutex<Spare> = Mutex::new(Spare { records: Vec::new(), batches: Vec::new() });
 const BATCH: usize = 256;
+const RUN: usize = 32;
 /// After this many batches, records come by the huge page: among so many, a release would else miss the TLB.
 const SMALL_BATCHES: usize = 64;
 
@@ -222,7 +223,10 @@ impl Records {
         range: Range<usize>,
         slot_size: Option<usize>,
     ) -> Idle {
-        let block = self.0.pop().unwrap_or_else(|| self.refill());
+        if self.0.is_empty() {
+            self.refill();
+        }
+        let block = self.0.pop().expect("it was just refilled");
         block.len.store(range.len(), Relaxed);
         block.pool.store(std::ptr::from_ref(pool).cast_mut(), Relaxed);
         block.stock.store(stock, Relaxed);
@@ -234,6 +238,21 @@ impl Records {
         Idle { block, base: range.start, len: range.len() }
     }
 
+    /// Takes a run of neighbouring records if there are none here. Processors fetch neighbouring cache lines unasked, so
+    /// threads whose records alternate would slow each other.
+    pub fn stock_up(&mut self, from: &mut Self) {
+        if self.0.is_empty() {
+            if from.0.is_empty() {
+                from.refill();
+            }
+            self.0.extend(from.0.drain(from.0.len().saturating_sub(RUN)..));
+        }
+    }
+
+    pub fn append(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
+    }
+
     /// Gives the extent for the heap to free.
     pub fn dissolve(&mut self, idle: Idle) -> Extent {
         BLOCKS.remove(idle.base);
@@ -241,7 +260,7 @@ impl Records {
         Extent(idle.block.extent.load(Relaxed))
     }
 
-    fn refill(&mut self) -> &'static Block {
+    fn refill(&mut self) {
         let Spare { records: spare, batches } = &mut *SPARE.lock().unpoisoned();
         if spare.is_empty() {
             let batch = new_batch(batches.len() >= SMALL_BATCHES);
@@ -249,12 +268,13 @@ impl Records {
             spare.extend(batch.iter().rev());
         }
         self.0.extend(spare.drain(spare.len().saturating_sub(BATCH)..));
-        self.0.pop().expect("it was just refilled")
     }
 }
 
 impl Drop for Records {
     fn drop(&mut self) {
-        SPARE.lock().unpoisoned().records.append(&mut self.0);
+        if !self.0.is_empty() {
+            SPARE.lock().unpoisoned().records.append(&mut self.0);
+        }
     }
 }

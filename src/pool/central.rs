@@ -191,7 +191,14 @@ impl Locked<'_> {
         central.carved.bytes += fit.len;
         central.carved.blocks += 1;
         central.carved.slots += usize::from(slots.is_some());
-        Some(central.records.carve(pool, stock.id, extent, stock.heap().range(extent), slots.map(|slots| slots.size)))
+        let (id, range) = (stock.id, stock.heap().range(extent));
+        let carve =
+            |records: &mut Records| records.carve(pool, id, extent, range.clone(), slots.map(|slots| slots.size));
+        let own = pool.ticket.with_front(|front| {
+            front.records.stock_up(&mut central.records);
+            carve(&mut front.records)
+        });
+        Some(own.unwrap_or_else(|| carve(&mut central.records)))
     }
 
     /// Readies this thread's cache, if the pool is using caches now, and squares its account.
@@ -255,6 +262,7 @@ impl Locked<'_> {
         if front.shelf.bytes() > 0 {
             front.shelf.drain().for_each(|idle| self.dissolve(idle));
         }
+        self.records.append(&mut front.records);
         front.hand_over_parked(&mut self.pending)
     }
 }

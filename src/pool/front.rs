@@ -1,6 +1,6 @@
 //! One thread's cache for one pool: the warm path.
 
-use super::block::Idle;
+use super::block::{Idle, Records};
 use super::shelf::Shelf;
 use super::stats::{Gauge, Tally};
 use super::stock::StockId;
@@ -16,6 +16,7 @@ const MAX_PARKED: usize = 1024;
 
 pub struct Front {
     pub shelf: Shelf,
+    pub records: Records,
     /// Released on a stream, and not yet known to be done.
     parked: Pending<Idle>,
     parked_blocks: usize,
@@ -34,6 +35,7 @@ impl Front {
     pub fn new(max_bytes: usize) -> Self {
         Self {
             shelf: Shelf::new(max_bytes, PER_CLASS),
+            records: Records::default(),
             parked: Pending::default(),
             parked_blocks: 0,
             parked_bytes: 0,

@@ -2,6 +2,15 @@
 
 use super::block::Idle;
 use crate::heap::class;
+use crate::units::KIB;
+
+/// A cached block serves a request that it exceeds by less than this.
+const MOST_WASTE: usize = 256 * KIB;
+
+#[inline(always)]
+fn serves(idle: &Idle, size: usize) -> bool {
+    idle.len.wrapping_sub(size) < MOST_WASTE
+}
 
 pub struct Shelf {
     classes: [Vec<Idle>; class::COUNT],
@@ -24,15 +33,15 @@ impl Shelf {
         self.max_bytes
     }
 
-    /// The newest block of `size`'s class, if it is long enough.
+    /// The newest block of `size`'s class, if it fits.
     #[inline(always)]
     pub fn take(&mut self, size: usize) -> Option<Idle> {
-        self.take_if(size, |idle| idle.len >= size)
+        self.take_if(size, |idle| serves(idle, size))
     }
 
-    /// The newest block of `size`'s class, if it is too short.
+    /// The newest block of `size`'s class, if it does not fit.
     pub fn take_misfit(&mut self, size: usize) -> Option<Idle> {
-        self.take_if(size, |idle| idle.len < size)
+        self.take_if(size, |idle| !serves(idle, size))
     }
 
     #[inline(always)]
