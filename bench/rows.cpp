@@ -35,12 +35,13 @@ void warm() {
 }
 
 void large() {
-  const auto torch = measure_torch("large", 2);
-  std::puts("Warm acquire and release of 4 MiB, which no thread's cache holds, ns");
-  for (int i : {0, 1}) {
-    const double pool = warm_pair<PinnedPool>(4 * MiB, i ? 8 : 1);
-    std::printf("  %-9s pool %5.0f  PyTorch %5.0f (%.1fx)\n", i ? "8 threads" : "1 thread", pool, torch[i],
-                torch[i] / pool);
+  const auto torch = measure_torch("large", 4);
+  std::puts("Warm acquire and release of 4 MiB, and of 16 MiB, which no thread's cache holds, ns");
+  for (int i = 0; i < 4; i++) {
+    const size_t size = i < 2 ? 4 * MiB : 16 * MiB;
+    const double pool = warm_pair<PinnedPool>(size, i % 2 ? 8 : 1);
+    std::printf("  %-7s %-9s pool %5.0f  PyTorch %5.0f (%.1fx)\n", size_name(size).c_str(),
+                i % 2 ? "8 threads" : "1 thread", pool, torch[i], torch[i] / pool);
   }
 }
 
@@ -128,12 +129,17 @@ void churn() {
 }
 
 void copies() {
-  const auto driver = copy_speed<HostAlloc>(256 * MiB);
-  std::printf("Copies of 256 MiB up and down, GB/s\n  cuMemHostAlloc %.1f %.1f\n", driver[0], driver[1]);
-  for (auto [name, ours] :
-       {std::pair{"pool", copy_speed<PinnedPool>(256 * MiB)}, {"pinned_alloc", copy_speed<PinnedAlloc>(256 * MiB)}})
-    std::printf("  %-14s %.1f %.1f (%.1f%% %.1f%%)\n", name, ours[0], ours[1], 100 * ours[0] / driver[0],
-                100 * ours[1] / driver[1]);
+  constexpr size_t size = 256 * MiB;
+  PinnedPool pool;
+  const std::vector<void *> blocks = {HostAlloc().get(size), pool.get(size), PinnedAlloc().get(size)};
+  const auto speeds = copy_speeds(blocks, size);
+  const char *names[] = {"cuMemHostAlloc", "pool", "pinned_alloc"};
+  std::puts("Copies of 256 MiB up and down, GB/s");
+  for (size_t i = 0; i < blocks.size(); i++) {
+    std::printf("  %-14s %.1f %.1f (%.1f%% %.1f%%)\n", names[i], speeds[i][0], speeds[i][1],
+                100 * speeds[i][0] / speeds[0][0], 100 * speeds[i][1] / speeds[0][1]);
+    i == 0 ? HostAlloc().put(blocks[i]) : PinnedAlloc().put(blocks[i]);
+  }
 }
 
 void crowd() {

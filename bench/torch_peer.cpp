@@ -39,13 +39,15 @@ private:
 
 std::vector<double> measure_torch_here(const std::string &row) {
   if (row == "warm") return warm_pairs<Torch>();
-  if (row == "large") return {warm_pair<Torch>(4 * MiB, 1), warm_pair<Torch>(4 * MiB, 8)};
   if (row == "stream") return warm_pairs<Torch, true>();
   if (row == "serving") {
     Torch torch;
     return serve(torch, serving_blocks);
   }
   std::vector<double> figures;
+  if (row == "large")
+    for (size_t size : {4 * MiB, 16 * MiB})
+      for (int threads : {1, 8}) figures.push_back(warm_pair<Torch>(size, threads));
   if (row == "handoff")
     for (size_t size : warm_sizes) figures.push_back(handoff<Torch>(size));
   if (row == "cold") figures.push_back(cold_allocation<Torch>());

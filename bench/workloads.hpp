@@ -17,7 +17,7 @@ template <class Allocator, bool on_stream = false> double warm_pair(size_t size,
   Allocator allocator;
   std::array<size_t, 64> sizes;
   for (size_t i = 0; i < sizes.size(); i++) sizes[i] = size ? size : size_t{256} << (i * 5 % 13);
-  return median_of(3, [&] {
+  return median_of(5, [&] {
     std::vector<double> costs(threads);
     on_threads(threads, [&](int thread, auto start) {
       const Stream stream;
@@ -29,7 +29,7 @@ template <class Allocator, bool on_stream = false> double warm_pair(size_t size,
       };
       take_core(thread);
       start();
-      time_each(on_stream ? 0.15 : 0.04, pair);
+      time_each(on_stream ? 0.06 : 0.02, pair);
       costs[thread] = time_each(0.08, pair);
       stream.wait();
     });
@@ -79,7 +79,7 @@ template <class Allocator> double handoff(size_t size) {
 // Milliseconds to get 4 GiB when nothing is cached.
 template <class Allocator> double cold_allocation() {
   Allocator allocator;
-  return median_of(3, [&] {
+  return median_of(5, [&] {
     typename Allocator::Block block;
     const double took = seconds([&] { block = allocator.get(4 * GiB); });
     allocator.put(std::move(block));
@@ -145,23 +145,25 @@ template <class Allocator> double churn_ratio(unsigned seed) {
   return double(allocator.peak_held()) / double(peak_asked);
 }
 
-// GB/s of copies to the GPU and from it.
-template <class Allocator> std::array<double, 2> copy_speed(size_t size) {
-  Allocator allocator;
+// GB/s of copies to the GPU and from it, for each block. They take turns, since the link's speed drifts.
+inline std::vector<std::array<double, 2>> copy_speeds(const std::vector<void *> &blocks, size_t size) {
   const Stream stream;
-  auto block = allocator.get(size);
-  void *host = Allocator::address(block);
-  for (size_t i = 0; i < size / 8; i++) static_cast<uint64_t *>(host)[i] = i * 0x9E3779B97F4A7C15;
   cu::DevicePointer device = 0;
   CU(MemAlloc(&device, size));
-  auto rate = [&](auto copy) {
-    return median_of(15, [&] { return double(size) / 1e9 / seconds([&] { copy(), stream.wait(); }); });
-  };
-  const std::array<double, 2> rates = {rate([&] { CU(MemcpyHtoDAsync(device, host, size, stream)); }),
-                                       rate([&] { CU(MemcpyDtoHAsync(host, device, size, stream)); })};
+  std::vector<std::array<std::vector<double>, 2>> samples(blocks.size());
+  for (void *block : blocks) std::generate_n(static_cast<uint64_t *>(block), size / 8, std::mt19937_64(1));
+  for (int round = 0; round < 31; round++)
+    for (size_t i = 0; i < blocks.size(); i++)
+      for (int down : {0, 1})
+        samples[i][down].push_back(double(size) / 1e9 / seconds([&] {
+                                     down ? CU(MemcpyDtoHAsync(blocks[i], device, size, stream))
+                                          : CU(MemcpyHtoDAsync(device, blocks[i], size, stream));
+                                     stream.wait();
+                                   }));
   CU(MemFree(device));
-  allocator.put(std::move(block));
-  return rates;
+  std::vector<std::array<double, 2>> speeds;
+  for (auto &[up, down] : samples) speeds.push_back({quantile(up, 0.5), quantile(down, 0.5)});
+  return speeds;
 }
 
 // Nanoseconds for each call among `count` live 256 B blocks: as all are acquired and then released in random order, and

@@ -15,10 +15,17 @@ get_filename_component(source_root "${PROJECT_SOURCE_DIR}" DIRECTORY)
 find_package(pinned REQUIRED)
 find_package(Threads REQUIRED)
 
+# The code of the manual's page on releasing, for manual.cpp to run.
+set(page "${source_root}/docs/releasing.md")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${page}")
+file(READ "${page}" text)
+string(REGEX REPLACE "[^`]*(`[^`]+`[^`]*)*```cpp\n([^`]*)```" "\\2" code "${text}```cpp\n```")
+file(CONFIGURE OUTPUT releasing.inc CONTENT "${code}" @ONLY)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_executable(tests ${sources} ${support})
-target_include_directories(tests PRIVATE "${source_root}/examples")
+target_include_directories(tests PRIVATE "${source_root}/examples" "${PROJECT_BINARY_DIR}")
 target_link_libraries(tests PRIVATE pinned::pinned Threads::Threads ${CMAKE_DL_LIBS})
 # So that the library calls the system calls of support/system.cpp.
 set_target_properties(tests PROPERTIES ENABLE_EXPORTS ON)

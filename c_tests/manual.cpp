@@ -1,0 +1,71 @@
+// Runs the code of docs/releasing.md, with the runtime's calls put on the driver's.
+#include "support/gpu.hpp"
+
+namespace {
+
+using cudaStream_t = cu::Stream;
+using cudaGraph_t = cu::Handle;
+using cudaGraphExec_t = cu::Handle;
+constexpr int cudaMemcpyHostToDevice = 1, cudaStreamCaptureModeGlobal = cu::global_mode;
+
+void cudaMemcpyAsync(void *to, const void *from, size_t size, int, cudaStream_t stream) {
+  CU(MemcpyHtoDAsync(reinterpret_cast<cu::DevicePointer>(to), from, size, stream));
+}
+void cudaStreamBeginCapture(cudaStream_t stream, int mode) { CU(StreamBeginCapture(stream, mode)); }
+void cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { CU(StreamEndCapture(stream, graph)); }
+void cudaGraphInstantiate(cudaGraphExec_t *made, cudaGraph_t graph, int flags) {
+  CU(GraphInstantiateWithFlags(made, graph, flags));
+}
+void cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) { CU(GraphLaunch(executable, stream)); }
+void cudaGraphDestroy(cudaGraph_t graph) { CU(GraphDestroy(graph)); }
+void cudaGraphExecDestroy(cudaGraphExec_t executable) { CU(GraphExecDestroy(executable)); }
+
+CU_DECLARE(EventCreate, , cu::Handle *, unsigned)
+CU_DECLARE(EventRecord, , cu::Handle, cu::Stream)
+CU_DECLARE(EventSynchronize, , cu::Handle)
+CU_DECLARE(EventDestroy, _v2, cu::Handle)
+using cudaEvent_t = cu::Handle;
+void cudaEventCreate(cudaEvent_t *event) { CHECK(EventCreate(event, 0) == 0); }
+void cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { CHECK(EventRecord(event, stream) == 0); }
+void cudaEventSynchronize(cudaEvent_t event) { CHECK(EventSynchronize(event) == 0); }
+void cudaEventDestroy(cudaEvent_t event) { CHECK(EventDestroy(event) == 0); }
+
+#define TRY(call) OK(call)
+#include "releasing.inc"
+
+} // namespace
+
+TEST(the_manuals_staging_loop_delivers_every_byte, CUDA) {
+  constexpr size_t size = 30 * MiB + 5;
+  CHECK(cu::use_gpu());
+  Lane lane(size);
+  Pool pool([](auto &config) { config.max_bytes = 8 * MiB; });
+  std::vector<char> source(size);
+  fill(source.data(), size, 1);
+  lane.hold_up();
+  const ResumeSoon resume(lane);
+  upload(pool, reinterpret_cast<char *>(lane.buffer), source.data(), size, lane);
+  CHECK(lane.received(size, 1) && pool.stats().waits > 0);
+}
+
+TEST(the_manuals_ring_never_writes_under_a_replay, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  Pool pool;
+  std::vector<char> input(MiB);
+  std::vector<char *> seen;
+  for (int step = 0; step < 10; step++) seen.push_back(allocate(MiB));
+  {
+    InputRing ring(pool, reinterpret_cast<void *>(lane.buffer), MiB, lane);
+    lane.hold_up();
+    const ResumeSoon resume(lane);
+    for (int step = 0; step < 10; step++) {
+      fill(input.data(), MiB, step);
+      ring.replay(input.data());
+      CU(MemcpyDtoHAsync(seen[step], lane.buffer, MiB, lane));
+    }
+  }
+  lane.finish();
+  for (int step = 0; step < 10; step++) CHECK(holds(seen[step], MiB, step));
+  CHECK(eventually([&] { return pool.stats().cached_bytes == pool.stats().held_bytes; }));
+}
