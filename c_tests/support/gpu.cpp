@@ -74,3 +74,10 @@ void passes_in_child(const std::function<void()> &body) {
   if (ending.status != 0 || !ending.output.empty())
     fail(__FILE__, __LINE__, "a child ended with status " + std::to_string(ending.status) + ": " + ending.output);
 }
+
+std::future<pinned_status_t> start_waiting(const Pool &pool, size_t size, void **block, uint64_t timeout_us) {
+  const uint64_t waits = pool.stats().waits;
+  auto waiter = std::async(std::launch::async, [=, &pool] { return acquire_within(pool, size, timeout_us, block); });
+  CHECK(eventually([&] { return pool.stats().waits > waits; }));
+  return waiter;
+}

@@ -4,6 +4,7 @@
 #include "test.hpp"
 
 #include <chrono>
+#include <future>
 
 namespace cu {
 CU_DECLARE(LaunchHostFunc, , Stream, void (*)(void *), void *)
@@ -65,6 +66,10 @@ private:
 // Whether `condition` comes true within ten seconds.
 bool eventually(const std::function<bool()> &condition);
 pinned_status_t acquire_within(pinned_pool_t *pool, size_t size, uint64_t timeout_us, void **block);
+
+// Starts an acquire on another thread, and returns once it is waiting.
+std::future<pinned_status_t> start_waiting(const Pool &pool, size_t size, void **block,
+                                           uint64_t timeout_us = PINNED_WAIT_FOREVER);
 
 struct Ending {
   int status;

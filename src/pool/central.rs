@@ -24,6 +24,7 @@ pub const OVERSIZE: usize = 1;
 /// The visits for which a pool does without caches after they got in the way, since emptying them interrupts every core.
 pub const COOL_DOWN: u32 = 256;
 const VISITS_PER_COLLECTION: u32 = 32;
+const LOCK_TRIES: u32 = 8;
 
 pub struct Central {
     pub source: Source,
@@ -70,7 +71,14 @@ pub struct Locked<'a> {
 
 impl Pool {
     pub(super) fn lock(&self) -> Locked<'_> {
-        Locked { pool: self, guard: Some(self.central.lock().unpoisoned()) }
+        Locked { pool: self, guard: Some(self.lock_central()) }
+    }
+
+    /// A visit is far shorter than a sleep and a wake-up, so a few tries with growing pauses come first.
+    fn lock_central(&self) -> MutexGuard<'_, Central> {
+        let pause = |round: u32| (0..1 << round).for_each(|_| std::hint::spin_loop());
+        let early = (1..=LOCK_TRIES).find_map(|round| self.central.try_lock().inspect_err(|_| pause(round)).ok());
+        early.unwrap_or_else(|| self.central.lock().unpoisoned())
     }
 }
 
@@ -165,7 +173,7 @@ impl Locked<'_> {
         self.line.ring();
         self.guard = None;
         let result = work();
-        self.guard = Some(self.pool.central.lock().unpoisoned());
+        self.guard = Some(self.pool.lock_central());
         result
     }
 

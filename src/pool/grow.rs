@@ -50,6 +50,11 @@ impl Order {
         }
     }
 
+    /// The driver aligns its own allocations to a page at best, so they need room to align the block in.
+    fn padded_len(self, backing: Backing) -> usize {
+        self.len() + if backing == Backing::HostAlloc { self.alignment().saturating_sub(class::IO_UNIT) } else { 0 }
+    }
+
     pub fn place(self) -> usize {
         if matches!(self, Self::Block(Fit { oversize: true, .. })) { OVERSIZE } else { MAIN }
     }
@@ -71,10 +76,7 @@ impl Locked<'_> {
         let source = &self.source;
         let worthwhile = self.worthwhile(order)?.min(room);
         let region = |backing, room: usize| {
-            // The driver aligns its own allocations to a page at best.
-            let padding =
-                if backing == Backing::HostAlloc { order.alignment().saturating_sub(class::IO_UNIT) } else { 0 };
-            let len = (order.len() + padding).max(worthwhile).max(self.in_whole_slots(order).min(room));
+            let len = order.padded_len(backing).max(worthwhile).max(self.in_whole_slots(order).min(room));
             Some(len.next_multiple_of(os::page_size()))
                 .filter(|&len| len <= room)
                 .map(|len| Growth::Region(backing, len))
@@ -158,7 +160,11 @@ impl Locked<'_> {
     pub fn cost(&self, order: Order) -> usize {
         let whole_granules =
             self.source.backing == Backing::Mapped && !self.may_register_rest(order) && !self.prefers_registered(order);
-        order.len().next_multiple_of(if whole_granules { self.source.granule } else { os::page_size() })
+        order.padded_len(self.source.backing).next_multiple_of(if whole_granules {
+            self.source.granule
+        } else {
+            os::page_size()
+        })
     }
 
     pub fn could_never_hold(&self, fit: &Fit) -> bool {

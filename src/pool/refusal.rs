@@ -45,10 +45,11 @@ impl Locked<'_> {
     /// Why a request fails at the limit.
     pub fn exhausted(&self, fit: &Fit) -> Error {
         if self.could_never_hold(fit) {
-            let granule = Bytes(self.source.granule);
+            let cost = Bytes(self.cost(Order::Block(*fit)));
             return error!(
                 TooLarge,
-                "mapped memory comes in units of {granule}, and max_bytes leaves too few; raise it"
+                "in {} memory the block takes {cost}; raise max_bytes",
+                self.source.backing.name()
             );
         }
         let (config, waiting) = (&self.pool.config, self.waiting());

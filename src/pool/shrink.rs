@@ -86,7 +86,7 @@ impl Locked<'_> {
     }
 
     fn above_floor(&self) -> usize {
-        self.main().held().saturating_sub(self.floor)
+        self.main().staying().saturating_sub(self.floor)
     }
 
     fn excess(&self) -> usize {
@@ -95,7 +95,7 @@ impl Locked<'_> {
         let kept = match keep {
             Keep::Everything => return 0,
             Keep::Bytes(bytes) => bytes,
-            Keep::InUseOr(bytes) => bytes.max(main.held() - idle),
+            Keep::InUseOr(bytes) => bytes.max(main.staying() - idle),
         };
         idle.saturating_sub(kept).min(self.above_floor())
     }
@@ -123,7 +123,7 @@ impl Locked<'_> {
             released.add(self.give_back(self.idle_bytes().saturating_sub(keep), waits));
         }
         self.recalls = 0;
-        self.floor = self.floor.min(self.main().held());
+        self.floor = self.floor.min(self.main().staying());
         self.drop_empty_stocks();
         released
     }
@@ -159,8 +159,10 @@ impl Locked<'_> {
         let results = if waits { self.in_driver(release_all) } else { self.resize(release_all) };
         for (stock, hole, len, result) in results {
             match result.map_err(|failure| *failure) {
-                Ok(()) => {
+                // The budget's room opens only once the statistics show it, so that no peak passes the limit.
+                Ok(_charge) => {
                     self.stock(stock).forget(hole);
+                    self.pool.held.lower(len);
                     released.bytes += len;
                 }
                 Err((region, error)) => {
@@ -170,7 +172,6 @@ impl Locked<'_> {
                 }
             }
         }
-        self.pool.held.lower(released.bytes);
         log::info(format_args!("{} gave back {}", self.pool, Bytes(released.bytes)));
         released
     }

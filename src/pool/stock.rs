@@ -14,6 +14,7 @@ pub struct Stock {
     spaces: Vec<Space>,
     /// The bytes of its regions, and of those that are on their way out.
     held: usize,
+    leaving: usize,
     pageable: usize,
     smallest_region: usize,
     /// False only if no region that goes without waiting is idle. It spares a search at each release.
@@ -38,7 +39,17 @@ pub struct Hole {
 impl Stock {
     pub fn new(id: StockId) -> Self {
         let (heap, regions, spaces) = Default::default();
-        Self { id, heap, regions, spaces, held: 0, pageable: 0, smallest_region: usize::MAX, may_shrink: false }
+        Self {
+            id,
+            heap,
+            regions,
+            spaces,
+            held: 0,
+            leaving: 0,
+            pageable: 0,
+            smallest_region: usize::MAX,
+            may_shrink: false,
+        }
     }
 
     pub fn heap(&self) -> &Heap {
@@ -51,6 +62,11 @@ impl Stock {
 
     pub fn held(&self) -> usize {
         self.held
+    }
+
+    /// What it holds that is not on its way out.
+    pub fn staying(&self) -> usize {
+        self.held - self.leaving
     }
 
     pub fn pageable_bytes(&self) -> usize {
@@ -134,6 +150,7 @@ impl Stock {
         let leave = |(free, range): (Extent, Range<usize>)| {
             let region = self.regions.remove(&range.start).expect("it was just found");
             let pageable = region.facts().backing == Backing::Pageable;
+            self.leaving += range.len();
             let in_space = self.space_at(range.start).is_some();
             Leaving {
                 stock: self.id,
@@ -153,11 +170,13 @@ impl Stock {
             self.heap.remove_span(extent)
         }
         self.held -= range.len();
+        self.leaving -= range.len();
         self.pageable -= if pageable { range.len() } else { 0 };
     }
 
     /// Ends a [`Leaving`] whose region could not be given back.
     pub fn restore(&mut self, Hole { extent, .. }: Hole, region: Region) {
+        self.leaving -= region.range().len();
         self.regions.insert(region.range().start, region);
         self.free(extent);
     }

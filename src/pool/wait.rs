@@ -56,7 +56,7 @@ impl Locked<'_> {
     }
 
     fn wait_in_line(&mut self, fit: &Fit, place: &Place, apart: bool, deadline: Deadline) -> Result<Idle> {
-        let (mut counted, mut faulted, mut next_relief) = (false, false, RELIEF_PERIOD);
+        let (mut counted, mut faulted, mut next_relief) = (false, false, PATIENCE);
         loop {
             let waited = deadline.waited();
             let effort = Effort { trade: waited >= PATIENCE.min(deadline.allowed), relieve: waited >= next_relief };
@@ -66,6 +66,11 @@ impl Locked<'_> {
                 outcome => return outcome,
             };
             let first = self.line.ahead_of(Some(place), apart) == 0;
+            let unrelieved = effort.trade && !effort.relieve && error.kind() == Kind::OutOfMemory;
+            if unrelieved && (deadline.left().is_none() || self.is_hopeless(fit)) {
+                next_relief = Duration::ZERO;
+                continue;
+            }
             if first && effort.trade {
                 // One failed query is not yet a fault.
                 match self.pending.fault() {
@@ -76,7 +81,7 @@ impl Locked<'_> {
                     fault => faulted = fault.is_some(),
                 }
             }
-            if deadline.left().is_none() && effort.trade {
+            if deadline.left().is_none() && effort.trade && !unrelieved {
                 return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", deadline.allowed)));
             }
             self.tally.waits += u64::from(!std::mem::replace(&mut counted, true));

@@ -143,7 +143,7 @@ impl Drop for Pinned {
 /// Memory that is pinned, charged to the budget, and listed in the directory. Its owner keeps it while any of it is used.
 pub struct Region {
     pinned: Pinned,
-    _charge: Charge,
+    charge: Charge,
 }
 
 impl Region {
@@ -152,7 +152,7 @@ impl Region {
         if !directory::insert(&pinned.facts) {
             return Err(Box::new(pinned));
         }
-        Ok(Self { _charge: charge.settle(pinned.facts.range.len()), pinned })
+        Ok(Self { charge: charge.settle(pinned.facts.range.len()), pinned })
     }
 
     pub fn facts(&self) -> &Facts {
@@ -175,14 +175,15 @@ impl Region {
         directory::update(self.facts());
     }
 
-    /// Gives the memory back to the system. On failure the region is as it was.
-    pub fn release(mut self) -> Result<(), Box<(Self, crate::error::Error)>> {
+    /// Gives the memory back to the system, and its charge to the caller. On failure the region is as it was.
+    pub fn release(mut self) -> Result<Charge, Box<(Self, crate::error::Error)>> {
         // The system may hand the addresses to another thread at once, so they leave the directory first.
         directory::remove(self.range().start);
-        self.pinned.unpin().map_err(|error| {
+        if let Err(error) = self.pinned.unpin() {
             directory::insert(self.facts());
-            Box::new((self, error))
-        })
+            return Err(Box::new((self, error)));
+        }
+        Ok(self.charge.settle(self.range().len()))
     }
 }
 
