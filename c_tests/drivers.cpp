@@ -148,8 +148,8 @@ TEST(a_gpu_that_does_not_exist_is_refused, CUDA) {
 TEST(the_log_callback_may_call_the_library, ANY) {
   static Pool *pool = new Pool;
   static int lines = 0;
-  auto callback = [](uint32_t, const char *, void *) {
-    if (lines++ == 0) pool->release(pool->acquire(8 * MiB));
+  auto callback = [](uint32_t level, const char *, void *) {
+    if (level == PINNED_LOG_INFO && lines++ == 0) pool->release(pool->acquire(8 * MiB));
     pool->stats();
   };
   OK(pinned_set_log_callback(callback, nullptr));

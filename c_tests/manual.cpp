@@ -43,9 +43,10 @@ TEST(the_manuals_staging_loop_delivers_every_byte, CUDA) {
   std::vector<char> source(size);
   fill(source.data(), size, 1);
   lane.hold_up();
-  const ResumeSoon resume(lane);
+  std::thread resume([&] { CHECK(eventually([&] { return pool.stats().waits > 0; })), lane.resume(); });
   upload(pool, reinterpret_cast<char *>(lane.buffer), source.data(), size, lane);
-  CHECK(lane.received(size, 1) && pool.stats().waits > 0);
+  resume.join();
+  CHECK(lane.received(size, 1));
 }
 
 TEST(the_manuals_ring_never_writes_under_a_replay, CUDA) {
