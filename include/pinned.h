@@ -262,14 +262,15 @@ typedef struct pinned_pool_config_t {
    */
   size_t initial_bytes;
   /**
-   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge
-   * and go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no limit of its own.
+   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge and
+   * go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no
+   * limit of its own.
    */
   size_t max_bytes;
   /**
    * Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
-   * hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly idle.
-   * Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+   * hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly
+   * idle. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
    */
   size_t keep_bytes;
   /**
@@ -591,8 +592,8 @@ pinned_status_t pinned_free(void *ptr);
 pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 
 /**
- * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a graph
- * that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
+ * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a
+ * graph that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
  *
  * WAITS for its recorded uses, and for running kernels.
  */
@@ -617,14 +618,15 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
 
 /**
- * Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+ * Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the
+ * GPU.
  */
 pinned_status_t pinned_pool_close(pinned_pool_t *pool);
 
 /**
- * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
- * handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done; registered and host-alloc memory under them then
- * goes with the next `pinned_trim`.
+ * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
+ * this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
+ * registered and host-alloc memory under them then goes with the next `pinned_trim`.
  *
  * WAITS as `pinned_pool_trim` does.
  */
@@ -642,9 +644,10 @@ pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out
 /**
  * `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
  *
- * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
- * are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
- * waiting for it if no release could help. After a fault of the GPU it is `PINNED_ERR_CUDA`.
+ * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
+ * Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
+ * `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
+ * `PINNED_ERR_CUDA`.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,
@@ -657,13 +660,12 @@ pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
 pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
 
 /**
- * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a trim
- * does.
+ * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
+ * trim does.
  *
  * Never waits for the GPU. It blocks while the pool grows.
  */
-pinned_status_t pinned_pool_reserve(pinned_pool_t *pool,
-                                    size_t bytes);
+pinned_status_t pinned_pool_reserve(pinned_pool_t *pool, size_t bytes);
 
 /**
  * `pinned_trim` for one pool.
@@ -673,9 +675,9 @@ pinned_status_t pinned_pool_reserve(pinned_pool_t *pool,
 pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t *released);
 
 /**
- * Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
- * memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
- * they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
+ * Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from
+ * new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
+ * that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
  *
  * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
  */
@@ -693,12 +695,12 @@ pinned_status_t pinned_pool_stats(const pinned_pool_t *pool, struct pinned_stats
 pinned_status_t pinned_pool_reset_peaks(pinned_pool_t *pool);
 
 /**
- * Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it after
- * enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be destroyed.
- * This orders nothing between streams.
+ * Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
+ * after enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be
+ * destroyed. This orders nothing between streams.
  *
- * While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the captured
- * work only: record earlier work before the capture begins.
+ * While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the
+ * captured work only: record earlier work before the capture begins.
  *
  * If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
  */

@@ -8,8 +8,8 @@
 //! | `SIM_DEVICES` | How many GPUs there are; 1 by default |
 //! | `SIM_INIT` | What `cuInit` answers; 0 by default |
 //!
-//! [`control`] has the calls with which a test makes it fail and reads its counts. Every function has the safety contract
-//! that the driver documents for its name.
+//! [`control`] has the calls with which a test makes it fail and reads its counts. Every function has the safety
+//! contract that the driver documents for its name.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)]
 

@@ -59,7 +59,8 @@ pub unsafe fn call_back(function: HostFunction, argument: usize) {
 }
 
 impl World {
-    /// Whether `len` bytes at `address` are known to the driver. A copy may run on only from one mapped piece to the next.
+    /// Whether `len` bytes at `address` are known to the driver. A copy may run on only from one mapped piece to the
+    /// next.
     fn is_pinned(&mut self, stream: Handle, address: usize, len: usize) -> Result<bool> {
         let stream = self.stream(stream)?;
         let device = self.context(self.streams[&stream].context)?.device;

@@ -37,7 +37,8 @@ impl Lane {
         self.failure.lock().unpoisoned().clone()
     }
 
-    /// Asks the driver how far the stream has come. It does not wait. Gives false in a stream callback, which may not ask.
+    /// Asks the driver how far the stream has come. It does not wait. Gives false in a stream callback, which may not
+    /// ask.
     pub fn poll(&self) -> bool {
         match self.ask() {
             Err(error) if error.cuda_code() == code::NOT_PERMITTED => return false,

@@ -45,7 +45,8 @@ impl Fence {
         Self::record_unless(stream, |_, _| false)
     }
 
-    /// The same, but first offers an event's lane and number to `taken`, which spares the warm path a counted reference.
+    /// The same, but first offers an event's lane and number to `taken`, which spares the warm path a counted
+    /// reference.
     #[inline(always)]
     pub fn record_unless(stream: Stream, taken: impl FnOnce(&Arc<Lane>, u64) -> bool) -> Option<Self> {
         match stream.capture() {

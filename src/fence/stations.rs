@@ -125,7 +125,8 @@ fn known_contexts(driver: &'static Driver) -> Result<Vec<Context>> {
     Ok(contexts)
 }
 
-/// Ends the epoch, as after a device reset. Where that leaves uses that cannot be followed, it drains the GPUs to end them.
+/// Ends the epoch, as after a device reset. Where that leaves uses that cannot be followed, it drains the GPUs to end
+/// them.
 pub fn start_afresh() -> Result<()> {
     let lost = LOST.load(SeqCst) > DRAINED.load(SeqCst);
     let undated = STATIONS.lock().unpoisoned().iter().any(|it| it.context.id().is_none() && !it.epoch.is_drained());

@@ -70,8 +70,8 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
     })
 }
 
-/// Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a graph
-/// that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
+/// Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a
+/// graph that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
 ///
 /// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]

@@ -34,16 +34,17 @@ pub unsafe extern "C" fn pinned_pool_create(
     unsafe { guard::produce(out, || Ok(Arc::into_raw(pools::create(guard::read(config)?.translate()?)?) as usize)) }
 }
 
-/// Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the GPU.
+/// Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the
+/// GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
     guard::call(|| unsafe { open(pool) }.map(Pool::close))
 }
 
-/// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on this
-/// handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done; registered and host-alloc memory under them then
-/// goes with the next `pinned_trim`.
+/// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
+/// this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
+/// registered and host-alloc memory under them then goes with the next `pinned_trim`.
 ///
 /// WAITS as `pinned_pool_trim` does.
 #[unsafe(no_mangle)]
@@ -79,9 +80,10 @@ pub unsafe extern "C" fn pinned_pool_acquire(
 
 /// `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
 ///
-/// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it. Waiters
-/// are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and `PINNED_ERR_EXHAUSTED` without
-/// waiting for it if no release could help. After a fault of the GPU it is `PINNED_ERR_CUDA`.
+/// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
+/// Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
+/// `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
+/// `PINNED_ERR_CUDA`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,
@@ -103,8 +105,8 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
     }
 }
 
-/// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a trim
-/// does.
+/// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
+/// trim does.
 ///
 /// Never waits for the GPU. It blocks while the pool grows.
 #[unsafe(no_mangle)]
@@ -126,9 +128,9 @@ pub unsafe extern "C" fn pinned_pool_trim(
     unsafe { guard::trim(released, || Ok(open(pool)?.trim(keep_bytes))) }
 }
 
-/// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from new
-/// memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions that
-/// they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
+/// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from
+/// new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
+/// that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
 ///
 /// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
 #[unsafe(no_mangle)]

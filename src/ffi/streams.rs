@@ -28,12 +28,12 @@ unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
     Ok(cuda::driver_if_any()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
 }
 
-/// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it after
-/// enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be destroyed.
-/// This orders nothing between streams.
+/// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
+/// after enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be
+/// destroyed. This orders nothing between streams.
 ///
-/// While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the captured
-/// work only: record earlier work before the capture begins.
+/// While `stream` is being captured, the use lasts as long as the graph and its executables. It then covers the
+/// captured work only: record earlier work before the capture begins.
 ///
 /// If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
 #[unsafe(no_mangle)]

@@ -17,12 +17,13 @@ pub struct pinned_pool_config_t {
     pub struct_size: usize,
     /// Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
     pub initial_bytes: usize,
-    /// The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge
-    /// and go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no limit of its own.
+    /// The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge and
+    /// go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no
+    /// limit of its own.
     pub max_bytes: usize,
     /// Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
-    /// hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly idle.
-    /// Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+    /// hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly
+    /// idle. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
     pub keep_bytes: usize,
     /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
     /// outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.

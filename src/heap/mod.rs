@@ -1,7 +1,7 @@
 //! Splits and merges ranges of numbers by two-level segregated fit. It knows no memory and no driver.
 //!
-//! A heap holds *spans*, which never merge with each other. A span is cut into *extents*, each of them free, taken, or a
-//! gap: addresses with no memory behind them, into which the span can grow.
+//! A heap holds *spans*, which never merge with each other. A span is cut into *extents*, each of them free, taken, or
+//! a gap: addresses with no memory behind them, into which the span can grow.
 
 #![forbid(unsafe_code)]
 

@@ -1,7 +1,7 @@
 //! A memory barrier in two halves: one that costs nothing, for the warm path, and one that pays for both.
 //!
-//! A [`light`] and a [`heavy`] barrier order each other's accesses as two `SeqCst` fences would. The heavy one makes the
-//! kernel run a fence on every core that runs this process. Where that is refused, both halves are plain fences.
+//! A [`light`] and a [`heavy`] barrier order each other's accesses as two `SeqCst` fences would. The heavy one makes
+//! the kernel run a fence on every core that runs this process. Where that is refused, both halves are plain fences.
 
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence, fence};

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-/// A number that no other running thread has, and that is not zero. A later thread may get it again. In a shared library
-/// it is faster to read than a thread-local variable.
+/// A number that no other running thread has, and that is not zero. A later thread may get it again. In a shared
+/// library it is faster to read than a thread-local variable.
 #[inline(always)]
 pub fn identity() -> usize {
     let pointer: usize;

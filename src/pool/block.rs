@@ -1,7 +1,8 @@
 //! The record of one block, kept outside the pinned memory.
 //!
-//! A block is *carved* from a heap, then goes back and forth between *idle* (cached, or waiting for the GPU) and *out* (with the caller), and
-//! is at last *dissolved* into the heap. Records are reused but never freed, so a stale pointer to one is harmless.
+//! A block is *carved* from a heap, then goes back and forth between *idle* (cached, or waiting for the GPU) and *out*
+//! (with the caller), and is at last *dissolved* into the heap. Records are reused but never freed, so a stale pointer
+//! to one is harmless.
 
 use super::Pool;
 use super::custody::Custody;
@@ -238,8 +239,8 @@ impl Records {
         Idle { block, base: range.start, len: range.len() }
     }
 
-    /// Takes a run of neighbouring records if there are none here. Processors fetch neighbouring cache lines unasked, so
-    /// threads whose records alternate would slow each other.
+    /// Takes a run of neighbouring records if there are none here. Processors fetch neighbouring cache lines unasked,
+    /// so threads whose records alternate would slow each other.
     pub fn stock_up(&mut self, from: &mut Self) {
         if self.0.is_empty() {
             if from.0.is_empty() {

@@ -21,7 +21,8 @@ use std::time::Duration;
 pub const MAIN: usize = 0;
 pub const OVERSIZE: usize = 1;
 
-/// The visits for which a pool does without caches after they got in the way, since emptying them interrupts every core.
+/// The visits for which a pool does without caches after they got in the way, since emptying them interrupts every
+/// core.
 pub const COOL_DOWN: u32 = 256;
 const VISITS_PER_COLLECTION: u32 = 32;
 const LOCK_TRIES: u32 = 8;
@@ -236,8 +237,8 @@ impl Locked<'_> {
         });
     }
 
-    /// Merges every cached block, of any thread, back into the heap, and takes over the parked ones. Gives whether there
-    /// was one of either.
+    /// Merges every cached block, of any thread, back into the heap, and takes over the parked ones. Gives whether
+    /// there was one of either.
     ///
     /// The caches stay frozen, and so empty, until their threads next come here.
     pub fn recall(&mut self) -> bool {

@@ -176,10 +176,8 @@ impl Config {
                 "its slots hold {size} bytes; raise block_size or drop PINNED_NO_OVERSIZE"
             );
         }
-        if self.max_bytes.is_some_and(|_| len > self.limit()) {
-            let limit = self.limit();
-            ensure!(false, TooLarge, "the block takes {len} bytes, and max_bytes leaves room for {limit}; raise it");
-        }
+        let limit = self.limit();
+        ensure!(len <= limit, TooLarge, "the block takes {len} bytes, and max_bytes leaves room for {limit}; raise it");
         let cacheable = cached.is_some() && !self.check && request.alignment <= natural;
         Ok(Fit { len, alignment: request.alignment.max(natural), oversize: oversize.is_some(), cacheable })
     }

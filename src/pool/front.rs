@@ -23,8 +23,8 @@ pub struct Front {
     parked_bytes: usize,
     /// Blocks of other stocks, oversize or of an earlier generation, are not cached.
     pub stock: StockId,
-    /// Bytes released here that the pool's gauge still counts as in use. Acquires spend them first, which keeps the warm
-    /// path off the shared gauge and the peak exact for one thread.
+    /// Bytes released here that the pool's gauge still counts as in use. Acquires spend them first, which keeps the
+    /// warm path off the shared gauge and the peak exact for one thread.
     credit: usize,
     hits: u64,
     served: usize,

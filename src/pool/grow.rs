@@ -98,8 +98,8 @@ impl Locked<'_> {
         }
     }
 
-    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor be
-    /// traded, so a block that mapped memory could serve later is not given it.
+    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor
+    /// be traded, so a block that mapped memory could serve later is not given it.
     fn may_register_rest(&self, order: Order) -> bool {
         let granule = self.source.granule;
         let mappable = (granule..=round_down(self.pool.config.limit(), granule)).contains(&order.len());

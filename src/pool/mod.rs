@@ -1,8 +1,8 @@
 //! Pools: front caches for each thread, over one locked heap that grows and shrinks.
 //!
-//! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then the
-//! leaves (a lane, a station, spare records, tickets, the region directory, the budget). None is held across a call to
-//! the driver, except in the checking mode, which has no warm path.
+//! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then
+//! the leaves (a lane, a station, spare records, tickets, the region directory, the budget). None is held across a call
+//! to the driver, except in the checking mode, which has no warm path.
 
 mod acquire;
 mod biased;

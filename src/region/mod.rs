@@ -140,7 +140,8 @@ impl Drop for Pinned {
     }
 }
 
-/// Memory that is pinned, charged to the budget, and listed in the directory. Its owner keeps it while any of it is used.
+/// Memory that is pinned, charged to the budget, and listed in the directory. Its owner keeps it while any of it is
+/// used.
 pub struct Region {
     pinned: Pinned,
     charge: Charge,

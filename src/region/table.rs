@@ -1,4 +1,5 @@
-//! A map from the address of a block to its owner, which any thread reads without a lock and without touching the block.
+//! A map from the address of a block to its owner, which any thread reads without a lock and without touching the
+//! block.
 //!
 //! Each GiB of addresses has a leaf, of which only the pages near a block's start are ever touched. Leaves are never
 //! freed, and owners live for ever, so a reader that races with a writer sees an old owner at worst.
