@@ -9,12 +9,6 @@
 #include <random>
 #include <unistd.h>
 
-namespace cu {
-CU_DECLARE(EventCreate, , Handle *, unsigned)
-CU_DECLARE(EventRecord, , Handle, Stream)
-CU_DECLARE(EventSynchronize, , Handle)
-} // namespace cu
-
 // Counts the 64-bit words that are not `first` plus their index.
 class CheckKernel {
 public:

@@ -4,6 +4,7 @@
 namespace {
 
 using cudaStream_t = cu::Stream;
+using cudaEvent_t = cu::Handle;
 using cudaGraph_t = cu::Handle;
 using cudaGraphExec_t = cu::Handle;
 constexpr int cudaMemcpyHostToDevice = 1, cudaStreamCaptureModeGlobal = cu::global_mode;
@@ -19,16 +20,10 @@ void cudaGraphInstantiate(cudaGraphExec_t *made, cudaGraph_t graph, int flags) {
 void cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) { CU(GraphLaunch(executable, stream)); }
 void cudaGraphDestroy(cudaGraph_t graph) { CU(GraphDestroy(graph)); }
 void cudaGraphExecDestroy(cudaGraphExec_t executable) { CU(GraphExecDestroy(executable)); }
-
-CU_DECLARE(EventCreate, , cu::Handle *, unsigned)
-CU_DECLARE(EventRecord, , cu::Handle, cu::Stream)
-CU_DECLARE(EventSynchronize, , cu::Handle)
-CU_DECLARE(EventDestroy, _v2, cu::Handle)
-using cudaEvent_t = cu::Handle;
-void cudaEventCreate(cudaEvent_t *event) { CHECK(EventCreate(event, 0) == 0); }
-void cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { CHECK(EventRecord(event, stream) == 0); }
-void cudaEventSynchronize(cudaEvent_t event) { CHECK(EventSynchronize(event) == 0); }
-void cudaEventDestroy(cudaEvent_t event) { CHECK(EventDestroy(event) == 0); }
+void cudaEventCreate(cudaEvent_t *event) { CU(EventCreate(event, 0)); }
+void cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { CU(EventRecord(event, stream)); }
+void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
+void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
 #include "releasing.inc"
