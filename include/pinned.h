@@ -679,7 +679,8 @@ pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t 
  * new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
  * that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
  *
- * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
+ * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
+ * older than CUDA 12.
  */
 pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
 

@@ -132,7 +132,8 @@ pub unsafe extern "C" fn pinned_pool_trim(
 /// new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
 /// that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
 ///
-/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded.
+/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
+/// older than CUDA 12.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
