@@ -7,7 +7,7 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test rust-test c-test bench package sim header lint cmake clean
+.PHONY: demo test rust-test c-test bench package sim header ptx lint cmake clean
 .NOTPARALLEL:
 
 # $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
@@ -57,13 +57,29 @@ endif
 header:
 	REWRITE_HEADER=1 cargo test --test header drifted
 
+# The oldest NVRTC with wheels for both architectures, so that drivers from CUDA 11.8 on can load its PTX.
+NVRTC := $(TOOLS)/nvrtc/nvidia/cuda_nvrtc/lib
+compile_kernel = { $(call fetch,nvrtc,nvidia-cuda-nvrtc-cu11==11.8.89); } && mkdir -p build && \
+	LD_LIBRARY_PATH="$(NVRTC)" python3 kernels/compile.py "$(NVRTC)/libnvrtc.so.11.2" kernels/gather.cu >build/gather.ptx
+
+ptx:
+	@$(compile_kernel)
+	cp build/gather.ptx kernels/gather.ptx
+
 lint:
 	@$(call fetch,clang-format,'clang-format==23.*')
+	@$(call fetch,python-lint,ruff mypy)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked -p pinned-sim --no-default-features -- -D warnings
-	find bench c_tests examples -name '*.[ch]' -o -name '*.[ch]pp' | \
+	find bench c_tests examples kernels -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' | \
 		xargs "$(TOOLS)/clang-format/clang_format/data/bin/clang-format" $(if $(FIX),-i,--dry-run --Werror)
+	"$(TOOLS)/python-lint/bin/ruff" check --no-cache .
+	"$(TOOLS)/python-lint/bin/ruff" format --no-cache $(if $(FIX),,--check) .
+	PYTHONPATH="$(TOOLS)/python-lint" python3 -m mypy --strict --ignore-missing-imports --cache-dir build/mypy \
+		$$(find bench examples kernels -name '*.py')
+	@$(compile_kernel)
+	@cmp -s build/gather.ptx kernels/gather.ptx || { echo 'kernels/gather.ptx is stale; run `make ptx`'; false; }
 
 cmake:
 	@cmake --version 2>/dev/null | grep -Eq 'version (3\.[2-9][0-9]|[4-9]\.)' || { $(call fetch,cmake,'cmake==4.*'); }
