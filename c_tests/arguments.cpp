@@ -81,14 +81,15 @@ TEST(bad_options_are_refused_before_any_driver_call, ANY) {
 TEST(a_flag_that_does_not_apply_is_refused, ANY) {
   static char buffer[16];
   const uint32_t always = PINNED_PORTABLE | PINNED_DEVICE_MAP, fallbacks = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
+  const uint32_t kinds = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT;
   void *block = nullptr;
   for (uint32_t flag = 1; flag != 0; flag <<= 1) {
     in_case("flag " + std::to_string(flag));
-    if (!(flag & (always | fallbacks | PINNED_WRITE_COMBINED | PINNED_ZERO)))
+    if (!(flag & (always | fallbacks | kinds | PINNED_ZERO)))
       REFUSED(pinned_alloc(1, flag, &block), INVALID_ARGUMENT, "flags");
     if (!(flag & (always | fallbacks | PINNED_READ_ONLY)))
       REFUSED(pinned_register(buffer, sizeof buffer, flag), INVALID_ARGUMENT, "flags");
-    if (!(flag & (always | fallbacks | PINNED_WRITE_COMBINED)))
+    if (!(flag & (always | fallbacks | kinds | PINNED_TRANSPORT)))
       REFUSED(create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT, "flags");
   }
   for (uint32_t backing : {PINNED_BACKING_MAPPED, PINNED_BACKING_HOST_ALLOC, PINNED_BACKING_PAGEABLE})

@@ -14,7 +14,8 @@
  *            bytes that were filled.
  *
  * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL succeeds. Blocks are aligned to 256
- *            bytes, and from 4 KiB up to 4096, so direct I/O works. One copy can always span a whole block.
+ *            bytes, and from 4 KiB up to 4096, so direct I/O works. One copy can span a whole block, unless the caller
+ *            asked for chunks with a block_size.
  *
  * THREADS    Every function is thread-safe, except that destroying a handle must not race with calls on it. Any thread
  *            may release what another acquired. The thread's CUDA context and capture mode are left as they were.
@@ -103,6 +104,23 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_NO_OVERSIZE 128
 
 /**
+ * Flag, for allocation and pools: other processes can map the memory. See `pinned_export`.
+ */
+#define PINNED_SHAREABLE 256
+
+/**
+ * Flag, for allocation, pools and imports: forked children can read the memory. Without it, registered regions are not
+ * mapped in a child. With it they are shared with the child, so `fork` copies nothing.
+ */
+#define PINNED_INHERIT 512
+
+/**
+ * Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
+ * block lies in one, and only a trim, an invalidate or a destroy takes one away.
+ */
+#define PINNED_TRANSPORT 1024
+
+/**
  * Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
  */
 #define PINNED_BACKING_AUTO 0
@@ -143,6 +161,63 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_GPU_ORDINAL 1
 
 /**
+ * NUMA kind: the node nearest to the GPU, or another when that is full. `numa_node` must be 0.
+ */
+#define PINNED_NUMA_NEAR_GPU 0
+
+/**
+ * NUMA kind: the node in `numa_node`, and no other.
+ */
+#define PINNED_NUMA_NODE 1
+
+/**
+ * NUMA kind: wherever the system, or a policy such as numactl's, puts it. `numa_node` must be 0.
+ */
+#define PINNED_NUMA_ANYWHERE 2
+
+/**
+ * Huge pages: transparent ones, as far as the system gives them. Every other value needs memory whose pages the driver
+ * does not make, so it turns `PINNED_BACKING_AUTO` into registered memory.
+ */
+#define PINNED_HUGE_PAGES_PREFER 0
+
+/**
+ * Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. As with the
+ * next two, regions are rounded up to whole huge pages.
+ */
+#define PINNED_HUGE_PAGES_REQUIRE 1
+
+/**
+ * Huge pages: transparent ones, or `PINNED_ERR_OUT_OF_MEMORY`.
+ */
+#define PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT 2
+
+/**
+ * Huge pages: those of the default size that `vm.nr_hugepages` reserves, or `PINNED_ERR_OUT_OF_MEMORY`.
+ */
+#define PINNED_HUGE_PAGES_REQUIRE_RESERVED 3
+
+/**
+ * Huge pages: none.
+ */
+#define PINNED_HUGE_PAGES_OFF 4
+
+/**
+ * Region event: the region is pinned, and no block has been cut from it yet.
+ */
+#define PINNED_REGION_ADDED 1
+
+/**
+ * Region event: the region is idle, and is about to be unpinned.
+ */
+#define PINNED_REGION_REMOVED 2
+
+/**
+ * Memory type: host memory. It has the value of NIXL's `DRAM_SEG`.
+ */
+#define PINNED_MEMORY_DRAM 0
+
+/**
  * For `keep_bytes`: keep no idle memory.
  */
 #define PINNED_KEEP_NONE 1
@@ -178,6 +253,13 @@ typedef struct pinned_pool pinned_pool;
 typedef int32_t pinned_status_t;
 
 /**
+ * Is told how many of `total_bytes` are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
+ * runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
+ * running kernels, and fails with `PINNED_ERR_CANCELLED`.
+ */
+typedef int32_t (*pinned_progress_callback_t)(uint64_t done_bytes, uint64_t total_bytes, void *user_data);
+
+/**
  * Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
  */
 typedef struct pinned_alloc_options_t {
@@ -188,7 +270,8 @@ typedef struct pinned_alloc_options_t {
   size_t alignment;
   /**
    * The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-   * Default: the whole block can. At most the size.
+   * Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches up
+   * for milliseconds at a time. At most the size. Default: one copy can span the whole block.
    */
   size_t block_size;
   /**
@@ -207,7 +290,75 @@ typedef struct pinned_alloc_options_t {
    * The ordinal, for `PINNED_GPU_ORDINAL`.
    */
   int32_t gpu;
+  /**
+   * A `PINNED_NUMA_*` value. Default: near the GPU.
+   */
+  uint32_t numa_kind;
+  /**
+   * The node, for `PINNED_NUMA_NODE`.
+   */
+  int32_t numa_node;
+  /**
+   * A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
+   */
+  uint32_t huge_pages;
+  /**
+   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   */
+  uint32_t threads;
+  /**
+   * Follows the pinning. Default: none.
+   */
+  pinned_progress_callback_t progress;
+  /**
+   * Passed to `progress`.
+   */
+  void *progress_data;
 } pinned_alloc_options_t;
+
+/**
+ * Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
+ */
+typedef struct pinned_register_options_t {
+  size_t struct_size;
+  /**
+   * As in `pinned_alloc_options_t`.
+   */
+  size_t block_size;
+  /**
+   * As for `pinned_register`. An import also takes `PINNED_INHERIT`.
+   */
+  uint32_t flags;
+  /**
+   * A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+   */
+  uint32_t gpu_kind;
+  /**
+   * The ordinal, for `PINNED_GPU_ORDINAL`.
+   */
+  int32_t gpu;
+  /**
+   * A `PINNED_NUMA_*` value: on whose CPUs the pages that are not in memory yet are first touched. The others stay
+   * where they are. Default: near the GPU.
+   */
+  uint32_t numa_kind;
+  /**
+   * The node, for `PINNED_NUMA_NODE`.
+   */
+  int32_t numa_node;
+  /**
+   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   */
+  uint32_t threads;
+  /**
+   * Follows the pinning. Default: none.
+   */
+  pinned_progress_callback_t progress;
+  /**
+   * Passed to `progress`.
+   */
+  void *progress_data;
+} pinned_register_options_t;
 
 /**
  * What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
@@ -227,7 +378,8 @@ typedef struct pinned_info_t {
    */
   void *device_ptr;
   /**
-   * The start of the range around it that one copy may span.
+   * The start of the range around the queried address that one copy may span. It holds the whole block, unless that
+   * was given a `block_size`.
    */
   void *region_base;
   /**
@@ -247,10 +399,43 @@ typedef struct pinned_info_t {
    */
   int32_t numa_node;
   /**
+   * The share of its region that is on huge pages, rounded down. 0 where `page_size` is.
+   */
+  uint32_t huge_page_percent;
+  /**
+   * The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
+   * not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
+   */
+  size_t page_size;
+} pinned_info_t;
+
+/**
+ * A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
+ * has no `struct_size`.
+ */
+typedef struct pinned_descriptor_t {
+  size_t address;
+  size_t length;
+  /**
+   * 0, as for all host memory.
+   */
+  uint64_t device_id;
+  /**
+   * `PINNED_MEMORY_DRAM`.
+   */
+  uint32_t memory_type;
+  /**
    * Always 0.
    */
   uint32_t reserved;
-} pinned_info_t;
+} pinned_descriptor_t;
+
+/**
+ * Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To refuse
+ * a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may call the
+ * library, but cannot make its own pool grow.
+ */
+typedef int32_t (*pinned_region_callback_t)(uint32_t event, const struct pinned_descriptor_t *region, void *user_data);
 
 /**
  * How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
@@ -279,7 +464,7 @@ typedef struct pinned_pool_config_t {
    */
   size_t block_size;
   /**
-   * Slots pinned at creation. Default: none.
+   * Slots pinned at creation, as one region that is registered in chunks of whole slots. Default: none.
    */
   size_t initial_blocks;
   /**
@@ -291,7 +476,8 @@ typedef struct pinned_pool_config_t {
    */
   const char *name;
   /**
-   * Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_NO_OVERSIZE`.
+   * Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`,
+   * `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
    */
   uint32_t flags;
   /**
@@ -306,6 +492,39 @@ typedef struct pinned_pool_config_t {
    * The ordinal, for `PINNED_GPU_ORDINAL`.
    */
   int32_t gpu;
+  /**
+   * A `PINNED_NUMA_*` value. Default: near the GPU.
+   */
+  uint32_t numa_kind;
+  /**
+   * The node, for `PINNED_NUMA_NODE`.
+   */
+  int32_t numa_node;
+  /**
+   * A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
+   */
+  uint32_t huge_pages;
+  /**
+   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   */
+  uint32_t threads;
+  /**
+   * Follows the pinning of the initial memory. Default: none.
+   */
+  pinned_progress_callback_t progress;
+  /**
+   * Passed to `progress`.
+   */
+  void *progress_data;
+  /**
+   * Follows the regions of a pool with `PINNED_TRANSPORT`, the initial ones too. Default: none.
+   */
+  pinned_region_callback_t region_callback;
+  /**
+   * Passed to `region_callback`. Keep it alive until the last region is removed, which is after
+   * `pinned_pool_destroy` if blocks are still out then.
+   */
+  void *region_data;
 } pinned_pool_config_t;
 
 /**
@@ -436,6 +655,33 @@ typedef struct pinned_stats_t {
 typedef struct CUstream_st *pinned_stream_t;
 
 /**
+ * What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
+ */
+typedef struct pinned_export_t {
+  size_t struct_size;
+  /**
+   * Where the block starts in the file.
+   */
+  size_t offset;
+  /**
+   * The bytes of the file: all of the region that the block lies in.
+   */
+  size_t size;
+  /**
+   * The `block_size` with which an import can copy each block of the region in one call.
+   */
+  size_t block_size;
+  /**
+   * A new descriptor with `FD_CLOEXEC`, which the caller closes.
+   */
+  int32_t fd;
+  /**
+   * Always 0.
+   */
+  uint32_t reserved;
+} pinned_export_t;
+
+/**
  * Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
  */
 typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void *user_data);
@@ -526,7 +772,7 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_ERR_IO 16
 
 /**
- * The pool is closed.
+ * The pool is closed, or a callback said stop.
  */
 #define PINNED_ERR_CANCELLED 17
 
@@ -558,9 +804,9 @@ int32_t pinned_last_cuda_error(void);
 /**
  * Allocates `size` bytes, which one copy can always span. The caller owns the block until a `pinned_free*`.
  *
- * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A block
- * below 256 MiB comes from the default pool, which keeps idle the larger of 256 MiB and what is in use. A larger one
- * gets a dedicated region.
+ * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`,
+ * `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool, which keeps idle the
+ * larger of 256 MiB and what is in use. A larger one, or a shareable one, gets a dedicated region.
  *
  * Never waits for the GPU. It blocks while new memory is pinned, and so do other threads' launches while a dedicated
  * region is registered.
@@ -568,7 +814,10 @@ int32_t pinned_last_cuda_error(void);
 pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 
 /**
- * `pinned_alloc` with an alignment, a backing or a GPU. `options` may be NULL. It blocks as `pinned_alloc` does.
+ * `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
+ * `block_size`, a block above 64 MiB gets a dedicated region.
+ *
+ * It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
  */
 pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options_t *options, void **out);
 
@@ -592,8 +841,17 @@ pinned_status_t pinned_free(void *ptr);
 pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 
 /**
- * Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a
- * graph that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
+ * `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
+ *
+ * It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time. If
+ * it fails midway, it WAITS for running kernels to undo what it has registered.
+ */
+pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct pinned_register_options_t *options);
+
+/**
+ * Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
+ * is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
+ * range exists, it fails with `PINNED_ERR_TIMEOUT`.
  *
  * WAITS for its recorded uses, and for running kernels.
  */
@@ -605,6 +863,16 @@ pinned_status_t pinned_unregister(const void *ptr);
 pinned_status_t pinned_query(const void *ptr, struct pinned_info_t *out);
 
 /**
+ * Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
+ * at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never waits
+ * for the GPU.
+ */
+pinned_status_t pinned_chunks(const void *ptr,
+                              size_t *ends,
+                              size_t capacity,
+                              size_t *count);
+
+/**
  * `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses
  * several threads from 32 MiB. Never waits for the GPU.
  */
@@ -613,7 +881,7 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 /**
  * Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
  *
- * It blocks while the initial memory is pinned.
+ * It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
  */
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
 
@@ -738,6 +1006,38 @@ pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned
  * with a primary context, or with another context that we have seen, and the default GPU if there is none.
  */
 pinned_status_t pinned_free_sync(void *ptr);
+
+/**
+ * Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another process
+ * over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last descriptor
+ * and mapping of it do, however their processes end. Never waits for the GPU.
+ */
+pinned_status_t pinned_export(const void *ptr,
+                              struct pinned_export_t *out);
+
+/**
+ * Maps all of the file from a `pinned_export`, and pins it as `pinned_register_with` does. `options` and `size` may be
+ * NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. It outlasts the exporter's
+ * block and process. Each process follows only its own GPU's uses, so they have to agree on who writes when.
+ *
+ * It blocks as `pinned_register_with` does.
+ */
+pinned_status_t pinned_import(int fd, const struct pinned_register_options_t *options, void **out, size_t *size);
+
+/**
+ * Fills `out` for the whole block or registration that `ptr` points into. Never waits for the GPU.
+ */
+pinned_status_t pinned_describe(const void *ptr, struct pinned_descriptor_t *out);
+
+/**
+ * Lists the pool's regions by address. `*count` gets their number, and up to `capacity` are written. Only with
+ * `PINNED_TRANSPORT` does every block lie in one of them, and the list stay true until the pool grows or is trimmed.
+ * Never waits for the GPU.
+ */
+pinned_status_t pinned_pool_regions(const pinned_pool_t *pool,
+                                    struct pinned_descriptor_t *regions,
+                                    size_t capacity,
+                                    size_t *count);
 
 /**
  * The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.

@@ -20,6 +20,7 @@ pub enum Kind {
     Unsupported,
     Cuda,
     Forked,
+    Io,
     Cancelled,
     Internal,
 }

@@ -18,7 +18,7 @@ fn generate() -> String {
     let parts = ["MAJOR", "MINOR", "PATCH"].into_iter().zip(env!("CARGO_PKG_VERSION").split('.'));
     let version: String = parts.map(|(name, number)| format!("\n#define PINNED_VERSION_{name} {number}")).collect();
     config.after_includes = Some(format!("{version}\n{}", config.after_includes.unwrap()));
-    let files = ["status", "constants", "structs", "memory", "pool", "streams", "library"];
+    let files = ["status", "constants", "structs", "memory", "pool", "streams", "sharing", "library"];
     let sources = files.map(|file| root().join(format!("src/ffi/{file}.rs")));
     let builder =
         sources.iter().fold(cbindgen::Builder::new().with_config(config), |builder, file| builder.with_src(file));
@@ -75,11 +75,21 @@ fn c_lays_the_structs_out_as_rust_does() {
     let checks = layout! {
         pinned_pool_config_t {
             struct_size initial_bytes max_bytes keep_bytes block_size initial_blocks max_blocks name flags backing
-            gpu_kind gpu
+            gpu_kind gpu numa_kind numa_node huge_pages threads progress progress_data region_callback region_data
         }
-        pinned_alloc_options_t { struct_size alignment block_size flags backing gpu_kind gpu }
+        pinned_alloc_options_t {
+            struct_size alignment block_size flags backing gpu_kind gpu numa_kind numa_node huge_pages threads progress
+            progress_data
+        }
+        pinned_register_options_t {
+            struct_size block_size flags gpu_kind gpu numa_kind numa_node threads progress progress_data
+        }
+        pinned_export_t { struct_size offset size block_size fd reserved }
+        pinned_descriptor_t { address length device_id memory_type reserved }
         pinned_acquire_options_t { struct_size alignment timeout_us flags reserved }
-        pinned_info_t { struct_size base size device_ptr region_base region_size flags backing numa_node reserved }
+        pinned_info_t {
+            struct_size base size device_ptr region_base region_size flags backing numa_node huge_page_percent page_size
+        }
         pinned_stats_t {
             struct_size held_bytes in_use_bytes cached_bytes pending_bytes quarantined_bytes peak_held_bytes
             peak_in_use_bytes limit_bytes requested_bytes registered_bytes pageable_bytes graph_bytes largest_free_bytes

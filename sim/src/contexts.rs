@@ -75,7 +75,7 @@ fn end_context(world: Locked, handle: Handle) {
     world::notify();
 }
 
-fn setting(variable: &str, default: i32) -> i32 {
+pub fn setting(variable: &str, default: i32) -> i32 {
     std::env::var(variable).map_or(default, |text| text.parse().expect("a number"))
 }
 
@@ -105,11 +105,16 @@ driver_calls! {
         world.device(device).map(drop)
     }
 
+    fn cuDeviceGetPCIBusId(world, id: *mut c_char, len: i32, device: i32) {
+        libc::snprintf(id, len as usize, c"0000:A%d:00.0".as_ptr(), device);
+        world.device(device).map(drop)
+    }
+
     fn cuDeviceGetAttribute(world, value: *mut i32, attribute: i32, device: i32) {
         world.device(device)?;
         *value = match attribute {
             99 | 102 | 113 => 1,
-            134 if cfg!(feature = "modern") => 0,
+            134 if cfg!(feature = "modern") => device % setting("SIM_NODES", 1),
             _ => return Err(INVALID_VALUE),
         };
         Ok(())

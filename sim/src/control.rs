@@ -49,7 +49,7 @@ pub extern "C" fn sim_fault_gpu() {
     world::notify();
 }
 
-/// One of `pinned_bytes`, `pins`, `reservations`, `creations` and `events`, or else the calls with this prefix so far.
+/// One of the counts named below, or else the calls with this prefix so far.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
     let world = world::lock();
@@ -59,6 +59,7 @@ pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
         "pins" => pins().count(),
         "reservations" => world.reservations.len(),
         "creations" => world.creations.len(),
+        "created_on_node_1" => world.created_on_node.get(&1).copied().unwrap_or(0),
         "events" => world.events.len(),
         prefix => return world.calls.iter().filter(|(call, _)| call.starts_with(prefix)).map(|(_, count)| count).sum(),
     };

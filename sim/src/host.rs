@@ -119,6 +119,7 @@ driver_calls! {
         let (context, range) = (world.current()?, address..address + len);
         world.forbid_under_capture()?;
         require(len > 0 && flags & !(3 | READ_ONLY) == 0, INVALID_VALUE)?;
+        require(len < 512 << 30, INVALID_VALUE)?;
         if let Some((_, other)) = world.memory_in(&range) {
             return Err(if other.kind == Kind::Registered { HOST_MEMORY_ALREADY_REGISTERED } else { INVALID_VALUE });
         }

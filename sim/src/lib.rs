@@ -6,6 +6,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `SIM_DEVICES` | How many GPUs there are; 1 by default |
+//! | `SIM_NODES` | How many NUMA nodes there are; 1 by default. The GPUs take turns on them |
 //! | `SIM_INIT` | What `cuInit` answers; 0 by default |
 //!
 //! [`control`] has the calls with which a test makes it fail and reads its counts. Every function has the safety

@@ -1,6 +1,7 @@
 //! The virtual memory calls, for host memory. They need no context, and wait for nothing.
 
 use crate::codes::*;
+use crate::contexts::setting;
 use crate::host::{Allocation, Kind};
 use crate::world::{Handle, Result, require};
 use std::ffi::c_void;
@@ -10,9 +11,9 @@ const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 const EMPTY: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 
-/// Checks a `CUmemAllocationProp`: pinned, and on NUMA node 0.
+/// Checks a `CUmemAllocationProp`: pinned, and on a NUMA node.
 unsafe fn check_properties(properties: *const [i32; 4]) -> Result {
-    require(matches!(*properties, [1, _, ON_HOST_NODE, 0]), INVALID_VALUE)
+    require(matches!(*properties, [1, _, ON_HOST_NODE, node] if node < setting("SIM_NODES", 1)), INVALID_VALUE)
 }
 
 fn check_granules(len: usize) -> Result {
@@ -49,6 +50,7 @@ driver_calls! {
         check_properties(properties).and(check_granules(len))?;
         *handle = world.new_handle();
         world.creations.insert(*handle, len);
+        *world.created_on_node.entry((*properties)[3]).or_default() += len;
         Ok(())
     }
 
@@ -70,7 +72,7 @@ driver_calls! {
         for entry in std::slice::from_raw_parts(access, count) {
             match *entry {
                 [ON_DEVICE, device, 3] => piece.devices |= 1 << device,
-                [ON_HOST_NODE, 0, 3] => {
+                [ON_HOST_NODE, _, 3] => {
                     let access = libc::PROT_READ | libc::PROT_WRITE;
                     require(libc::mprotect(address as *mut c_void, len, access) == 0, OUT_OF_MEMORY)?;
                 }

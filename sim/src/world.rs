@@ -27,6 +27,8 @@ pub struct World {
     pub reservations: BTreeMap<usize, usize>,
     /// The sizes of what `cuMemCreate` made.
     pub creations: BTreeMap<Handle, usize>,
+    /// All the bytes that it has made on each NUMA node.
+    pub created_on_node: BTreeMap<i32, usize>,
     /// By id, which is never reused.
     pub streams: BTreeMap<Handle, Stream>,
     /// Ids by handle, which is.

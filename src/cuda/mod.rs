@@ -11,7 +11,7 @@ pub use table::code;
 
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::log;
-use crate::os::library::Library;
+use crate::os::{library::Library, numa};
 use crate::sync::Unpoisoned;
 use std::sync::{Mutex, OnceLock};
 use table::Table;
@@ -19,10 +19,13 @@ use table::Table;
 /// A GPU's ordinal, which the driver also takes as its handle.
 pub type Device = i32;
 
+const HOST_NUMA_ID: i32 = 134;
+
 pub struct Driver {
     table: Table,
     /// For each GPU, its primary context once we have retained it.
     primaries: Vec<Mutex<Option<Context>>>,
+    nodes: OnceLock<Vec<Option<i32>>>,
 }
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
@@ -75,11 +78,33 @@ impl Driver {
             table.cuDeviceGetCount(&mut count).check()?;
         }
         ensure!(count > 0, NoDriver, "the driver sees no device");
-        Ok(Self { table, primaries: (0..count).map(|_| Mutex::default()).collect() })
+        Ok(Self { table, primaries: (0..count).map(|_| Mutex::default()).collect(), nodes: OnceLock::new() })
     }
 
     pub fn devices(&self) -> std::ops::Range<Device> {
         0..self.primaries.len() as Device
+    }
+
+    /// For each GPU, the nearest NUMA node that has memory, where that is known.
+    pub fn nodes(&self) -> Result<&[Option<i32>]> {
+        if let Some(nodes) = self.nodes.get() {
+            return Ok(nodes);
+        }
+        let found = self.devices().map(|device| self.node(device)).collect::<Result<_>>()?;
+        Ok(self.nodes.get_or_init(|| found))
+    }
+
+    fn node(&self, device: Device) -> Result<Option<i32>> {
+        let node = match self.attribute(device, HOST_NUMA_ID) {
+            Err(error) if error.cuda_code() == code::INVALID_VALUE => {
+                let mut id = [0u8; 32];
+                // SAFETY: the driver is told the buffer's size.
+                let _ = unsafe { self.table.cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32, device) };
+                numa::node_of_pci_device(String::from_utf8_lossy(&id).trim_end_matches('\0'))
+            }
+            node => Some(node?),
+        };
+        Ok(node.filter(|node| numa::nodes().contains(node)))
     }
 
     fn attribute(&self, device: Device, attribute: i32) -> Result<i32> {

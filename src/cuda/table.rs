@@ -12,6 +12,7 @@ pub mod code {
     use super::CUresult;
 
     pub const SUCCESS: i32 = CUresult::CUDA_SUCCESS as i32;
+    pub const INVALID_VALUE: i32 = CUresult::CUDA_ERROR_INVALID_VALUE as i32;
     pub const OUT_OF_MEMORY: i32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32;
     pub const ALREADY_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED as i32;
     pub const NOT_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED as i32;
@@ -136,6 +137,7 @@ table! {
     optional cuGetErrorName(code: c_int, name: *mut *const c_char);
     required cuDeviceGetCount(count: *mut c_int);
     required cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: CUdevice);
+    optional cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: CUdevice);
     required cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     required cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     required cuCtxGetCurrent(context: *mut CUcontext);

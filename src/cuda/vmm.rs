@@ -1,7 +1,7 @@
 //! Host memory made with the driver's virtual memory calls. It needs no context, and stalls no other thread.
 
 use super::table::{Access, AllocationProperties, Location};
-use super::{Device, Driver, code};
+use super::{Driver, HOST_NUMA_ID, code};
 use crate::error::{Kind, Result, ensure};
 use crate::leftovers;
 use std::ops::Range;
@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 // cudarc has these only when it is built for CUDA 12.2 or later.
 const VIRTUAL_MEMORY_SUPPORTED: i32 = 102;
-const HOST_NUMA_ID: i32 = 134;
 const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 const PINNED: i32 = 1;
@@ -27,11 +26,6 @@ fn properties(node: i32) -> AllocationProperties {
 }
 
 impl Driver {
-    /// The NUMA node nearest to a GPU. Drivers before 12.2, which cannot map host memory, do not know.
-    pub fn host_node(&self, device: Device) -> Result<i32> {
-        Ok(self.attribute(device, HOST_NUMA_ID)?.max(0))
-    }
-
     /// The unit in which memory is mapped. The error is `Unsupported` unless every GPU could use such memory.
     pub fn map_granule(&self) -> Result<usize> {
         let probe = || {
@@ -39,10 +33,10 @@ impl Driver {
                 let supported = self.attribute(device, VIRTUAL_MEMORY_SUPPORTED)? != 0;
                 ensure!(supported, Unsupported, "GPU {device} has no virtual memory management");
             }
-            let mut granule = 0;
+            // Drivers before 12.2, which cannot map host memory, do not know this attribute.
+            let (node, mut granule) = (self.attribute(0, HOST_NUMA_ID)?.max(0), 0);
             // SAFETY: both pointers are to live values.
-            unsafe { self.table.cuMemGetAllocationGranularity(&mut granule, &properties(self.host_node(0)?), 0) }
-                .check()?;
+            unsafe { self.table.cuMemGetAllocationGranularity(&mut granule, &properties(node), 0) }.check()?;
             ensure!(granule.is_power_of_two(), Unsupported, "its granule is {granule} bytes");
             Ok(granule)
         };
@@ -63,10 +57,6 @@ impl Reservation {
 
     pub fn range(&self) -> Range<usize> {
         self.range.clone()
-    }
-
-    pub fn driver(&self) -> &'static Driver {
-        self.driver
     }
 
     /// Puts memory of a NUMA node behind `piece`, for the host and every GPU. The driver refuses a piece in use.

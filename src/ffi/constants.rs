@@ -16,6 +16,14 @@ pub const PINNED_ALLOW_PAGEABLE: u32 = 32;
 pub const PINNED_REQUIRE_CUDA: u32 = 64;
 /// Flag, for fixed-slot pools: refuse a request above `block_size` instead of serving it outside the slots.
 pub const PINNED_NO_OVERSIZE: u32 = 128;
+/// Flag, for allocation and pools: other processes can map the memory. See `pinned_export`.
+pub const PINNED_SHAREABLE: u32 = 256;
+/// Flag, for allocation, pools and imports: forked children can read the memory. Without it, registered regions are not
+/// mapped in a child. With it they are shared with the child, so `fork` copies nothing.
+pub const PINNED_INHERIT: u32 = 512;
+/// Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
+/// block lies in one, and only a trim, an invalidate or a destroy takes one away.
+pub const PINNED_TRANSPORT: u32 = 1024;
 
 /// Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
 pub const PINNED_BACKING_AUTO: u32 = 0;
@@ -34,6 +42,34 @@ pub const PINNED_BACKING_PAGEABLE: u32 = 0x5000000;
 pub const PINNED_GPU_CURRENT: u32 = 0;
 /// GPU kind: the GPU whose CUDA ordinal is in `gpu`.
 pub const PINNED_GPU_ORDINAL: u32 = 1;
+
+/// NUMA kind: the node nearest to the GPU, or another when that is full. `numa_node` must be 0.
+pub const PINNED_NUMA_NEAR_GPU: u32 = 0;
+/// NUMA kind: the node in `numa_node`, and no other.
+pub const PINNED_NUMA_NODE: u32 = 1;
+/// NUMA kind: wherever the system, or a policy such as numactl's, puts it. `numa_node` must be 0.
+pub const PINNED_NUMA_ANYWHERE: u32 = 2;
+
+/// Huge pages: transparent ones, as far as the system gives them. Every other value needs memory whose pages the driver
+/// does not make, so it turns `PINNED_BACKING_AUTO` into registered memory.
+pub const PINNED_HUGE_PAGES_PREFER: u32 = 0;
+/// Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. As with the
+/// next two, regions are rounded up to whole huge pages.
+pub const PINNED_HUGE_PAGES_REQUIRE: u32 = 1;
+/// Huge pages: transparent ones, or `PINNED_ERR_OUT_OF_MEMORY`.
+pub const PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT: u32 = 2;
+/// Huge pages: those of the default size that `vm.nr_hugepages` reserves, or `PINNED_ERR_OUT_OF_MEMORY`.
+pub const PINNED_HUGE_PAGES_REQUIRE_RESERVED: u32 = 3;
+/// Huge pages: none.
+pub const PINNED_HUGE_PAGES_OFF: u32 = 4;
+
+/// Region event: the region is pinned, and no block has been cut from it yet.
+pub const PINNED_REGION_ADDED: u32 = 1;
+/// Region event: the region is idle, and is about to be unpinned.
+pub const PINNED_REGION_REMOVED: u32 = 2;
+
+/// Memory type: host memory. It has the value of NIXL's `DRAM_SEG`.
+pub const PINNED_MEMORY_DRAM: u32 = 0;
 
 /// For `keep_bytes`: keep no idle memory.
 pub const PINNED_KEEP_NONE: usize = 1;

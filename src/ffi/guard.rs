@@ -129,10 +129,38 @@ pub unsafe fn trim(out: *mut usize, work: impl FnOnce() -> Result<Released>) -> 
     status
 }
 
+/// Runs a call that fills an array as far as it has room, and tells how long the whole list is.
+///
+/// # Safety
+/// `array` is NULL or writable for `capacity` items, and `count` is NULL or writable.
+pub unsafe fn list<T: Copy>(
+    array: *mut T,
+    capacity: usize,
+    count: *mut usize,
+    make: impl FnOnce() -> Result<Vec<T>>,
+) -> pinned_status_t {
+    let mut items = Vec::new();
+    let status = call(|| {
+        ensure!(!count.is_null(), InvalidArgument, "count is NULL; pass the address of a size_t to fill");
+        ensure!(
+            !array.is_null() || capacity == 0,
+            InvalidArgument,
+            "the array is NULL; to count only, pass a capacity of 0"
+        );
+        make().map(|made| items = made)
+    });
+    // SAFETY: passed on to the caller.
+    unsafe {
+        items.iter().take(capacity).enumerate().for_each(|(place, &item)| array.add(place).write(item));
+        store(count, items.len());
+    }
+    status
+}
+
 /// # Safety
 /// `out` is NULL or writable.
 #[inline]
-unsafe fn store<T>(out: *mut T, value: T) {
+pub unsafe fn store<T>(out: *mut T, value: T) {
     if !out.is_null() {
         // SAFETY: passed on to the caller.
         unsafe { out.write(value) };

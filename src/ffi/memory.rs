@@ -1,24 +1,29 @@
 //! Calls on blocks and ranges that need no pool handle.
 
-use super::translate::{self, Flags};
-use super::{PINNED_OK, PINNED_READ_ONLY, guard, pinned_alloc_options_t, pinned_info_t, pinned_status_t};
-use crate::error::ensure;
+use super::flags::{ALWAYS, Flags};
+use super::{
+    PINNED_OK, guard, pinned_alloc_options_t, pinned_info_t, pinned_register_options_t, pinned_status_t, translate,
+};
+use crate::error::{Result, ensure};
 use crate::process::{builtin, query, registrations};
+use crate::region::Startup;
 use std::ffi::{c_int, c_void};
 
 /// Allocates `size` bytes, which one copy can always span. The caller owns the block until a `pinned_free*`.
 ///
-/// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A block
-/// below 256 MiB comes from the default pool, which keeps idle the larger of 256 MiB and what is in use. A larger one
-/// gets a dedicated region.
+/// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`,
+/// `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool, which keeps idle the
+/// larger of 256 MiB and what is in use. A larger one, or a shareable one, gets a dedicated region.
 ///
 /// Never waits for the GPU. It blocks while new memory is pinned, and so do other threads' launches while a dedicated
 /// region is registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
-    let allocate =
-        move || Flags::for_allocation(flags).and_then(|it| builtin::allocate(it.request(size, 0), it.recipe()));
-    let plain = flags & !translate::ALWAYS == 0;
+    let allocate = move || {
+        Flags::for_allocation(flags)
+            .and_then(|it| builtin::allocate(it.request(size, 0), it.recipe(), None, Startup::default()))
+    };
+    let plain = flags & !ALWAYS == 0;
     // SAFETY: `out` is NULL or writable.
     unsafe {
         if plain && guard::produce_cached(builtin::ordinary(), size, out) {
@@ -29,20 +34,18 @@ pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_
     }
 }
 
-/// `pinned_alloc` with an alignment, a backing or a GPU. `options` may be NULL. It blocks as `pinned_alloc` does.
+/// `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
+/// `block_size`, a block above 64 MiB gets a dedicated region.
+///
+/// It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc_with(
     size: usize,
     options: *const pinned_alloc_options_t,
     out: *mut *mut c_void,
 ) -> pinned_status_t {
-    // SAFETY: `options` is NULL or as large as it says, and `out` is NULL or writable.
-    unsafe {
-        guard::produce(out, || {
-            let (request, recipe) = guard::read(options)?.translate(size)?;
-            builtin::allocate(request, recipe)
-        })
-    }
+    // SAFETY: `options` is NULL or as large as it says, with a valid callback, and `out` is NULL or writable.
+    unsafe { guard::produce(out, || guard::read(options)?.allocate(size)) }
 }
 
 /// Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
@@ -64,14 +67,31 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags: u32) -> pinned_status_t {
     guard::call(|| {
-        let flags = Flags::for_registration(flags)?;
-        // SAFETY: the caller keeps the range mapped.
-        unsafe { registrations::register(ptr as usize, size, flags.has(PINNED_READ_ONLY), flags.recipe()) }
+        // SAFETY: there is no callback, and the caller keeps the range mapped.
+        unsafe {
+            let options = pinned_register_options_t { flags, ..guard::read(std::ptr::null())? };
+            registrations::register(ptr as usize, size, options.translate(false)?)
+        }
     })
 }
 
-/// Unpins the range that was registered at `ptr`. If this fails, the range is still registered and counted. While a
-/// graph that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`.
+/// `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
+///
+/// It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time. If
+/// it fails midway, it WAITS for running kernels to undo what it has registered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_register_with(
+    ptr: *const c_void,
+    size: usize,
+    options: *const pinned_register_options_t,
+) -> pinned_status_t {
+    // SAFETY: `options` is NULL or as large as it says, with a valid callback, and the caller keeps the range mapped.
+    guard::call(|| unsafe { registrations::register(ptr as usize, size, guard::read(options)?.translate(false)?) })
+}
+
+/// Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
+/// is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
+/// range exists, it fails with `PINNED_ERR_TIMEOUT`.
 ///
 /// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]
@@ -82,11 +102,28 @@ pub unsafe extern "C" fn pinned_unregister(ptr: *const c_void) -> pinned_status_
 /// Describes the block or registration that `ptr` points into. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_query(ptr: *const c_void, out: *mut pinned_info_t) -> pinned_status_t {
-    guard::call(|| {
-        ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
-        // SAFETY: `out` is NULL or as large as it says.
-        unsafe { guard::write(out, || query::query(ptr as usize).and_then(translate::info)) }
-    })
+    // SAFETY: `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || translate::info(query::query(inner(ptr)?)?, ptr as usize)) })
+}
+
+/// Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
+/// at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never waits
+/// for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_chunks(
+    ptr: *const c_void,
+    ends: *mut usize,
+    capacity: usize,
+    count: *mut usize,
+) -> pinned_status_t {
+    // SAFETY: `ends` is NULL or has room for `capacity`, and `count` is NULL or writable.
+    unsafe { guard::list(ends, capacity, count, || Ok(query::query(inner(ptr)?)?.chunk_ends())) }
+}
+
+/// The address of a pointer that has to lie in a block or a registration.
+pub(super) fn inner(ptr: *const c_void) -> Result<usize> {
+    ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
+    Ok(ptr as usize)
 }
 
 /// `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses

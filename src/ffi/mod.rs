@@ -6,10 +6,12 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod constants;
+mod flags;
 mod guard;
 mod library;
 mod memory;
 mod pool;
+mod sharing;
 mod status;
 mod streams;
 mod structs;
@@ -19,6 +21,7 @@ pub use constants::*;
 pub use library::*;
 pub use memory::*;
 pub use pool::*;
+pub use sharing::*;
 pub use status::*;
 pub use streams::*;
 pub use structs::*;

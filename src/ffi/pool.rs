@@ -24,14 +24,19 @@ fn no_pool() -> Error {
 
 /// Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
 ///
-/// It blocks while the initial memory is pinned.
+/// It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_create(
     config: *const pinned_pool_config_t,
     out: *mut *mut pinned_pool_t,
 ) -> pinned_status_t {
-    // SAFETY: `config` is NULL or as large as it says, with a valid name, and `out` is NULL or writable.
-    unsafe { guard::produce(out, || Ok(Arc::into_raw(pools::create(guard::read(config)?.translate()?)?) as usize)) }
+    // SAFETY: `config` is NULL or as large as it says, with a valid name and callbacks, and `out` is NULL or writable.
+    unsafe {
+        guard::produce(out, || {
+            let (config, startup, watcher) = guard::read(config)?.translate()?;
+            Ok(Arc::into_raw(pools::create(config, startup, watcher)?) as usize)
+        })
+    }
 }
 
 /// Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the

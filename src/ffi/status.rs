@@ -41,7 +41,7 @@ pub const PINNED_ERR_CUDA: pinned_status_t = 14;
 pub const PINNED_ERR_FORKED: pinned_status_t = 15;
 /// A file failed.
 pub const PINNED_ERR_IO: pinned_status_t = 16;
-/// The pool is closed.
+/// The pool is closed, or a callback said stop.
 pub const PINNED_ERR_CANCELLED: pinned_status_t = 17;
 /// A bug of ours.
 pub const PINNED_ERR_INTERNAL: pinned_status_t = 18;
@@ -63,6 +63,7 @@ pub(super) fn of(kind: Kind) -> pinned_status_t {
         Kind::Unsupported => PINNED_ERR_UNSUPPORTED,
         Kind::Cuda => PINNED_ERR_CUDA,
         Kind::Forked => PINNED_ERR_FORKED,
+        Kind::Io => PINNED_ERR_IO,
         Kind::Cancelled => PINNED_ERR_CANCELLED,
         Kind::Internal => PINNED_ERR_INTERNAL,
     }

@@ -1,9 +1,10 @@
 //! Calls that follow the GPU's use of a block.
 
+use super::memory::inner;
 use super::pool::open;
 use super::{guard, pinned_pool_t, pinned_status_t};
 use crate::cuda::{self, stream::Stream};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::fence::Deadline;
 use crate::pool::{self, After};
 use crate::process::streams;
@@ -39,9 +40,8 @@ unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
     guard::call(|| {
-        ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
         // SAFETY: the caller's stream is live.
-        streams::record_use(ptr as usize, unsafe { follow(stream) }?)
+        streams::record_use(inner(ptr)?, unsafe { follow(stream) }?)
     })
 }
 
@@ -51,10 +51,7 @@ pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_st
 /// WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pinned_status_t {
-    guard::call(|| {
-        ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
-        streams::wait(ptr as usize, Deadline::after(Duration::from_micros(timeout_us)))
-    })
+    guard::call(|| streams::wait(inner(ptr)?, Deadline::after(Duration::from_micros(timeout_us))))
 }
 
 /// Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by

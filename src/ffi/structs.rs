@@ -10,6 +10,33 @@ pub struct pinned_pool {
 /// A pool is always handled by pointer.
 pub type pinned_pool_t = pinned_pool;
 
+/// A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
+/// has no `struct_size`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_descriptor_t {
+    pub address: usize,
+    pub length: usize,
+    /// 0, as for all host memory.
+    pub device_id: u64,
+    /// `PINNED_MEMORY_DRAM`.
+    pub memory_type: u32,
+    /// Always 0.
+    pub reserved: u32,
+}
+
+/// Is told how many of `total_bytes` are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
+/// runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
+/// running kernels, and fails with `PINNED_ERR_CANCELLED`.
+pub type pinned_progress_callback_t =
+    Option<unsafe extern "C" fn(done_bytes: u64, total_bytes: u64, user_data: *mut c_void) -> i32>;
+
+/// Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To refuse
+/// a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may call the
+/// library, but cannot make its own pool grow.
+pub type pinned_region_callback_t =
+    Option<unsafe extern "C" fn(event: u32, region: *const pinned_descriptor_t, user_data: *mut c_void) -> i32>;
+
 /// How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -28,13 +55,14 @@ pub struct pinned_pool_config_t {
     /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
     /// outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
     pub block_size: usize,
-    /// Slots pinned at creation. Default: none.
+    /// Slots pinned at creation, as one region that is registered in chunks of whole slots. Default: none.
     pub initial_blocks: usize,
     /// The most slots that are out at once. Default: no limit.
     pub max_blocks: usize,
     /// For messages. It is copied. Default: none.
     pub name: *const c_char,
-    /// Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_NO_OVERSIZE`.
+    /// Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`,
+    /// `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
     pub flags: u32,
     /// A `PINNED_BACKING_*` value. Default: mapped, but registered for initial slots.
     pub backing: u32,
@@ -42,6 +70,23 @@ pub struct pinned_pool_config_t {
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,
+    /// A `PINNED_NUMA_*` value. Default: near the GPU.
+    pub numa_kind: u32,
+    /// The node, for `PINNED_NUMA_NODE`.
+    pub numa_node: i32,
+    /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
+    pub huge_pages: u32,
+    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    pub threads: u32,
+    /// Follows the pinning of the initial memory. Default: none.
+    pub progress: pinned_progress_callback_t,
+    /// Passed to `progress`.
+    pub progress_data: *mut c_void,
+    /// Follows the regions of a pool with `PINNED_TRANSPORT`, the initial ones too. Default: none.
+    pub region_callback: pinned_region_callback_t,
+    /// Passed to `region_callback`. Keep it alive until the last region is removed, which is after
+    /// `pinned_pool_destroy` if blocks are still out then.
+    pub region_data: *mut c_void,
 }
 
 /// Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
@@ -52,7 +97,8 @@ pub struct pinned_alloc_options_t {
     /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
     pub alignment: usize,
     /// The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-    /// Default: the whole block can. At most the size.
+    /// Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches up
+    /// for milliseconds at a time. At most the size. Default: one copy can span the whole block.
     pub block_size: usize,
     /// As for `pinned_alloc`.
     pub flags: u32,
@@ -62,6 +108,61 @@ pub struct pinned_alloc_options_t {
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,
+    /// A `PINNED_NUMA_*` value. Default: near the GPU.
+    pub numa_kind: u32,
+    /// The node, for `PINNED_NUMA_NODE`.
+    pub numa_node: i32,
+    /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
+    pub huge_pages: u32,
+    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    pub threads: u32,
+    /// Follows the pinning. Default: none.
+    pub progress: pinned_progress_callback_t,
+    /// Passed to `progress`.
+    pub progress_data: *mut c_void,
+}
+
+/// Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_register_options_t {
+    pub struct_size: usize,
+    /// As in `pinned_alloc_options_t`.
+    pub block_size: usize,
+    /// As for `pinned_register`. An import also takes `PINNED_INHERIT`.
+    pub flags: u32,
+    /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
+    pub gpu_kind: u32,
+    /// The ordinal, for `PINNED_GPU_ORDINAL`.
+    pub gpu: i32,
+    /// A `PINNED_NUMA_*` value: on whose CPUs the pages that are not in memory yet are first touched. The others stay
+    /// where they are. Default: near the GPU.
+    pub numa_kind: u32,
+    /// The node, for `PINNED_NUMA_NODE`.
+    pub numa_node: i32,
+    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    pub threads: u32,
+    /// Follows the pinning. Default: none.
+    pub progress: pinned_progress_callback_t,
+    /// Passed to `progress`.
+    pub progress_data: *mut c_void,
+}
+
+/// What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_export_t {
+    pub struct_size: usize,
+    /// Where the block starts in the file.
+    pub offset: usize,
+    /// The bytes of the file: all of the region that the block lies in.
+    pub size: usize,
+    /// The `block_size` with which an import can copy each block of the region in one call.
+    pub block_size: usize,
+    /// A new descriptor with `FD_CLOEXEC`, which the caller closes.
+    pub fd: i32,
+    /// Always 0.
+    pub reserved: u32,
 }
 
 /// Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
@@ -90,7 +191,8 @@ pub struct pinned_info_t {
     pub size: usize,
     /// The address of `base` for kernels, or NULL if CUDA has not pinned it.
     pub device_ptr: *mut c_void,
-    /// The start of the range around it that one copy may span.
+    /// The start of the range around the queried address that one copy may span. It holds the whole block, unless that
+    /// was given a `block_size`.
     pub region_base: *mut c_void,
     /// The bytes of that range.
     pub region_size: usize,
@@ -100,8 +202,11 @@ pub struct pinned_info_t {
     pub backing: u32,
     /// The NUMA node of its first page, or -1 if the system does not tell.
     pub numa_node: i32,
-    /// Always 0.
-    pub reserved: u32,
+    /// The share of its region that is on huge pages, rounded down. 0 where `page_size` is.
+    pub huge_page_percent: u32,
+    /// The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
+    /// not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
+    pub page_size: usize,
 }
 
 /// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.

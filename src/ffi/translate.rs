@@ -1,17 +1,22 @@
 //! Between the C structs and numbers, and the library's own types.
 
+use super::flags::{self, ALWAYS, BACKINGS, FALLBACKS, Flags, KINDS};
 use super::guard::Extensible;
 use super::*;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::pool::{Config, Keep, Request, Slots, Stats};
-use crate::process::query::Info;
-use crate::region::{Backing, Recipe};
+use crate::process::query::{Export, Info};
+use crate::process::{builtin, registrations};
+use crate::region::{Listener, Recipe, Startup, Watcher};
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
+use std::os::fd::IntoRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 macro_rules! extensible {
     ($($name:ident: $first_size:literal,)*) => {$(
-        // SAFETY: it holds only integers and raw pointers, and the layout test shows that it has no padding.
+        // SAFETY: it holds only integers and nullable pointers, and the layout test shows that it has no padding.
         unsafe impl Extensible for $name {
             const NAME: &'static str = stringify!($name);
             const FIRST_SIZE: usize = $first_size;
@@ -20,111 +25,74 @@ macro_rules! extensible {
 }
 
 extensible! {
-    pinned_pool_config_t: 80,
-    pinned_alloc_options_t: 40,
+    pinned_pool_config_t: 128,
+    pinned_alloc_options_t: 72,
+    pinned_register_options_t: 56,
+    pinned_export_t: 40,
     pinned_acquire_options_t: 32,
-    pinned_info_t: 64,
+    pinned_info_t: 72,
     pinned_stats_t: 176,
 }
 
-const BACKINGS: [(u32, Backing); 5] = [
-    (PINNED_BACKING_MAPPED, Backing::Mapped),
-    (PINNED_BACKING_REGISTERED, Backing::Registered),
-    (PINNED_BACKING_HOST_ALLOC, Backing::HostAlloc),
-    (PINNED_BACKING_OS_LOCKED, Backing::OsLocked),
-    (PINNED_BACKING_PAGEABLE, Backing::Pageable),
-];
-
-pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
-const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
-
-/// Flags that have been checked against those that a call takes.
-#[derive(Clone, Copy)]
-pub struct Flags(u32);
-
-impl Flags {
-    #[inline]
-    fn new(flags: u32, allowed: u32, work: &str) -> Result<Self> {
-        let stray = flags & !(allowed | ALWAYS);
-        if stray == 0 { Ok(Self(flags)) } else { Err(stray_flags(stray, work)) }
-    }
-
-    #[inline]
-    pub fn for_allocation(flags: u32) -> Result<Self> {
-        Self::new(flags, PINNED_WRITE_COMBINED | PINNED_ZERO | FALLBACKS, "an allocation")
-    }
-
-    pub fn for_registration(flags: u32) -> Result<Self> {
-        Self::new(flags, PINNED_READ_ONLY | FALLBACKS, "a registration")
-    }
-
-    #[inline]
-    pub fn has(self, flag: u32) -> bool {
-        self.0 & flag != 0
-    }
-
-    #[inline]
-    pub fn request(self, size: usize, alignment: usize) -> Request {
-        Request { size, alignment, zero: self.has(PINNED_ZERO), timeout: Duration::ZERO }
-    }
-
-    #[inline]
-    pub fn recipe(self) -> Recipe {
+/// The recipe of a struct that has the fields which choose memory.
+macro_rules! recipe {
+    ($options:expr, $flags:expr) => {
         Recipe {
-            write_combined: self.has(PINNED_WRITE_COMBINED),
-            allow_pageable: self.has(PINNED_ALLOW_PAGEABLE),
-            require_cuda: self.has(PINNED_REQUIRE_CUDA),
-            ..Recipe::default()
+            backing: flags::backing($options.backing)?,
+            gpu: flags::gpu($options.gpu_kind, $options.gpu)?,
+            numa: flags::numa($options.numa_kind, $options.numa_node)?,
+            huge_pages: flags::huge_pages($options.huge_pages)?,
+            ..$flags.recipe()
         }
-    }
-
-    fn placed(self, backing: u32, gpu_kind: u32, gpu: i32) -> Result<Recipe> {
-        let named = BACKINGS.iter().find(|(number, _)| *number == backing).map(|&(_, backing)| backing);
-        ensure!(
-            named.is_some() || backing == PINNED_BACKING_AUTO,
-            InvalidArgument,
-            "backing is {backing:#x}; it must be a PINNED_BACKING_* value"
-        );
-        let gpu = match (gpu_kind, gpu) {
-            (PINNED_GPU_CURRENT, 0) => None,
-            (PINNED_GPU_CURRENT, _) => {
-                return Err(error!(InvalidArgument, "gpu is {gpu}; to name a GPU, set gpu_kind to PINNED_GPU_ORDINAL"));
-            }
-            (PINNED_GPU_ORDINAL, _) => Some(gpu),
-            _ => return Err(error!(InvalidArgument, "gpu_kind is {gpu_kind}; it must be a PINNED_GPU_* value")),
-        };
-        Ok(Recipe { backing: named, gpu, ..self.recipe() })
-    }
+    };
 }
 
-#[cold]
-fn stray_flags(stray: u32, work: &str) -> Error {
-    let names = [
-        (PINNED_WRITE_COMBINED, "PINNED_WRITE_COMBINED"),
-        (PINNED_READ_ONLY, "PINNED_READ_ONLY"),
-        (PINNED_ZERO, "PINNED_ZERO"),
-        (PINNED_ALLOW_PAGEABLE, "PINNED_ALLOW_PAGEABLE"),
-        (PINNED_REQUIRE_CUDA, "PINNED_REQUIRE_CUDA"),
-        (PINNED_NO_OVERSIZE, "PINNED_NO_OVERSIZE"),
-    ];
-    match names.iter().find(|(flag, _)| stray & flag != 0) {
-        Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {work}; drop it from flags"),
-        None if BACKINGS.iter().any(|(backing, _)| *backing == stray) => {
-            error!(InvalidArgument, "flags holds a PINNED_BACKING_* value; put it in the backing field")
-        }
-        None => error!(InvalidArgument, "flags holds the unknown bits {stray:#x}; drop them"),
-    }
+/// Zero in a field means that it is not set.
+pub fn set(value: usize) -> Option<usize> {
+    (value != 0).then_some(value)
+}
+
+/// # Safety
+/// `progress` can be called with `data` for as long as the result is used.
+unsafe fn startup(threads: u32, progress: pinned_progress_callback_t, data: *mut c_void) -> Startup {
+    let data = data as usize;
+    let listener = progress.map(|progress| -> Listener {
+        // SAFETY: passed on to the caller.
+        Arc::new(move |done, total| unsafe { progress(done as u64, total as u64, data as *mut c_void) } == 0)
+    });
+    Startup::new(set(threads as usize), listener)
 }
 
 impl pinned_alloc_options_t {
-    pub(super) fn translate(&self, size: usize) -> Result<(Request, Recipe)> {
+    /// # Safety
+    /// The callback can be called.
+    pub(super) unsafe fn allocate(&self, size: usize) -> Result<usize> {
         let (flags, block_size) = (Flags::for_allocation(self.flags)?, self.block_size);
         ensure!(
             size == 0 || block_size <= size,
             InvalidArgument,
             "block_size is {block_size}, above the size of {size}"
         );
-        Ok((flags.request(size, self.alignment), flags.placed(self.backing, self.gpu_kind, self.gpu)?))
+        // SAFETY: passed on to the caller.
+        let startup = unsafe { startup(self.threads, self.progress, self.progress_data) };
+        builtin::allocate(flags.request(size, self.alignment), recipe!(self, flags), set(block_size), startup)
+    }
+}
+
+impl pinned_register_options_t {
+    /// # Safety
+    /// The callback can be called.
+    pub(super) unsafe fn translate(&self, import: bool) -> Result<registrations::Options> {
+        let (more, work) = if import { (PINNED_INHERIT, "an import") } else { (0, "a registration") };
+        let flags = Flags::new(self.flags, PINNED_READ_ONLY | FALLBACKS | more, work)?;
+        let (gpu, numa) = (flags::gpu(self.gpu_kind, self.gpu)?, flags::numa(self.numa_kind, self.numa_node)?);
+        Ok(registrations::Options {
+            read_only: flags.has(PINNED_READ_ONLY),
+            recipe: Recipe { gpu, numa, ..flags.recipe() },
+            block_size: set(self.block_size),
+            // SAFETY: passed on to the caller.
+            startup: unsafe { startup(self.threads, self.progress, self.progress_data) },
+        })
     }
 }
 
@@ -138,22 +106,26 @@ impl pinned_acquire_options_t {
 
 impl pinned_pool_config_t {
     /// # Safety
-    /// `name` is NULL or a C string.
-    pub(super) unsafe fn translate(&self) -> Result<Config> {
-        let set = |value: usize| (value != 0).then_some(value);
+    /// `name` is NULL or a C string, and the callbacks can be called.
+    pub(super) unsafe fn translate(&self) -> Result<(Config, Startup, Option<Watcher>)> {
         let flags = match self.block_size {
-            0 => Flags::new(self.flags, PINNED_WRITE_COMBINED | FALLBACKS, "a pool without block_size")?,
-            _ => Flags::new(self.flags, PINNED_WRITE_COMBINED | FALLBACKS | PINNED_NO_OVERSIZE, "a pool")?,
+            0 => Flags::new(self.flags, KINDS | PINNED_TRANSPORT, "a pool without block_size")?,
+            _ => Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?,
         };
+        ensure!(
+            self.region_callback.is_none() || flags.has(PINNED_TRANSPORT),
+            InvalidArgument,
+            "region_callback is set, but a block of this pool may span regions; add PINNED_TRANSPORT to flags"
+        );
         ensure!(
             self.block_size != 0 || self.initial_blocks | self.max_blocks == 0,
             InvalidArgument,
             "initial_blocks and max_blocks count slots, but block_size is 0; set it"
         );
-        Ok(Config {
+        let config = Config {
             // SAFETY: passed on to the caller.
             name: (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) }.to_string_lossy().into()),
-            recipe: flags.placed(self.backing, self.gpu_kind, self.gpu)?,
+            recipe: recipe!(self, flags),
             initial_bytes: self.initial_bytes,
             max_bytes: set(self.max_bytes),
             keep: set(self.keep_bytes).map_or(Keep::Everything, Keep::Bytes),
@@ -165,12 +137,34 @@ impl pinned_pool_config_t {
                 guard: 0,
             }),
             ..Config::default()
-        })
+        };
+        let data = self.region_data as usize;
+        let watcher = self.region_callback.map(|callback| -> Watcher {
+            Arc::new(move |added, range| {
+                let event = if added { PINNED_REGION_ADDED } else { PINNED_REGION_REMOVED };
+                // SAFETY: passed on to the caller, and the descriptor outlasts the call.
+                unsafe { callback(event, &descriptor(range), data as *mut c_void) == 0 }
+            })
+        });
+        // SAFETY: passed on to the caller.
+        Ok((config, unsafe { startup(self.threads, self.progress, self.progress_data) }, watcher))
     }
 }
 
-pub fn info(info: Info) -> Result<pinned_info_t> {
+pub fn descriptor(range: Range<usize>) -> pinned_descriptor_t {
+    let (address, length) = (range.start, range.len());
+    pinned_descriptor_t { address, length, device_id: 0, memory_type: PINNED_MEMORY_DRAM, reserved: 0 }
+}
+
+pub fn export(Export { file, offset, len, block_size }: Export) -> pinned_export_t {
+    let struct_size = size_of::<pinned_export_t>();
+    pinned_export_t { struct_size, offset, size: len, block_size, fd: file.into_raw_fd(), reserved: 0 }
+}
+
+/// For a query of `address`.
+pub fn info(info: Info, address: usize) -> Result<pinned_info_t> {
     let region = &info.region;
+    let chunk = region.chunks.around(address);
     let flags = [
         (region.backing.needs_cuda(), ALWAYS),
         (region.write_combined, PINNED_WRITE_COMBINED),
@@ -181,12 +175,13 @@ pub fn info(info: Info) -> Result<pinned_info_t> {
         base: info.range.start as *mut c_void,
         size: info.range.len(),
         device_ptr: region.device_address(info.range.start)?.unwrap_or(0) as *mut c_void,
-        region_base: region.range.start as *mut c_void,
-        region_size: region.range.len(),
+        region_base: chunk.start as *mut c_void,
+        region_size: chunk.len(),
         flags: flags.iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),
         backing: BACKINGS.iter().find(|(_, backing)| *backing == region.backing).map_or(0, |&(number, _)| number),
         numa_node: info.numa_node().unwrap_or(-1),
-        reserved: 0,
+        huge_page_percent: (100 * region.pages.huge_bytes / region.range.len()) as u32,
+        page_size: region.pages.size,
     })
 }
 

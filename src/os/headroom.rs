@@ -56,7 +56,7 @@ fn measure_in(meminfo: &str, cgroups: &Cgroups) -> Headroom {
     headroom
 }
 
-fn field(text: &str, name: &str) -> Option<usize> {
+pub(super) fn field(text: &str, name: &str) -> Option<usize> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
 }
 

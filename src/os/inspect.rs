@@ -1,7 +1,7 @@
 //! Learns about addresses without touching them.
 
 use super::{page_size, pages_of};
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::c_void;
 use std::ops::Range;
 
 /// The bytes of `range`'s pages that are not in memory, or `None` if some are not mapped at all.
@@ -53,15 +53,6 @@ fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
             _ => None,
         }
     })
-}
-
-/// The NUMA node of the page at `address`, where the kernel tells.
-pub fn numa_node(address: usize) -> Option<i32> {
-    const NODE_OF_ADDRESS: c_ulong = 0b11; // MPOL_F_NODE | MPOL_F_ADDR
-    let mut node: c_int = -1;
-    // SAFETY: the kernel checks the address, and writes only `node`.
-    let result = unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut node, 0usize, 0usize, address, NODE_OF_ADDRESS) };
-    (result == 0).then_some(node)
 }
 
 #[cfg(test)]

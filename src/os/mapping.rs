@@ -1,11 +1,13 @@
-//! Anonymous memory.
+//! Mappings of our own.
 
-use super::{HUGE_PAGE, last_error, page_size};
-use crate::error::Result;
+use super::{HUGE_PAGE, huge, last_error, page_size};
+use crate::error::{Kind, Result, error};
 use std::ffi::{c_int, c_void};
+use std::io::ErrorKind;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
-/// Private, zeroed addresses, unmapped on drop.
+/// Addresses that are unmapped on drop. They are private and zeroed, unless they are a file's.
 pub struct Mapping {
     /// All that was mapped. The padding that aligns `range` is never touched, so it costs no memory.
     whole: Range<usize>,
@@ -17,23 +19,49 @@ const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 impl Mapping {
     /// Memory to be used in full, on huge pages if it is large enough and the system has them.
     pub fn dense(len: usize, alignment: usize) -> Result<Self> {
-        let alignment = if len >= HUGE_PAGE { alignment.max(HUGE_PAGE) } else { alignment };
-        let mapping = Self::new(len, alignment, READ_WRITE, 0)?;
+        let mapping = Self::new(len, huge_alignment(len, alignment), READ_WRITE, 0)?;
         // A huge page that reached into the padding would be memory that nobody counts.
         advise(&mapping.whole, libc::MADV_NOHUGEPAGE);
         advise(&mapping.range, libc::MADV_HUGEPAGE);
         Ok(mapping)
     }
 
+    /// The first `len` bytes of a file, shared with all who map it.
+    pub fn of_file(file: BorrowedFd, len: usize, alignment: usize, read_only: bool) -> Result<Self> {
+        let protection = if read_only { libc::PROT_READ } else { READ_WRITE };
+        // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So aligned addresses are
+        // found, given up and asked for, which another thread may win.
+        for _ in 0..64 {
+            let wanted = Self::new(len, huge_alignment(len, alignment), libc::PROT_NONE, libc::MAP_NORESERVE)?.range();
+            let (hint, flags) = (wanted.start as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);
+            // SAFETY: nothing is replaced. A kernel that does not know the flag takes the address as a hint.
+            let base = unsafe { libc::mmap(hint, len, protection, flags, file.as_raw_fd(), 0) };
+            if base == libc::MAP_FAILED {
+                match std::io::Error::last_os_error().kind() {
+                    ErrorKind::AlreadyExists => continue,
+                    ErrorKind::PermissionDenied => return Err(last_error("mmap").with_kind(Kind::InvalidArgument)),
+                    _ => return Err(last_error("mmap")),
+                }
+            }
+            let range = base as usize..base as usize + len;
+            let mapping = Self { whole: range.clone(), range };
+            if base == hint {
+                advise(&wanted, libc::MADV_HUGEPAGE);
+                return Ok(mapping);
+            }
+        }
+        Err(error!(OutOfMemory, "mmap found no aligned addresses"))
+    }
+
     /// Memory of which only scattered pages will be touched.
     pub fn sparse(len: usize) -> Result<Self> {
-        Self::new(len, 1, READ_WRITE, libc::MAP_NORESERVE).inspect(|new| advise(&new.range, libc::MADV_NOHUGEPAGE))
+        Self::new(len, 1, READ_WRITE, libc::MAP_NORESERVE).inspect(|new| _ = advise(&new.range, libc::MADV_NOHUGEPAGE))
     }
 
     /// Addresses with no memory, for [`Self::commit`].
     pub fn reserve(len: usize, alignment: usize) -> Result<Self> {
         Self::new(len, alignment.max(HUGE_PAGE), libc::PROT_NONE, libc::MAP_NORESERVE)
-            .inspect(|new| advise(&new.range, libc::MADV_HUGEPAGE))
+            .inspect(|new| _ = advise(&new.range, libc::MADV_HUGEPAGE))
     }
 
     fn new(len: usize, alignment: usize, protection: c_int, flags: c_int) -> Result<Self> {
@@ -56,6 +84,12 @@ impl Mapping {
     /// Keeps the memory out of forked children. Once it is pinned, `fork` would have to copy all of it.
     pub fn hide_from_children(&self) {
         advise(&self.range, libc::MADV_DONTFORK);
+    }
+
+    pub fn avoid_huge_pages(&self) -> Result<()> {
+        // A kernel that does not know the advice has none.
+        let unknown = || std::io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
+        if advise(&self.range, libc::MADV_NOHUGEPAGE) || unknown() { Ok(()) } else { Err(last_error("madvise")) }
     }
 
     /// Makes part of a reservation usable.
@@ -105,8 +139,12 @@ fn discard(range: &Range<usize>) {
     advise(range, libc::MADV_DONTNEED);
 }
 
-/// Gives advice about a mapping of ours. All of it only saves time or memory, so a refusal is no error.
-fn advise(range: &Range<usize>, advice: c_int) {
+fn huge_alignment(len: usize, alignment: usize) -> usize {
+    if len >= huge::transparent_size() { alignment.max(huge::transparent_size()) } else { alignment }
+}
+
+/// Gives advice about a mapping of ours, and tells whether it was taken. Most of it only saves time or memory.
+fn advise(range: &Range<usize>, advice: c_int) -> bool {
     // SAFETY: the range is ours, and the one advice that discards contents is given to unused ranges.
-    unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) };
+    unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
 }

@@ -3,12 +3,16 @@
 pub mod barrier;
 pub mod fork;
 pub mod headroom;
+pub mod huge;
 pub mod inspect;
 pub mod library;
 pub mod lock;
 pub mod mapping;
+pub mod numa;
 pub mod parallel;
+pub mod shared;
 pub mod thread;
+pub mod touch;
 
 use crate::error::{Error, Kind};
 use crate::units::MIB;
@@ -19,6 +23,18 @@ pub const HUGE_PAGE: usize = 2 * MIB;
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The major and minor version of Linux, or zeroes.
+pub fn kernel_version() -> (u32, u32) {
+    // SAFETY: zeroes make a valid struct, which `uname` fills with C strings.
+    let release = unsafe {
+        let mut names: libc::utsname = std::mem::zeroed();
+        libc::uname(&mut names);
+        std::ffi::CStr::from_ptr(names.release.as_ptr()).to_string_lossy().into_owned()
+    };
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
 /// The whole pages that `range` touches.

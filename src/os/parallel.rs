@@ -1,6 +1,6 @@
-//! Writes to large ranges on several threads, all of which end before the call does.
+//! Work on large ranges, shared among threads that all end before the call does.
 
-use super::{HUGE_PAGE, page_size};
+use super::HUGE_PAGE;
 use crate::units::MIB;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,18 +11,34 @@ const BYTES_PER_THREAD: usize = 16 * MIB;
 /// More threads than this only queue for the memory bus.
 const MAX_THREADS: usize = 32;
 
-/// Makes the kernel supply the pages of `range`. Writing scales with threads, and `MADV_POPULATE_WRITE` does not.
-///
-/// # Safety
-/// `range` is whole writable pages that hold nothing yet and that nobody else uses.
-pub unsafe fn touch(range: Range<usize>) {
-    let page = page_size();
-    in_steps(range, |step| {
-        for address in step.step_by(page) {
-            // SAFETY: the address is in the caller's range.
-            unsafe { (address as *mut u8).write_volatile(0) };
+/// The CPUs that the affinity mask and the cgroup's quota leave this thread.
+pub fn cpus() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// How many threads are worth using on so many bytes.
+pub fn threads_for(bytes: usize) -> usize {
+    match (bytes / BYTES_PER_THREAD).min(MAX_THREADS) {
+        0 | 1 => 1,
+        wanted => wanted.min(cpus()),
+    }
+}
+
+/// Runs `lead` here, and `help` on up to `count` new threads. One that cannot start leaves its share to the others.
+pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce() -> R) -> R {
+    if count == 0 {
+        return lead();
+    }
+    thread::scope(|scope| {
+        let start = |_| thread::Builder::new().name("pinned-touch".into()).spawn_scoped(scope, &help).ok();
+        let helpers: Vec<_> = (0..count).map_while(start).collect();
+        let result = lead();
+        // The scope alone would wait for their work, but not for the threads to end.
+        for helper in helpers {
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
-    });
+        result
+    })
 }
 
 /// Sets every byte of `range`.
@@ -30,30 +46,15 @@ pub unsafe fn touch(range: Range<usize>) {
 /// # Safety
 /// `range` is writable, and nobody else uses it.
 pub unsafe fn fill(range: Range<usize>, value: u8) {
-    // SAFETY: the steps are disjoint parts of the caller's range.
-    in_steps(range, |step| unsafe { (step.start as *mut u8).write_bytes(value, step.len()) });
-}
-
-fn in_steps(range: Range<usize>, work: impl Fn(Range<usize>) + Sync) {
-    let wanted = (range.len() / BYTES_PER_THREAD).min(MAX_THREADS);
-    if wanted < 2 {
-        return work(range);
+    // SAFETY: the parts are disjoint, and in the caller's range.
+    let set = |part: Range<usize>| unsafe { (part.start as *mut u8).write_bytes(value, part.len()) };
+    let (helpers, next) = (threads_for(range.len()) - 1, AtomicUsize::new(range.start));
+    if helpers == 0 {
+        return set(range);
     }
-    let next = AtomicUsize::new(range.start);
     let run = || {
         let starts = std::iter::repeat_with(|| next.fetch_add(HUGE_PAGE, Relaxed));
-        starts.take_while(|&start| start < range.end).for_each(|start| work(start..range.end.min(start + HUGE_PAGE)));
+        starts.take_while(|&start| start < range.end).for_each(|start| set(start..range.end.min(start + HUGE_PAGE)));
     };
-    // This count respects the affinity mask and the cgroup's CPU quota.
-    let threads = wanted.min(thread::available_parallelism().map_or(1, usize::from));
-    thread::scope(|scope| {
-        // A thread that cannot start leaves its share to the others.
-        let start = |_| thread::Builder::new().name("pinned-touch".into()).spawn_scoped(scope, run).ok();
-        let helpers: Vec<_> = (1..threads).map_while(start).collect();
-        run();
-        // The scope alone would wait for their work, but not for the threads to end.
-        for helper in helpers {
-            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        }
-    });
+    with_helpers(helpers, run, run);
 }

@@ -3,7 +3,7 @@
 use super::block::Idle;
 use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
-use super::grow::Order;
+use super::plan::Order;
 use super::{Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
 use crate::os::parallel;
@@ -53,25 +53,26 @@ impl Pool {
         };
         let base = needed.and_then(|len| cached(len).or_else(|| collected(len)));
         let base = base.map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
-        if request.zero {
-            // SAFETY: the block is ours until we return it, and holds `size` bytes.
-            unsafe { parallel::fill(base..base + request.size, 0) };
-        }
-        Ok(base)
+        // SAFETY: the block is ours until we return it.
+        Ok(unsafe { ready(base, &request) })
+    }
+
+    /// A block for a checked request, if the pool holds one that is idle.
+    pub fn acquire_idle(&self, request: Request) -> Option<usize> {
+        let (fit, mut pool) = (self.config.fit(&request).ok()?, self.lock());
+        pool.collect();
+        let idle = pool.take(&fit)?;
+        pool.tally.hits += 1;
+        let base = pool.serve(idle, request.size);
+        drop(pool);
+        // SAFETY: the block is ours until we return it.
+        Some(unsafe { ready(base, &request) })
     }
 
     fn acquire_centrally(&self, request: &Request, fit: Result<Fit>) -> Result<usize> {
         let mut pool = self.lock();
         match fit.and_then(|fit| pool.obtain_in_turn(&fit, request.timeout)) {
-            Ok(idle) => {
-                if self.config.check {
-                    self.set_guard(&idle, request.size);
-                }
-                self.in_use.raise(idle.len);
-                pool.tally.serve(request.size);
-                pool.shrink();
-                Ok(idle.hand_out(request.size))
-            }
+            Ok(idle) => Ok(pool.serve(idle, request.size)),
             Err(error) => {
                 pool.tally.failures += 1;
                 Err(error.during(format_args!("{self} cannot serve {}", Bytes(request.size))))
@@ -80,7 +81,28 @@ impl Pool {
     }
 }
 
+/// # Safety
+/// The block at `base` serves `request`, and nobody else has it.
+#[inline(always)]
+unsafe fn ready(base: usize, request: &Request) -> usize {
+    if request.zero {
+        // SAFETY: passed on to the caller.
+        unsafe { parallel::fill(base..base + request.size, 0) };
+    }
+    base
+}
+
 impl Locked<'_> {
+    fn serve(&mut self, idle: Idle, size: usize) -> usize {
+        if self.pool.config.check {
+            self.pool.set_guard(&idle, size);
+        }
+        self.pool.in_use.raise(idle.len);
+        self.tally.serve(size);
+        self.shrink();
+        idle.hand_out(size)
+    }
+
     /// One try, which never waits at the limit.
     pub fn obtain(&mut self, fit: &Fit, effort: Effort) -> Result<Idle> {
         let (mut grew, mut short_of_memory, mut failure) = (false, false, None);
@@ -99,8 +121,7 @@ impl Locked<'_> {
             if let Some(error) = failure {
                 return Err(error);
             }
-            if self.resizing > 0 {
-                self.await_resize();
+            if self.await_resize()? {
                 uncollected = true;
                 continue;
             }

@@ -43,8 +43,8 @@ pub struct Central {
     pub line: Line<Fit, Idle>,
     visits: u32,
     pub tally: Tally,
-    /// Growths and shrinks under way, none of which waits for the GPU.
-    pub resizing: usize,
+    /// The threads that are growing or shrinking it, none of which waits for the GPU.
+    pub resizers: Vec<usize>,
     /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
     pub floor: usize,
     /// How often emptying the caches has stood in for growth.
@@ -54,6 +54,7 @@ pub struct Central {
     /// The least that was carved since the pool came to hold more than it is meant to keep.
     pub least_carved: usize,
     pub closed: bool,
+    /// Whether it is finished once it holds nothing.
     pub destroyed: bool,
 }
 
@@ -120,7 +121,7 @@ impl Central {
             line: Line::new(),
             visits: 0,
             tally: Tally::default(),
-            resizing: 0,
+            resizers: Vec::new(),
             floor: 0,
             recalls: 0,
             cool_down: 0,
@@ -176,12 +177,6 @@ impl Locked<'_> {
         let result = work();
         self.guard = Some(self.pool.lock_central());
         result
-    }
-
-    /// Sleeps until a resize ends.
-    pub fn await_resize(&mut self) {
-        self.line.ring();
-        self.guard = self.guard.take().map(|guard| self.pool.resized.wait(guard).unpoisoned());
     }
 
     pub fn sleep(&mut self, bell: &Condvar, at_most: Duration) {

@@ -32,6 +32,13 @@ pub struct Slots {
     pub oversize: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tailored {
+    pub size: usize,
+    pub alignment: usize,
+    pub block_size: Option<usize>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub name: Option<String>,
@@ -42,6 +49,8 @@ pub struct Config {
     pub slots: Option<Slots>,
     /// Each block is a region of its own, and freeing it gives that back even if it has to wait.
     pub dedicated: bool,
+    /// A dedicated pool that is made for one request.
+    pub tailored: Option<Tailored>,
     /// The checking mode.
     pub check: bool,
 }
@@ -95,6 +104,11 @@ impl Request {
 impl Config {
     pub fn check(&self) -> Result<()> {
         self.recipe.check()?;
+        ensure!(
+            !self.recipe.transport || self.keep == Keep::Everything,
+            InvalidArgument,
+            "a pool with PINNED_TRANSPORT shrinks only on a trim; leave keep_bytes at 0"
+        );
         let (limit, page) = (self.limit(), os::page_size());
         ensure!(
             limit > 0,
@@ -118,6 +132,18 @@ impl Config {
             let room = if what == "initial_bytes" { self.max_bytes.unwrap_or(limit) } else { limit };
             ensure!(bytes <= room, InvalidArgument, "{what} needs {bytes} bytes, and max_bytes leaves room for {room}");
         }
+        Ok(())
+    }
+
+    /// Refuses a `max_bytes` that is too small once memory comes in huge pages.
+    pub fn check_in_pages_of(&self, page: usize) -> Result<()> {
+        let least = self.initial().max(self.slots.map_or(1, |slots| slots.len())).next_multiple_of(page);
+        ensure!(
+            page == os::page_size() || least <= self.limit(),
+            InvalidArgument,
+            "in huge pages of {} the pool needs {least} bytes at least; raise max_bytes",
+            Bytes(page)
+        );
         Ok(())
     }
 

@@ -1,64 +1,21 @@
 //! Adding memory to a pool. One thread grows at a time, with the lock released.
 
 use super::block;
-use super::central::{Locked, MAIN, OVERSIZE};
-use super::config::Fit;
+use super::central::Locked;
+use super::plan::{Growth, Order};
 use super::stock::StockId;
-use crate::error::{Error, Result};
-use crate::heap::{Need, Plan, class};
+use crate::error::{Error, Result, ensure};
+use crate::heap::Plan;
 use crate::os;
 use crate::region::budget::{self, Charge};
-use crate::region::{self, Backing, Region, Source};
-use crate::units::{Bytes, GIB, MIB, round_down};
+use crate::region::{self, Backing, Region};
+use crate::units::{Bytes, GIB, round_down};
 use crate::{fence, log};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
 const SPACE: usize = 64 * GIB;
-/// A pool up to this size whose limit mapped memory cannot reach is registered in one piece instead.
-const SMALL_POOL: usize = 32 * MIB;
-
-/// Why the pool grows.
-#[derive(Clone, Copy)]
-pub enum Order {
-    Block(Fit),
-    /// By this many bytes, ahead of need.
-    Reserve(usize),
-}
-
-/// How it grows next.
-#[derive(Clone, Copy)]
-pub enum Growth {
-    Addresses,
-    InPlace(Plan),
-    Region(Backing, usize),
-}
-
-impl Order {
-    pub fn len(self) -> usize {
-        match self {
-            Self::Block(fit) => fit.len,
-            Self::Reserve(bytes) => bytes,
-        }
-    }
-
-    fn alignment(self) -> usize {
-        match self {
-            Self::Block(fit) => fit.alignment,
-            Self::Reserve(_) => class::UNIT,
-        }
-    }
-
-    /// The driver aligns its own allocations to a page at best, so they need room to align the block in.
-    fn padded_len(self, backing: Backing) -> usize {
-        self.len() + if backing == Backing::HostAlloc { self.alignment().saturating_sub(class::IO_UNIT) } else { 0 }
-    }
-
-    pub fn place(self) -> usize {
-        if matches!(self, Self::Block(Fit { oversize: true, .. })) { OVERSIZE } else { MAIN }
-    }
-}
 
 /// What new memory needs besides itself.
 fn prepare(range: &Range<usize>) -> Result<()> {
@@ -67,117 +24,13 @@ fn prepare(range: &Range<usize>) -> Result<()> {
 }
 
 impl Locked<'_> {
-    pub fn room(&self) -> usize {
-        self.pool.config.limit() - self.pool.held.level()
-    }
-
-    /// The next step toward `order` that adds no more than `room`, if there is one.
-    pub fn plan(&self, order: Order, room: usize) -> Option<Growth> {
-        let source = &self.source;
-        let worthwhile = self.worthwhile(order)?.min(room);
-        let region = |backing, room: usize| {
-            let len = order.padded_len(backing).max(worthwhile).max(self.in_whole_slots(order).min(room));
-            Some(len.next_multiple_of(os::page_size()))
-                .filter(|&len| len <= room)
-                .map(|len| Growth::Region(backing, len))
-        };
-        if !source.backing.grows_in_place() {
-            return region(source.backing, room);
-        }
-        if self.prefers_registered(order) {
-            return region(Backing::Registered, room);
-        }
-        let at_least = if let Order::Reserve(bytes) = order { bytes } else { worthwhile };
-        let len = if let Order::Block(fit) = order { fit.len } else { 0 };
-        let need = Need { len, alignment: order.alignment(), at_least };
-        match self.stocks[order.place()].heap().plan(need, source.granule) {
-            Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
-            _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
-            // What is left below the limit is no whole granule.
-            _ => region(Backing::Registered, room).filter(|_| self.may_register_rest(order)),
-        }
-    }
-
-    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor
-    /// be traded, so a block that mapped memory could serve later is not given it.
-    fn may_register_rest(&self, order: Order) -> bool {
-        let granule = self.source.granule;
-        let mappable = (granule..=round_down(self.pool.config.limit(), granule)).contains(&order.len());
-        self.source.may_register() && (!mappable || matches!(order, Order::Reserve(_)))
-    }
-
-    /// For an oversize region that stays until a trim, a length of which slots can later use all, if `max_bytes` is so
-    /// tight that they may have to.
-    fn in_whole_slots(&self, order: Order) -> usize {
-        let config = &self.pool.config;
-        let Some(slots) = config.slots.filter(|_| order.place() == OVERSIZE && config.max_bytes.is_some()) else {
-            return 0;
-        };
-        let tight = slots.max.saturating_mul(slots.len()).saturating_add(order.len()) > config.limit();
-        if tight { order.len().next_multiple_of(slots.len()) } else { 0 }
-    }
-
-    /// How much is worth adding for `order`, or `None` if all slots exist.
-    fn worthwhile(&self, order: Order) -> Option<usize> {
-        let config = &self.pool.config;
-        let fit = match order {
-            Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
-            Order::Reserve(_) if config.slots.is_none() && self.prefers_registered(order) => {
-                return Some(config.limit());
-            }
-            _ => return Some(0),
-        };
-        let step = self.source.step();
-        match config.slots {
-            Some(slots) => {
-                let unmade = slots.max - self.carved.slots;
-                (unmade > 0).then(|| (step / fit.len).min(unmade) * fit.len)
-            }
-            None if self.prefers_registered(order) => Some(config.limit()),
-            None if self.source.backing.grows_in_place() => Some(step),
-            None => Some(round_down(step, fit.len)),
-        }
-    }
-
-    /// Registered memory is faster to get in bulk, and comes in pages where granules would not add up to `max_bytes`.
-    fn prefers_registered(&self, order: Order) -> bool {
-        let (config, granule) = (&self.pool.config, self.source.granule);
-        let limit = config.limit();
-        self.source.may_register()
-            && match config.slots {
-                _ if config.dedicated => true,
-                None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
-                Some(_) if order.place() == OVERSIZE => false,
-                Some(_) if matches!(order, Order::Reserve(_)) && self.main().held() == 0 => true,
-                Some(slots) => {
-                    let tight = limit < slots.max.saturating_mul(slots.len()).saturating_add(2 * granule);
-                    config.max_bytes.is_some() && tight && !slots.len().is_multiple_of(granule)
-                }
-            }
-    }
-
-    /// The bytes that `order` takes from the limit at most.
-    pub fn cost(&self, order: Order) -> usize {
-        let whole_granules =
-            self.source.backing == Backing::Mapped && !self.may_register_rest(order) && !self.prefers_registered(order);
-        order.padded_len(self.source.backing).next_multiple_of(if whole_granules {
-            self.source.granule
-        } else {
-            os::page_size()
-        })
-    }
-
-    pub fn could_never_hold(&self, fit: &Fit) -> bool {
-        self.cost(Order::Block(*fit)) > self.pool.config.limit()
-    }
-
     /// Takes one step. Success means that it is worth looking at the heap again.
     pub fn grow(&mut self, order: Order, growth: Growth) -> Result<()> {
-        let (source, stock) = (self.source, self.stocks[order.place()].id);
+        let (usual, stock) = (self.source.backing, self.stocks[order.place()].id);
         let (backing, grown) = match growth {
-            Growth::Addresses => (source.backing, self.add_addresses(source, stock, order)),
-            Growth::InPlace(plan) => (source.backing, self.fill(source, stock, plan)),
-            Growth::Region(backing, len) => (backing, self.add_region(source, stock, backing, len, order)),
+            Growth::Addresses => (usual, self.add_addresses(stock, order)),
+            Growth::InPlace(plan) => (usual, self.fill(stock, plan)),
+            Growth::Region(backing, len) => (backing, self.add_region(stock, backing, len, order)),
         };
         grown.or_else(|error| self.fall_back(error, backing, stock, order))
     }
@@ -185,7 +38,7 @@ impl Locked<'_> {
     /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
     pub fn grow_into_scraps(&mut self, order: Order, error: &Error) -> bool {
         let scraps = round_down(budget::room(), os::page_size()).min(self.room());
-        let possible = error.cuda_code() == 0 && self.resizing == 0;
+        let possible = error.cuda_code() == 0 && self.resizers.is_empty();
         self.plan(order, scraps).filter(|_| possible).is_some_and(|growth| self.grow(order, growth).is_ok())
     }
 
@@ -194,18 +47,18 @@ impl Locked<'_> {
             return Ok(());
         }
         let len = order.len().max(self.worthwhile(order).unwrap_or(0).min(self.room()));
-        let len = len.next_multiple_of(os::page_size());
+        let len = len.next_multiple_of(self.source.page);
         if !self.source.may_page(&error) || len > self.room() {
             return Err(error);
         }
-        self.add_region(self.source, stock, Backing::Pageable, len, order)?;
+        self.add_region(stock, Backing::Pageable, len, order)?;
         region::note_pageable(&error);
         Ok(())
     }
 
-    fn add_addresses(&mut self, source: Source, stock: StockId, order: Order) -> Result<()> {
-        let limit = self.pool.config.limit();
-        let needed = order.len().max(source.step());
+    fn add_addresses(&mut self, stock: StockId, order: Order) -> Result<()> {
+        let (source, limit) = (self.source.clone(), self.pool.config.limit());
+        let needed = order.len().max(source.step(0));
         let wanted = SPACE.min(4 * limit).max(2 * self.pool.held.level());
         // Addresses are kept, so a request that the budget refuses must not reserve any.
         let affordable = || Charge::new(order.len(), order.len()).map(drop);
@@ -214,8 +67,8 @@ impl Locked<'_> {
         Ok(())
     }
 
-    fn fill(&mut self, source: Source, id: StockId, plan: Plan) -> Result<()> {
-        let stock = self.stock(id);
+    fn fill(&mut self, id: StockId, plan: Plan) -> Result<()> {
+        let (source, stock) = (self.source.clone(), self.stock(id));
         let claim = stock.heap_mut().claim(plan);
         let range = stock.heap().range(claim.gap);
         let space = stock.space_at(range.start).expect("a gap lies in a space").clone();
@@ -225,9 +78,14 @@ impl Locked<'_> {
         regions.map(|regions| self.adopt(id, regions))
     }
 
-    fn add_region(&mut self, source: Source, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
-        let make = || source.region(backing, len, order.alignment());
-        let region = self.resize(|| make().and_then(|region| prepare(&region.range()).map(|()| region)))?;
+    fn add_region(&mut self, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
+        let (source, shape) = (self.source.clone(), self.shape(order, len));
+        let region = self.resize(|| -> Result<_> {
+            let mut region = source.region(backing, shape)?;
+            prepare(&region.range())?;
+            source.watcher.iter().try_for_each(|watcher| region.announce(watcher))?;
+            Ok(region)
+        })?;
         self.adopt(id, vec![region]);
         Ok(())
     }
@@ -243,11 +101,27 @@ impl Locked<'_> {
 
     /// Runs `work` unlocked. Threads that find no memory meanwhile wait to see what comes of it.
     pub fn resize<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        self.resizing += 1;
+        let thread = os::thread::identity();
+        self.resizers.push(thread);
         let result = self.in_driver(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)));
-        self.resizing -= 1;
+        let place = self.resizers.iter().position(|&other| other == thread).expect("it was added above");
+        self.resizers.swap_remove(place);
         self.pool.resized.notify_all();
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// If a resize is under way, sleeps until one ends and gives true.
+    pub fn await_resize(&mut self) -> Result<bool> {
+        ensure!(
+            !self.resizers.contains(&os::thread::identity()),
+            InvalidArgument,
+            "it would have to grow inside its own callback; take the block after the callback has returned"
+        );
+        let resizing = !self.resizers.is_empty();
+        if resizing {
+            self.sleep(&self.pool.resized, Duration::MAX);
+        }
+        Ok(resizing)
     }
 
     /// Runs `work` unlocked, and counts its time.

@@ -2,7 +2,7 @@
 
 use super::central::{Central, Locked};
 use super::config::{self, Config};
-use super::grow::Order;
+use super::plan::Order;
 use super::seat::Ticket;
 use super::shortcut::Shortcuts;
 use super::shrink::Released;
@@ -10,8 +10,9 @@ use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
 use super::{Neighbours, Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
 use crate::os::barrier;
-use crate::region::{Facts, Source};
+use crate::region::{Facts, Region, Source, Startup};
 use crate::units::{Bytes, round_down};
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
 
 impl Pool {
@@ -31,8 +32,24 @@ impl Pool {
         })
     }
 
-    pub fn reserve_initial(&self) -> Result<()> {
-        self.reserve(self.config.initial())
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Runs `work`, which gets the first `bytes` of a new pool, as `startup` says.
+    pub fn start_up(&self, startup: Startup, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (later, startup) = (Startup::new(startup.threads, None), startup.begin(bytes)?);
+        self.lock().source.startup = startup.clone();
+        let outcome = work();
+        self.lock().source.startup = later;
+        outcome.and_then(|()| startup.finish())
+    }
+
+    /// Its regions, by address.
+    pub fn regions(&self) -> Vec<Range<usize>> {
+        let mut all: Vec<_> = self.lock().stocks.iter().flat_map(|stock| stock.regions()).map(Region::range).collect();
+        all.sort_by_key(|range| range.start);
+        all
     }
 
     /// Grows until the pool holds `bytes`.
@@ -78,6 +95,11 @@ impl Pool {
         pool.destroyed = true;
     }
 
+    /// Lets the pool be finished as soon as it holds nothing, though it still serves what it holds.
+    pub fn abandon(&self) {
+        self.lock().destroyed = true;
+    }
+
     /// Whether it is destroyed and holds nothing, so that no block points to it.
     pub fn is_finished(&self) -> bool {
         let pool = self.lock();
@@ -98,8 +120,7 @@ impl Locked<'_> {
                 self.floor = self.floor.max(bytes.next_multiple_of(self.source.granule).min(self.main().held()));
                 return Ok(());
             }
-            if self.resizing > 0 {
-                self.await_resize();
+            if self.await_resize()? {
                 continue;
             }
             let order = Order::Reserve(missing.next_multiple_of(unit).min(self.room()).max(missing));
@@ -133,7 +154,7 @@ impl Locked<'_> {
     fn notice_resets(&mut self) {
         let regions = self.stocks.iter().flat_map(|stock| stock.regions());
         let mut facts: Vec<Facts> =
-            regions.filter(|region| region.release_waits()).map(|r| r.facts().clone()).collect();
+            regions.map(Region::facts).filter(|facts| facts.context.is_some()).cloned().collect();
         self.unlocked(|| facts.retain_mut(Facts::refresh));
         for gone in facts {
             self.stocks

@@ -16,6 +16,7 @@ mod front;
 mod grow;
 mod lifecycle;
 mod line;
+mod plan;
 mod refusal;
 mod release;
 mod seat;
@@ -26,7 +27,7 @@ mod stats;
 mod stock;
 mod wait;
 
-pub use config::{Config, Keep, Request, Slots, check_size};
+pub use config::{Config, Keep, Request, Slots, Tailored, check_size};
 pub use release::{After, Unfinished, release, release_cached};
 pub use shrink::{Released, advise_trim, relieve};
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};

@@ -2,7 +2,7 @@
 
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::Fit;
-use super::grow::Order;
+use super::plan::Order;
 use crate::error::{Error, Kind, error};
 use crate::fence::State;
 use crate::region::budget;
@@ -31,7 +31,7 @@ impl Locked<'_> {
                     !region.release_waits() && clear == len && (place != MAIN || self.may_trade(Order::Block(*fit)));
                 listed += len;
                 returnable += if goes { len } else { 0 };
-                fits_in_place |= serves && clear >= fit.len;
+                fits_in_place |= serves && region.spans().any(|span| longest_clear(span, &quarantined) >= fit.len);
             }
         }
         let being_trimmed = listed < self.pool.held.level();

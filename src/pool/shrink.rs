@@ -2,7 +2,7 @@
 
 use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::Keep;
-use super::grow::Order;
+use super::plan::Order;
 use super::stock::Leaving;
 use super::{Neighbours, Pool};
 use crate::error::Error;
@@ -166,9 +166,15 @@ impl Locked<'_> {
                     released.bytes += len;
                 }
                 Err((region, error)) => {
-                    self.stock(stock).restore(hole, region);
+                    match region {
+                        Some(region) => self.stock(stock).restore(hole, region),
+                        None => {
+                            self.stock(stock).forget(hole);
+                            self.pool.held.lower(len);
+                        }
+                    }
                     let work = format_args!("{} keeps {} that it could not give back", self.pool, Bytes(len));
-                    released.error.get_or_insert(error.during(work).advise("a later trim tries again"));
+                    released.error.get_or_insert(error.during(work).advise("a later pinned_trim tries again"));
                 }
             }
         }
@@ -178,7 +184,7 @@ impl Locked<'_> {
 
     /// Frees the addresses of earlier generations. It may wait for the driver, so releases leave it to a trim.
     fn drop_empty_stocks(&mut self) {
-        if self.resizing == 0 {
+        if self.resizers.is_empty() {
             let empty: Vec<_> = self.stocks.extract_if(OVERSIZE + 1.., |stock| stock.held() == 0).collect();
             self.unlocked(|| drop(empty));
         }

@@ -2,7 +2,7 @@
 
 use crate::heap::{Extent, Heap};
 use crate::region::{Backing, Region, Space};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub type StockId = u32;
@@ -11,12 +11,14 @@ pub struct Stock {
     pub id: StockId,
     heap: Heap,
     regions: BTreeMap<usize, Region>,
+    /// The starts of the regions that are several spans.
+    chunked: BTreeSet<usize>,
     spaces: Vec<Space>,
     /// The bytes of its regions, and of those that are on their way out.
     held: usize,
     leaving: usize,
     pageable: usize,
-    smallest_region: usize,
+    smallest_span: usize,
     /// False only if no region that goes without waiting is idle. It spares a search at each release.
     may_shrink: bool,
 }
@@ -31,23 +33,24 @@ pub struct Leaving {
 /// Keeps a leaving region's addresses from being used. It remembers what the region was, since by the time that it is
 /// gone a new space may cover them.
 pub struct Hole {
-    extent: Extent,
+    extents: Vec<Extent>,
     pageable: bool,
     in_space: bool,
 }
 
 impl Stock {
     pub fn new(id: StockId) -> Self {
-        let (heap, regions, spaces) = Default::default();
+        let (heap, regions, chunked, spaces) = Default::default();
         Self {
             id,
             heap,
             regions,
+            chunked,
             spaces,
             held: 0,
             leaving: 0,
             pageable: 0,
-            smallest_region: usize::MAX,
+            smallest_span: usize::MAX,
             may_shrink: false,
         }
     }
@@ -78,7 +81,7 @@ impl Stock {
     }
 
     pub fn free(&mut self, extent: Extent) {
-        self.may_shrink |= self.heap.free(extent) >= self.smallest_region;
+        self.may_shrink |= self.heap.free(extent) >= self.smallest_span;
     }
 
     pub fn add_space(&mut self, space: Space) {
@@ -91,16 +94,19 @@ impl Stock {
         self.spaces.iter().find(|space| space.range().contains(&address))
     }
 
-    /// Adds a region. A piece of a space is made free by settling its claim; any other becomes a span here.
+    /// Adds a region. A piece of a space is made free by settling its claim; any other gets its spans here.
     pub fn add(&mut self, region: Region) {
         let range = region.range();
-        if self.space_at(range.start).is_none() {
-            let extent = self.heap.add_span(range.clone());
-            self.heap.free(extent);
+        for span in region.spans() {
+            self.smallest_span = self.smallest_span.min(span.len());
+            if self.space_at(range.start).is_none() {
+                let extent = self.heap.add_span(span);
+                self.heap.free(extent);
+            }
         }
+        self.chunked.extend((region.spans().len() > 1).then_some(range.start));
         self.held += range.len();
         self.pageable += if region.facts().backing == Backing::Pageable { range.len() } else { 0 };
-        self.smallest_region = self.smallest_region.min(range.len());
         self.may_shrink = true;
         self.regions.insert(range.start, region);
     }
@@ -111,21 +117,32 @@ impl Stock {
 
     /// Notes that a device reset has unpinned the region at `start`.
     pub fn mark_unpinned(&mut self, start: usize) {
-        if let Some(region) = self.regions.get_mut(&start).filter(|region| region.release_waits()) {
+        if let Some(region) = self.regions.get_mut(&start).filter(|region| region.facts().context.is_some()) {
             region.mark_unpinned();
             self.pageable += region.range().len();
             self.may_shrink = true;
         }
     }
 
-    /// The idle regions whose release does or does not wait, each with the free extent that it lies in.
-    pub fn idle_regions(&self, waits: bool) -> impl Iterator<Item = (Extent, Range<usize>)> {
-        self.heap.free_extents(self.smallest_region.min(self.held).max(1)).flat_map(move |extent| {
+    /// The idle regions whose release does or does not wait, each with the free extents that it lies in.
+    pub fn idle_regions(&self, waits: bool) -> impl Iterator<Item = (Vec<Extent>, Range<usize>)> {
+        let free = || self.heap.free_extents(self.smallest_span.min(self.held).max(1));
+        let in_one_extent = free().flat_map(move |extent| {
             let free = self.heap.range(extent);
             let inside = self.regions.range(free.clone()).map(|(_, region)| region);
             let idle = inside.filter(move |region| region.range().end <= free.end && region.release_waits() == waits);
-            idle.map(move |region| (extent, region.range()))
-        })
+            idle.map(move |region| (vec![extent], region.range()))
+        });
+        let chunked = self.chunked.iter().map(|start| &self.regions[start]);
+        in_one_extent.chain(chunked.filter(move |region| region.release_waits() == waits).filter_map(move |region| {
+            let range = region.range();
+            let extents: Vec<_> = free().filter(|&extent| range.contains(&self.heap.range(extent).start)).collect();
+            (self.len_of(&extents) == range.len()).then_some((extents, range))
+        }))
+    }
+
+    fn len_of(&self, extents: &[Extent]) -> usize {
+        extents.iter().map(|&extent| self.heap.range(extent).len()).sum()
     }
 
     /// Takes out idle regions of at least `bytes` in all if it has them, highest first. It overshoots as little as it
@@ -147,37 +164,38 @@ impl Stock {
         chosen.extend(last);
         // Cutting from the top leaves each free extent's name with its lower part, where the next cut is.
         chosen.sort_by_key(|(_, range)| std::cmp::Reverse(range.start));
-        let leave = |(free, range): (Extent, Range<usize>)| {
+        let leave = |(free, range): (Vec<Extent>, Range<usize>)| {
             let region = self.regions.remove(&range.start).expect("it was just found");
-            let pageable = region.facts().backing == Backing::Pageable;
+            self.chunked.remove(&range.start);
             self.leaving += range.len();
+            let pageable = region.facts().backing == Backing::Pageable;
             let in_space = self.space_at(range.start).is_some();
-            Leaving {
-                stock: self.id,
-                hole: Hole { extent: self.heap.take_part(free, range), pageable, in_space },
-                region,
-            }
+            let take = |extent| {
+                let free = self.heap.range(extent);
+                self.heap.take_part(extent, free.start.max(range.start)..free.end.min(range.end))
+            };
+            let hole = Hole { extents: free.into_iter().map(take).collect(), pageable, in_space };
+            Leaving { stock: self.id, hole, region }
         };
         chosen.into_iter().map(leave).collect()
     }
 
     /// Ends a [`Leaving`] whose region is gone.
-    pub fn forget(&mut self, Hole { extent, pageable, in_space }: Hole) {
-        let range = self.heap.range(extent);
-        if in_space {
-            self.heap.vacate(extent)
-        } else {
-            self.heap.remove_span(extent)
+    pub fn forget(&mut self, Hole { extents, pageable, in_space }: Hole) {
+        let len = self.len_of(&extents);
+        for extent in extents {
+            if in_space { self.heap.vacate(extent) } else { self.heap.remove_span(extent) }
         }
-        self.held -= range.len();
-        self.leaving -= range.len();
-        self.pageable -= if pageable { range.len() } else { 0 };
+        self.held -= len;
+        self.leaving -= len;
+        self.pageable -= if pageable { len } else { 0 };
     }
 
     /// Ends a [`Leaving`] whose region could not be given back.
-    pub fn restore(&mut self, Hole { extent, .. }: Hole, region: Region) {
+    pub fn restore(&mut self, Hole { extents, .. }: Hole, region: Region) {
         self.leaving -= region.range().len();
+        self.chunked.extend((extents.len() > 1).then_some(region.range().start));
         self.regions.insert(region.range().start, region);
-        self.free(extent);
+        extents.into_iter().for_each(|extent| self.free(extent));
     }
 }

@@ -2,8 +2,8 @@
 
 use super::pools;
 use crate::error::Result;
-use crate::pool::{Config, Keep, Pool, Request};
-use crate::region::{Recipe, Source};
+use crate::pool::{self, After, Config, Keep, Pool, Request, Tailored};
+use crate::region::{Recipe, Source, Startup, chunks::CHUNK};
 use crate::units::MIB;
 use std::sync::{Arc, OnceLock};
 
@@ -28,23 +28,55 @@ pub fn ordinary() -> Option<&'static Pool> {
     ORDINARY.get().map(|pool| &**pool)
 }
 
-pub fn allocate(request: Request, recipe: Recipe) -> Result<usize> {
+/// With a `block_size`, only each multiple of that from the block's start has to be copied in one call.
+pub fn allocate(request: Request, recipe: Recipe, block_size: Option<usize>, startup: Startup) -> Result<usize> {
     request.check()?;
     recipe.check()?;
-    if request.size == 0 {
+    let Request { size, alignment, .. } = request;
+    if size == 0 {
         return Ok(0);
     }
     if recipe.require_cuda {
         recipe.driver()?;
     }
-    pool(Recipe { require_cuda: false, ..recipe }, request.size >= DEDICATED)?.acquire(request)
+    let recipe = Recipe { require_cuda: false, ..recipe }.for_this_thread()?;
+    if recipe.shareable || (block_size.is_some() && size > CHUNK) || (size >= DEDICATED && !startup.is_default()) {
+        return tailor(request, recipe, Tailored { size, alignment, block_size }, startup);
+    }
+    let (pool, startup) = (pool(recipe, size >= DEDICATED)?, startup.begin(size)?);
+    let block = pool.acquire(request)?;
+    keep_if(startup.finish(), block)
+}
+
+/// Gives the block, or releases it if the work has failed after all.
+fn keep_if(outcome: Result<()>, block: usize) -> Result<usize> {
+    outcome.map(|()| block).or_else(|error| pool::release(block, None, After::Nothing).and(Err(error)))
+}
+
+/// Serves a request from a pool that is made for it, so that it waits for no other, and shares its region with none.
+fn tailor(request: Request, recipe: Recipe, tailored: Tailored, startup: Startup) -> Result<usize> {
+    pools::forget_finished();
+    // A region that `pinned_free_after` left is used again, unless another process may still map it.
+    let alike = |pool: &&Arc<Pool>| {
+        !recipe.shareable && (pool.config().recipe, pool.config().tailored) == (recipe, Some(tailored))
+    };
+    if let Some(block) = pools::all().iter().filter(alike).find_map(|pool| pool.acquire_idle(request)) {
+        return keep_if(startup.begin(request.size).and_then(|begun| begun.finish()), block);
+    }
+    let pool = pools::add(Config { tailored: Some(tailored), ..config(recipe, true) }, Source::new(recipe)?);
+    let mut block = 0;
+    let outcome = pool.start_up(startup, request.size, || pool.acquire(request).map(|base| block = base));
+    pool.abandon();
+    keep_if(outcome, block).inspect_err(|_| pools::destroy(&pool))
+}
+
+fn config(recipe: Recipe, dedicated: bool) -> Config {
+    let (name, keep) = if dedicated { ("dedicated", Keep::Bytes(0)) } else { ("default", Keep::InUseOr(KEEP)) };
+    Config { name: Some(name.into()), recipe, keep, dedicated, ..Config::default() }
 }
 
 fn pool(recipe: Recipe, dedicated: bool) -> Result<&'static Pool> {
-    let make = |source| {
-        let (name, keep) = if dedicated { ("dedicated", Keep::Bytes(0)) } else { ("default", Keep::InUseOr(KEEP)) };
-        pools::add(Config { name: Some(name.into()), recipe, keep, dedicated, ..Config::default() }, source)
-    };
+    let make = |source| pools::add(config(recipe, dedicated), source);
     if recipe == Recipe::default() && !dedicated {
         return match ORDINARY.get() {
             Some(pool) => Ok(pool),

@@ -3,7 +3,7 @@
 use super::registrations;
 use crate::error::Result;
 use crate::pool::{Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
-use crate::region::{Source, budget};
+use crate::region::{Source, Startup, Watcher, budget};
 use crate::sync::Unpoisoned;
 use crate::{fence, leftovers, log, options};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -29,11 +29,14 @@ pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
     pool
 }
 
-pub fn create(config: Config) -> Result<Arc<Pool>> {
+pub fn create(config: Config, startup: Startup, watcher: Option<Watcher>) -> Result<Arc<Pool>> {
     config.check()?;
-    let source = Source::new(config.recipe)?.on_current_gpu();
+    let mut source = Source::new(config.recipe)?.on_current_gpu();
+    config.check_in_pages_of(source.page)?;
+    source.watcher = watcher;
     let pool = add(config, source);
-    pool.reserve_initial().inspect_err(|_| destroy(&pool))?;
+    let initial = pool.config().initial();
+    pool.start_up(startup, initial, || pool.reserve(initial)).inspect_err(|_| destroy(&pool))?;
     Ok(pool)
 }
 
@@ -42,7 +45,7 @@ pub fn destroy(pool: &Pool) {
     forget_finished();
 }
 
-fn forget_finished() {
+pub(super) fn forget_finished() {
     let mut pools = POOLS.lock().unpoisoned();
     let finished: Vec<_> = pools.live.extract_if(.., |pool| pool.is_finished()).collect();
     finished.iter().for_each(|pool| pools.ended.add(&pool.tally()));

@@ -2,9 +2,10 @@
 
 use super::registrations;
 use crate::error::{Result, ensure, error};
-use crate::os::{inspect, parallel};
+use crate::os::{huge::Pages, numa, parallel};
 use crate::pool::block;
-use crate::region::{Backing, Facts, directory};
+use crate::region::{Backing, Facts, chunks::Chunks, directory};
+use std::fs::File;
 use std::ops::Range;
 
 /// A block or a registration.
@@ -14,26 +15,59 @@ pub struct Info {
     pub region: Facts,
 }
 
+/// What another process needs to map a block.
+pub struct Export {
+    pub file: File,
+    /// Where the block lies in the file.
+    pub offset: usize,
+    pub len: usize,
+    pub block_size: usize,
+}
+
 impl Info {
     pub fn numa_node(&self) -> Option<i32> {
-        self.region.numa_node.or_else(|| inspect::numa_node(self.range.start))
+        self.region.numa_node.or_else(|| numa::node_of(self.range.start))
+    }
+
+    /// Where each part of it that one copy may span ends, from its start.
+    pub fn chunk_ends(&self) -> Vec<usize> {
+        let Range { start, end } = self.range;
+        let inner = self.region.chunks.iter().map(|chunk| chunk.end).filter(|&cut| start < cut && cut < end);
+        inner.chain([end]).map(|cut| cut - start).collect()
+    }
+
+    pub fn export(&self) -> Result<Export> {
+        let Facts { file, range, block_size, .. } = &self.region;
+        let start = self.range.start;
+        let file = file.as_ref().ok_or_else(|| {
+            error!(InvalidArgument, "{start:#x} is not shareable; allocate it, or make its pool, with PINNED_SHAREABLE")
+        })?;
+        let file = file.try_clone().map_err(|cause| error!(Io, "cannot copy the descriptor of {start:#x}: {cause}"))?;
+        Ok(Export { file, offset: start - range.start, len: range.len(), block_size: range.len().min(*block_size) })
     }
 }
 
 pub fn query(address: usize) -> Result<Info> {
     let of_block = || {
         let range = block::around(address)?.range;
-        let join = |higher: Facts, lower: Facts| Facts {
-            range: lower.range.start..higher.range.end,
-            backing: if higher.backing == Backing::Pageable { higher.backing } else { lower.backing },
-            ..lower
-        };
         Some(Info { region: directory::overlapping(&range).into_iter().reduce(join)?, range })
     };
     let of_registration = || registrations::around(address).map(|region| Info { range: region.range.clone(), region });
     let mut info = of_block().or_else(of_registration).ok_or_else(|| unknown(address))?;
     info.region.refresh();
     Ok(info)
+}
+
+/// Two pieces of one space.
+fn join(higher: Facts, lower: Facts) -> Facts {
+    let (range, above, below) = (lower.range.start..higher.range.end, higher.pages, lower.pages);
+    Facts {
+        chunks: Chunks::whole(range.clone()),
+        range,
+        backing: if higher.backing == Backing::Pageable { higher.backing } else { lower.backing },
+        pages: Pages { size: above.size.min(below.size), huge_bytes: above.huge_bytes + below.huge_bytes },
+        ..lower
+    }
 }
 
 pub fn unknown(address: usize) -> crate::error::Error {

@@ -23,7 +23,7 @@ pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<
 }
 
 impl Memory for Pin {
-    unsafe fn unpin(&self) -> Result<()> {
+    unsafe fn unpin(&mut self) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { Pin::unpin(self) }
     }

@@ -3,7 +3,7 @@
 use super::{Backing, Facts, Memory, Pinned};
 use crate::error::{Error, Result};
 use crate::log;
-use crate::os::{lock, mapping::Mapping, parallel};
+use crate::os::{lock, mapping::Mapping};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,15 +17,6 @@ struct Piece {
 pub(super) fn commit(reservation: &Arc<Mapping>, range: Range<usize>) -> Result<Pinned> {
     reservation.commit(&range)?;
     Ok(Pinned::new(Facts::new(range.clone(), Backing::Pageable), Piece { reservation: reservation.clone(), range }))
-}
-
-/// Pageable memory that is a region of its own.
-pub(super) fn pageable(len: usize, alignment: usize) -> Result<Pinned> {
-    let reservation = Arc::new(Mapping::reserve(len, alignment)?);
-    let pinned = commit(&reservation, reservation.range())?;
-    // SAFETY: the pages are new.
-    unsafe { parallel::touch(reservation.range()) };
-    Ok(pinned)
 }
 
 /// Locks all of `pieces`, which make up `range`, or none: a block that is partly locked would only waste the allowance.
@@ -44,7 +35,7 @@ pub fn note_pageable(cause: &Error) {
 }
 
 impl Memory for Piece {
-    unsafe fn unpin(&self) -> Result<()> {
+    unsafe fn unpin(&mut self) -> Result<()> {
         // SAFETY: the caller says that the piece is idle.
         unsafe { self.reservation.decommit(&self.range) };
         Ok(())

@@ -18,7 +18,7 @@ pub(super) fn pin(reservation: &Arc<Reservation>, range: Range<usize>, node: i32
 }
 
 impl Memory for Piece {
-    unsafe fn unpin(&self) -> Result<()> {
+    unsafe fn unpin(&mut self) -> Result<()> {
         // SAFETY: this piece was mapped, and the caller says that it is idle.
         unsafe { self.reservation.unmap(&self.range) }
     }

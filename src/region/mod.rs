@@ -1,101 +1,31 @@
 //! Regions: ranges of memory that are pinned and given back as a whole.
 
 pub mod budget;
+pub mod chunks;
 pub mod directory;
+mod facts;
 mod host_alloc;
 mod locked;
 mod mapped;
-mod registered;
+mod own;
+mod recipe;
 mod source;
+mod space;
+mod startup;
 pub mod table;
 
+pub use facts::{Backing, Facts};
 pub use locked::note_pageable;
-pub use source::{Recipe, Source, Space};
+pub use recipe::{HugePages, Numa, Recipe};
+pub use source::{Shape, Source};
+pub use space::Space;
+pub use startup::{Listener, Startup};
 
-use crate::cuda::Context;
-use crate::error::Result;
+use crate::error::{Error, Result, ensure};
 use crate::leftovers;
 use budget::Charge;
 use std::ops::Range;
-
-/// How memory is pinned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backing {
-    Mapped,
-    Registered,
-    HostAlloc,
-    OsLocked,
-    Pageable,
-}
-
-impl Backing {
-    pub fn needs_cuda(self) -> bool {
-        matches!(self, Self::Mapped | Self::Registered | Self::HostAlloc)
-    }
-
-    /// Whether it is made piece by piece in a [`Space`], where free blocks merge across pieces.
-    pub fn grows_in_place(self) -> bool {
-        !matches!(self, Self::Registered | Self::HostAlloc)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Mapped => "mapped",
-            Self::Registered => "registered",
-            Self::HostAlloc => "host-alloc",
-            Self::OsLocked => "OS-locked",
-            Self::Pageable => "pageable",
-        }
-    }
-}
-
-/// What a query tells about a region.
-#[derive(Clone)]
-pub struct Facts {
-    pub range: Range<usize>,
-    pub backing: Backing,
-    pub write_combined: bool,
-    pub read_only: bool,
-    /// Known in advance for mapped memory. For the rest the kernel is asked.
-    pub numa_node: Option<i32>,
-    /// The context whose reset unpins it.
-    pub context: Option<Context>,
-    /// Whether a reset took the memory away, and not only its pinning.
-    pub lost: bool,
-}
-
-impl Facts {
-    pub fn new(range: Range<usize>, backing: Backing) -> Self {
-        Self { range, backing, write_combined: false, read_only: false, numa_node: None, context: None, lost: false }
-    }
-
-    /// The facts of memory that the driver pinned in a context.
-    pub fn of_pin(pin: &crate::cuda::host::Pin, range: Range<usize>, backing: Backing) -> Self {
-        Self { context: Some(pin.context()), ..Self::new(range, backing) }
-    }
-
-    /// Where kernels find `address`, if CUDA has pinned it.
-    pub fn device_address(&self, address: usize) -> Result<Option<usize>> {
-        match self.context {
-            Some(context) => context.device_address(address).map(Some),
-            None => Ok((self.backing == Backing::Mapped).then_some(address)),
-        }
-    }
-
-    /// Takes a device reset into account. Gives whether there was one.
-    pub fn refresh(&mut self) -> bool {
-        let gone = self.context.is_some_and(|context| context.is_gone().unwrap_or(false));
-        if gone {
-            self.unpinned();
-        }
-        gone
-    }
-
-    fn unpinned(&mut self) {
-        let (lost, read_only) = (self.backing == Backing::HostAlloc, self.read_only);
-        *self = Self { lost, read_only, ..Self::new(self.range.clone(), Backing::Pageable) };
-    }
-}
+use std::sync::Arc;
 
 /// The part of a region that differs between backings.
 trait Memory: Send {
@@ -103,7 +33,12 @@ trait Memory: Send {
     ///
     /// # Safety
     /// It has not succeeded before, and neither the CPU nor a GPU uses the memory.
-    unsafe fn unpin(&self) -> Result<()>;
+    unsafe fn unpin(&mut self) -> Result<()>;
+
+    /// Whether a failed unpinning left it partly unpinned.
+    fn is_broken(&self) -> bool {
+        false
+    }
 
     /// Notes that a device reset has unpinned it.
     fn mark_unpinned(&mut self) {}
@@ -121,7 +56,7 @@ impl Pinned {
     }
 
     fn unpin(&mut self) -> Result<()> {
-        if let Some(memory) = &self.memory {
+        if let Some(memory) = &mut self.memory {
             // SAFETY: success empties `memory`, and a region is only given up when no block is cut from it.
             unsafe { memory.unpin() }?;
         }
@@ -132,7 +67,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        let Some(memory) = self.memory.take() else { return };
+        let Some(mut memory) = self.memory.take() else { return };
         // SAFETY: as in `unpin`. Until it succeeds the memory stays mapped: pages that were unmapped while registered
         // would feed the GPU their old bytes at the next use of the address.
         let unpin = move || unsafe { memory.unpin() };
@@ -140,12 +75,23 @@ impl Drop for Pinned {
     }
 }
 
+/// Is told that a region was added (`true`), which it may refuse, or is about to be removed.
+pub type Watcher = Arc<dyn Fn(bool, Range<usize>) -> bool + Send + Sync>;
+
 /// Memory that is pinned, charged to the budget, and listed in the directory. Its owner keeps it while any of it is
 /// used.
 pub struct Region {
     pinned: Pinned,
     charge: Charge,
+    /// Whether a transport may know it, so that only a trim gives it back.
+    for_transport: bool,
+    /// Whether it is for one block, which may span its chunks.
+    one_block: bool,
+    watcher: Option<Watcher>,
 }
+
+/// Why a region could not be given back. Without the region, the clean-up has become a leftover.
+pub type Unreleased = Box<(Option<Region>, Error)>;
 
 impl Region {
     /// Lists the memory. It comes back if its addresses are still listed for a region that a device reset took away.
@@ -153,7 +99,13 @@ impl Region {
         if !directory::insert(&pinned.facts) {
             return Err(Box::new(pinned));
         }
-        Ok(Self { charge: charge.settle(pinned.facts.range.len()), pinned })
+        Ok(Self {
+            charge: charge.settle(pinned.facts.range.len()),
+            pinned,
+            for_transport: false,
+            one_block: false,
+            watcher: None,
+        })
     }
 
     pub fn facts(&self) -> &Facts {
@@ -164,9 +116,26 @@ impl Region {
         self.facts().range.clone()
     }
 
-    /// Whether giving it back waits for the GPU.
+    /// The parts that blocks must lie within.
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        if self.one_block { chunks::Chunks::whole(self.range()).iter() } else { self.facts().chunks.iter() }
+    }
+
+    /// Whether only a call that may wait for the GPU gives it back.
     pub fn release_waits(&self) -> bool {
-        self.facts().context.is_some()
+        self.facts().context.is_some() || self.for_transport
+    }
+
+    /// Tells `watcher` of the region now, and again before it goes.
+    pub fn announce(&mut self, watcher: &Watcher) -> Result<()> {
+        ensure!(watcher(true, self.range()), Cancelled, "its region callback refused the new region");
+        self.watcher = Some(watcher.clone());
+        Ok(())
+    }
+
+    /// Gives whether a watcher was told.
+    fn withdraw(&mut self) -> bool {
+        self.watcher.take().map(|watcher| watcher(false, self.range())).is_some()
     }
 
     /// Notes that a device reset has unpinned it.
@@ -176,13 +145,15 @@ impl Region {
         directory::update(self.facts());
     }
 
-    /// Gives the memory back to the system, and its charge to the caller. On failure the region is as it was.
-    pub fn release(mut self) -> Result<Charge, Box<(Self, crate::error::Error)>> {
+    /// Gives the memory back to the system, and its charge to the caller.
+    pub fn release(mut self) -> Result<Charge, Unreleased> {
+        let withdrawn = self.withdraw();
         // The system may hand the addresses to another thread at once, so they leave the directory first.
         directory::remove(self.range().start);
         if let Err(error) = self.pinned.unpin() {
+            let usable = !withdrawn && !self.pinned.memory.as_ref().is_some_and(|memory| memory.is_broken());
             directory::insert(self.facts());
-            return Err(Box::new((self, error)));
+            return Err(Box::new((usable.then_some(self), error)));
         }
         Ok(self.charge.settle(self.range().len()))
     }
@@ -190,6 +161,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        self.withdraw();
         if self.pinned.memory.is_some() {
             directory::remove(self.range().start);
         }

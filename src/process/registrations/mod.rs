@@ -1,21 +1,23 @@
 //! The caller's own memory, pinned where it is. Ranges are tracked by the byte, as the driver tracks them.
 
+mod pinning;
 mod refusal;
 
-use super::pools;
-use crate::cuda::Driver;
-use crate::cuda::host::Pin;
-use crate::error::{Result, ensure, error};
+pub use pinning::Options;
+
+use crate::error::{Kind, Result, ensure, error};
 use crate::fence::{self, Deadline, State, Uses};
-use crate::os::{self, inspect, lock};
+use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
 use crate::pool::{self, Stats};
 use crate::region::budget::Charge;
+use crate::region::chunks::Pins;
 use crate::region::directory::overlapping_in;
-use crate::region::{self, Backing, Facts, Recipe};
+use crate::region::{self, Backing, Facts};
 use crate::sync::Unpoisoned;
 use crate::units::Bytes;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -30,8 +32,10 @@ struct Registration {
 }
 
 struct Held {
-    pin: Option<Pin>,
+    pins: Pins,
     uses: Uses,
+    /// For an import, the mapping that goes with it.
+    _mapping: Option<Mapping>,
     _charge: Charge,
 }
 
@@ -71,28 +75,59 @@ fn timed<R>(work: impl FnOnce() -> R) -> R {
 
 /// # Safety
 /// The range stays mapped until it is unregistered.
-pub unsafe fn register(start: usize, size: usize, read_only: bool, recipe: Recipe) -> Result<()> {
+pub unsafe fn register(start: usize, size: usize, options: Options) -> Result<()> {
     if size == 0 {
         return Ok(());
     }
     let attempt = || {
         ensure!(start != 0, InvalidArgument, "ptr is NULL");
-        pool::check_size(size).map_err(|error| error.with_kind(crate::error::Kind::InvalidArgument))?;
+        pool::check_size(size).map_err(|error| error.with_kind(Kind::InvalidArgument))?;
         ensure!(start < isize::MAX as usize - size, InvalidArgument, "the range runs past the end of memory");
-        let range = start..start + size;
-        let absent = inspect::absent_bytes(&range).ok_or_else(|| {
-            error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size")
-        })?;
-        let driver = recipe.driver()?;
-        forget_reset(&range);
-        claim(&range)?;
         // SAFETY: passed on to the caller.
-        let pinned = timed(|| unsafe { pin(driver, &range, absent, read_only, recipe) });
-        let failure = pinned.as_ref().err().cloned();
-        conclude(start, pinned.ok());
-        failure.map_or(Ok(()), Err)
+        unsafe { add(start..start + size, options, None) }
     };
     attempt().map_err(|error| error.during(format_args!("cannot register {} at {start:#x}", Bytes(size))))
+}
+
+/// Maps and registers all of a file that another process shares.
+///
+/// # Safety
+/// `fd` is not closed during the call.
+pub unsafe fn import(fd: RawFd, options: Options) -> Result<Range<usize>> {
+    let attempt = || {
+        // SAFETY: passed on to the caller.
+        let file = unsafe { Sealed::new(fd) }?;
+        pool::check_size(file.len)?;
+        let mapping = Mapping::of_file(file.fd, file.len, file.reserved_size.unwrap_or(1), options.read_only)?;
+        if !options.recipe.inherit {
+            mapping.hide_from_children();
+        }
+        let range = mapping.range();
+        // SAFETY: the registration keeps the mapping.
+        unsafe { add(range.clone(), options, Some((mapping, file.reserved_size))) }.map(|()| range)
+    };
+    attempt().map_err(|error: crate::error::Error| error.during(format_args!("cannot import descriptor {fd}")))
+}
+
+/// `imported` is the range's mapping, and the size of its pages if they are reserved huge ones.
+///
+/// # Safety
+/// The range stays mapped until it is unregistered.
+unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, Option<usize>)>) -> Result<()> {
+    let size = range.len();
+    let block_size = options.block_size.unwrap_or(size);
+    ensure!(block_size <= size, InvalidArgument, "block_size is {block_size}, above the size of {size}");
+    let absent = inspect::absent_bytes(&range)
+        .ok_or_else(|| error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size"))?;
+    options.recipe.check()?;
+    let driver = options.recipe.driver()?;
+    forget_reset(&range);
+    claim(&range)?;
+    // SAFETY: passed on to the caller.
+    let pinned = timed(|| unsafe { pinning::pin(driver, &range, absent, options, imported) });
+    let failure = pinned.as_ref().err().cloned();
+    conclude(range.start, pinned.ok());
+    failure.map_or(Ok(()), Err)
 }
 
 /// Drops the registrations in `range` that a device reset has unpinned, so that it can be registered again.
@@ -113,50 +148,11 @@ fn claim(range: &Range<usize>) -> Result<()> {
     Ok(())
 }
 
-/// # Safety
-/// As for [`register`].
-unsafe fn pin(
-    driver: Option<&'static Driver>,
-    range: &Range<usize>,
-    absent: usize,
-    read_only: bool,
-    recipe: Recipe,
-) -> Result<(Facts, Held)> {
-    let charge = || Charge::new(range.len(), absent);
-    let mut charge = charge().or_else(|_| {
-        pool::relieve(pools::all, range.len());
-        charge().map_err(|error| pool::advise_trim(pools::all, error))
-    })?;
-    let plain = |backing| Facts::new(range.clone(), backing);
-    let pageable = |cause| {
-        region::note_pageable(&cause);
-        (plain(Backing::Pageable), None)
-    };
-    let (facts, pin) = match driver {
-        Some(driver) => {
-            let context = driver.primary(driver.default_device())?;
-            // SAFETY: passed on to the caller.
-            match unsafe { Pin::register(context, range, read_only) } {
-                Ok(pin) => (Facts::of_pin(&pin, range.clone(), Backing::Registered), Some(pin)),
-                Err(error) => match refusal::explain(&error, context, range, read_only) {
-                    Some(explained) => return Err(explained),
-                    None if recipe.allow_pageable => pageable(error),
-                    None => return Err(error),
-                },
-            }
-        }
-        None => {
-            refusal::check_access(range, read_only)?;
-            // From here a neighbour that is unregistered leaves the pages that it shares with this range locked.
-            REGISTRATIONS
-                .lock()
-                .unpoisoned()
-                .entry(range.start)
-                .and_modify(|own| own.facts.backing = Backing::OsLocked);
-            lock::lock(&os::pages_of(range)).map_or_else(pageable, |()| (plain(Backing::OsLocked), None))
-        }
-    };
-    Ok((Facts { read_only, ..facts }, Held { pin, uses: Uses::default(), _charge: charge.settle(range.len()) }))
+/// Locks the pages of a claimed range.
+fn lock_own_pages(range: &Range<usize>) -> Result<()> {
+    // From here a neighbour that is unregistered leaves the pages that it shares with this range locked.
+    REGISTRATIONS.lock().unpoisoned().entry(range.start).and_modify(|own| own.facts.backing = Backing::OsLocked);
+    lock::lock(&os::pages_of(range))
 }
 
 pub fn unregister(start: usize) -> Result<()> {
@@ -172,18 +168,22 @@ fn unregister_if(start: usize, wanted: impl FnOnce(&Facts) -> bool) -> Result<()
             overlapping(&all, &byte).next().map(|around| around.facts.range.start),
         ));
     };
-    let (facts, held) = (registration.facts.clone(), registration.held.take().expect("it is settled"));
+    let (mut facts, mut held) = (registration.facts.clone(), registration.held.take().expect("it is settled"));
     drop(all);
     let unpinned = timed(|| {
         outlast(held.uses.clone())?;
         if facts.backing == Backing::OsLocked {
             unlock_own_pages(&facts.range);
         }
-        // SAFETY: the memory is the caller's, not the driver's, and success drops the pin.
-        held.pin.as_ref().map_or(Ok(()), |pin| unsafe { pin.unpin() })
+        held.pins.unpin()
     });
     let size = Bytes(facts.range.len());
-    conclude(start, unpinned.is_err().then_some((facts, held)));
+    if held.pins.is_broken() {
+        facts.backing = Backing::Pageable;
+    }
+    // An import is unmapped only once it is no longer listed, since its addresses may be used again at once.
+    let mut outcome = Some((facts, held));
+    conclude(start, outcome.take_if(|_| unpinned.is_err()));
     unpinned.map_err(|error| {
         error.during(format_args!("{size} at {start:#x} stays registered")).advise("keep it mapped, and try again")
     })

@@ -1,0 +1,126 @@
+//! Flags and enumerations, checked against the call that they were given to.
+
+use super::*;
+use crate::error::{Error, Result, ensure, error};
+use crate::pool::Request;
+use crate::region::{Backing, HugePages, Numa, Recipe};
+use std::time::Duration;
+
+pub const BACKINGS: [(u32, Backing); 5] = [
+    (PINNED_BACKING_MAPPED, Backing::Mapped),
+    (PINNED_BACKING_REGISTERED, Backing::Registered),
+    (PINNED_BACKING_HOST_ALLOC, Backing::HostAlloc),
+    (PINNED_BACKING_OS_LOCKED, Backing::OsLocked),
+    (PINNED_BACKING_PAGEABLE, Backing::Pageable),
+];
+
+pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
+pub const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
+/// The flags that say what kind of memory to make.
+pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | FALLBACKS;
+
+/// Flags that have been checked against those that a call takes.
+#[derive(Clone, Copy)]
+pub struct Flags(u32);
+
+impl Flags {
+    #[inline]
+    pub fn new(flags: u32, allowed: u32, work: &str) -> Result<Self> {
+        let stray = flags & !(allowed | ALWAYS);
+        if stray == 0 { Ok(Self(flags)) } else { Err(stray_flags(stray, work)) }
+    }
+
+    #[inline]
+    pub fn for_allocation(flags: u32) -> Result<Self> {
+        Self::new(flags, KINDS | PINNED_ZERO, "an allocation")
+    }
+
+    #[inline]
+    pub fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
+    }
+
+    #[inline]
+    pub fn request(self, size: usize, alignment: usize) -> Request {
+        Request { size, alignment, zero: self.has(PINNED_ZERO), timeout: Duration::ZERO }
+    }
+
+    #[inline]
+    pub fn recipe(self) -> Recipe {
+        Recipe {
+            write_combined: self.has(PINNED_WRITE_COMBINED),
+            allow_pageable: self.has(PINNED_ALLOW_PAGEABLE),
+            require_cuda: self.has(PINNED_REQUIRE_CUDA),
+            shareable: self.has(PINNED_SHAREABLE),
+            inherit: self.has(PINNED_INHERIT),
+            transport: self.has(PINNED_TRANSPORT),
+            ..Recipe::default()
+        }
+    }
+}
+
+pub fn backing(number: u32) -> Result<Option<Backing>> {
+    let named = BACKINGS.iter().find(|(known, _)| *known == number).map(|&(_, backing)| backing);
+    ensure!(
+        named.is_some() || number == PINNED_BACKING_AUTO,
+        InvalidArgument,
+        "backing is {number:#x}; it must be a PINNED_BACKING_* value"
+    );
+    Ok(named)
+}
+
+pub fn gpu(kind: u32, gpu: i32) -> Result<Option<i32>> {
+    match (kind, gpu) {
+        (PINNED_GPU_CURRENT, 0) => Ok(None),
+        (PINNED_GPU_CURRENT, _) => {
+            Err(error!(InvalidArgument, "gpu is {gpu}; to name a GPU, set gpu_kind to PINNED_GPU_ORDINAL"))
+        }
+        (PINNED_GPU_ORDINAL, _) => Ok(Some(gpu)),
+        _ => Err(error!(InvalidArgument, "gpu_kind is {kind}; it must be a PINNED_GPU_* value")),
+    }
+}
+
+pub fn numa(kind: u32, node: i32) -> Result<Numa> {
+    match (kind, node) {
+        (PINNED_NUMA_NEAR_GPU, 0) => Ok(Numa::NearGpu),
+        (PINNED_NUMA_ANYWHERE, 0) => Ok(Numa::Anywhere),
+        (PINNED_NUMA_NEAR_GPU | PINNED_NUMA_ANYWHERE, _) => {
+            Err(error!(InvalidArgument, "numa_node is {node}; to name a node, set numa_kind to PINNED_NUMA_NODE"))
+        }
+        (PINNED_NUMA_NODE, _) => Ok(Numa::Only(node)),
+        _ => Err(error!(InvalidArgument, "numa_kind is {kind}; it must be a PINNED_NUMA_* value")),
+    }
+}
+
+pub fn huge_pages(number: u32) -> Result<HugePages> {
+    match number {
+        PINNED_HUGE_PAGES_PREFER => Ok(HugePages::Prefer),
+        PINNED_HUGE_PAGES_REQUIRE => Ok(HugePages::Any),
+        PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT => Ok(HugePages::Transparent),
+        PINNED_HUGE_PAGES_REQUIRE_RESERVED => Ok(HugePages::Reserved),
+        PINNED_HUGE_PAGES_OFF => Ok(HugePages::Off),
+        _ => Err(error!(InvalidArgument, "huge_pages is {number}; it must be a PINNED_HUGE_PAGES_* value")),
+    }
+}
+
+#[cold]
+fn stray_flags(stray: u32, work: &str) -> Error {
+    let names = [
+        (PINNED_WRITE_COMBINED, "PINNED_WRITE_COMBINED"),
+        (PINNED_READ_ONLY, "PINNED_READ_ONLY"),
+        (PINNED_ZERO, "PINNED_ZERO"),
+        (PINNED_ALLOW_PAGEABLE, "PINNED_ALLOW_PAGEABLE"),
+        (PINNED_REQUIRE_CUDA, "PINNED_REQUIRE_CUDA"),
+        (PINNED_NO_OVERSIZE, "PINNED_NO_OVERSIZE"),
+        (PINNED_SHAREABLE, "PINNED_SHAREABLE"),
+        (PINNED_INHERIT, "PINNED_INHERIT"),
+        (PINNED_TRANSPORT, "PINNED_TRANSPORT"),
+    ];
+    match names.iter().find(|(flag, _)| stray & flag != 0) {
+        Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {work}; drop it from flags"),
+        None if BACKINGS.iter().any(|(backing, _)| *backing == stray) => {
+            error!(InvalidArgument, "flags holds a PINNED_BACKING_* value; put it in the backing field")
+        }
+        None => error!(InvalidArgument, "flags holds the unknown bits {stray:#x}; drop them"),
+    }
+}

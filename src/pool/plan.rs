@@ -1,0 +1,176 @@
+//! Deciding what memory a pool adds, and how much.
+
+use super::central::{Locked, MAIN, OVERSIZE};
+use super::config::Fit;
+use crate::heap::{Need, Plan, class};
+use crate::region::chunks::largest_registration;
+use crate::region::{Backing, Shape};
+use crate::units::{MIB, round_down};
+
+/// A pool up to this size whose limit mapped memory cannot reach is registered in one piece instead.
+const SMALL_POOL: usize = 32 * MIB;
+
+/// Why the pool grows.
+#[derive(Clone, Copy)]
+pub enum Order {
+    Block(Fit),
+    /// By this many bytes, ahead of need.
+    Reserve(usize),
+}
+
+/// How it grows next.
+#[derive(Clone, Copy)]
+pub enum Growth {
+    Addresses,
+    InPlace(Plan),
+    Region(Backing, usize),
+}
+
+impl Order {
+    pub fn len(self) -> usize {
+        match self {
+            Self::Block(fit) => fit.len,
+            Self::Reserve(bytes) => bytes,
+        }
+    }
+
+    pub fn alignment(self) -> usize {
+        match self {
+            Self::Block(fit) => fit.alignment,
+            Self::Reserve(_) => class::UNIT,
+        }
+    }
+
+    /// The driver aligns its own allocations to a page at best, so they need room to align the block in.
+    fn padded_len(self, backing: Backing) -> usize {
+        self.len() + if backing == Backing::HostAlloc { self.alignment().saturating_sub(class::IO_UNIT) } else { 0 }
+    }
+
+    pub fn place(self) -> usize {
+        if matches!(self, Self::Block(Fit { oversize: true, .. })) { OVERSIZE } else { MAIN }
+    }
+}
+
+impl Locked<'_> {
+    pub fn room(&self) -> usize {
+        self.pool.config.limit() - self.pool.held.level()
+    }
+
+    /// The next step toward `order` that adds no more than `room`, if there is one.
+    pub fn plan(&self, order: Order, room: usize) -> Option<Growth> {
+        let source = &self.source;
+        let worthwhile = self.worthwhile(order)?.min(room);
+        let region = |backing, room: usize| {
+            let len = order.padded_len(backing).max(worthwhile).max(self.in_whole_slots(order).min(room));
+            Some(len.next_multiple_of(source.page)).filter(|&len| len <= room).map(|len| Growth::Region(backing, len))
+        };
+        if !source.grows_in_place() {
+            let too_long =
+                source.backing == Backing::Registered && source.is_free_to_choose() && !self.can_register(order);
+            return region(if too_long { Backing::HostAlloc } else { source.backing }, room);
+        }
+        if self.prefers_registered(order) {
+            return region(Backing::Registered, room);
+        }
+        let at_least = if let Order::Reserve(bytes) = order { bytes } else { worthwhile };
+        let len = if let Order::Block(fit) = order { fit.len } else { 0 };
+        let need = Need { len, alignment: order.alignment(), at_least };
+        match self.stocks[order.place()].heap().plan(need, source.granule) {
+            Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
+            _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
+            // What is left below the limit is no whole granule.
+            _ => region(Backing::Registered, room).filter(|_| self.may_register_rest(order)),
+        }
+    }
+
+    /// What a region of `len` bytes for `order` is like.
+    pub fn shape(&self, order: Order, len: usize) -> Shape {
+        let config = &self.pool.config;
+        let block_size = match (config.slots, config.tailored.and_then(|tailored| tailored.block_size), order) {
+            (Some(slots), ..) if order.place() == MAIN => slots.len(),
+            (_, Some(block_size), _) => block_size,
+            (.., Order::Reserve(_)) => len.min(largest_registration().0),
+            _ => len,
+        };
+        Shape { len, alignment: order.alignment(), block_size, one_block: config.tailored.is_some() }
+    }
+
+    /// Whether what one copy has to span fits in one registration.
+    fn can_register(&self, order: Order) -> bool {
+        self.shape(order, order.len()).block_size <= largest_registration().0
+    }
+
+    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor
+    /// be traded, so a block that mapped memory could serve later is not given it.
+    fn may_register_rest(&self, order: Order) -> bool {
+        let granule = self.source.granule;
+        let mappable = (granule..=round_down(self.pool.config.limit(), granule)).contains(&order.len());
+        self.source.may_register() && self.can_register(order) && (!mappable || matches!(order, Order::Reserve(_)))
+    }
+
+    /// For an oversize region that stays until a trim, a length of which slots can later use all, if `max_bytes` is so
+    /// tight that they may have to.
+    fn in_whole_slots(&self, order: Order) -> usize {
+        let config = &self.pool.config;
+        let Some(slots) = config.slots.filter(|_| order.place() == OVERSIZE && config.max_bytes.is_some()) else {
+            return 0;
+        };
+        let tight = slots.max.saturating_mul(slots.len()).saturating_add(order.len()) > config.limit();
+        if tight { order.len().next_multiple_of(slots.len()) } else { 0 }
+    }
+
+    /// How much is worth adding for `order`, or `None` if all slots exist.
+    pub fn worthwhile(&self, order: Order) -> Option<usize> {
+        let config = &self.pool.config;
+        let fit = match order {
+            Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
+            Order::Reserve(_) if config.slots.is_none() && self.prefers_registered(order) => {
+                return Some(config.limit());
+            }
+            _ => return Some(0),
+        };
+        let step = self.source.step(self.main().held());
+        match config.slots {
+            Some(slots) => {
+                let unmade = slots.max - self.carved.slots;
+                (unmade > 0).then(|| (step / fit.len).min(unmade) * fit.len)
+            }
+            None if self.prefers_registered(order) => Some(config.limit()),
+            None if self.source.grows_in_place() => Some(step),
+            None => Some(round_down(step, fit.len)),
+        }
+    }
+
+    /// Registered memory is faster to get in bulk, and comes in pages where granules would not add up to `max_bytes`.
+    fn prefers_registered(&self, order: Order) -> bool {
+        let (config, granule) = (&self.pool.config, self.source.granule);
+        let limit = config.limit();
+        self.source.may_register()
+            && self.can_register(order)
+            && match config.slots {
+                _ if config.dedicated => true,
+                None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
+                Some(_) if order.place() == OVERSIZE => false,
+                Some(_) if matches!(order, Order::Reserve(_)) && self.main().held() == 0 => true,
+                Some(slots) => {
+                    let tight = limit < slots.max.saturating_mul(slots.len()).saturating_add(2 * granule);
+                    config.max_bytes.is_some() && tight && !slots.len().is_multiple_of(granule)
+                }
+            }
+    }
+
+    /// The bytes that `order` takes from the limit at most.
+    pub fn cost(&self, order: Order) -> usize {
+        let whole_granules =
+            self.source.backing == Backing::Mapped && !self.may_register_rest(order) && !self.prefers_registered(order);
+        order.padded_len(self.source.backing).next_multiple_of(if whole_granules {
+            self.source.granule
+        } else {
+            self.source.page
+        })
+    }
+
+    pub fn could_never_hold(&self, fit: &Fit) -> bool {
+        self.cost(Order::Block(*fit)) > self.pool.config.limit()
+    }
+}

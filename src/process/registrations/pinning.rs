@@ -1,0 +1,108 @@
+//! Pinning a range that has been claimed: all of it, or none.
+
+use super::{Held, lock_own_pages, refusal, unlock_own_pages};
+use crate::cuda::Driver;
+use crate::error::Result;
+use crate::fence::Uses;
+use crate::leftovers;
+use crate::os::huge::{self, Pages};
+use crate::os::numa::Site;
+use crate::os::touch::{Demand, Ground, Touch};
+use crate::os::{self, inspect, mapping::Mapping};
+use crate::pool;
+use crate::process::pools;
+use crate::region::budget::Charge;
+use crate::region::chunks::{Chunks, Pinning, Pins};
+use crate::region::{self, Backing, Facts, Recipe, Startup};
+use std::ops::Range;
+
+#[derive(Default)]
+pub struct Options {
+    pub read_only: bool,
+    pub recipe: Recipe,
+    pub block_size: Option<usize>,
+    pub startup: Startup,
+}
+
+/// Unpins a range whose registration has failed.
+struct Unfinished {
+    pins: Pins,
+    mapping: Option<Mapping>,
+    len: usize,
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        if !self.pins.is_empty() {
+            let (mut pins, mapping) = (std::mem::take(&mut self.pins), self.mapping.take());
+            leftovers::undo(self.len, true, move || {
+                let _mapped = &mapping;
+                pins.unpin()
+            });
+        }
+    }
+}
+
+/// `absent` of its bytes are not in memory yet.
+///
+/// # Safety
+/// The range stays mapped until it is unregistered.
+pub(super) unsafe fn pin(
+    driver: Option<&'static Driver>,
+    range: &Range<usize>,
+    absent: usize,
+    Options { read_only, recipe, block_size, startup }: Options,
+    imported: Option<(Mapping, Option<usize>)>,
+) -> Result<(Facts, Held)> {
+    let (is_import, (mapping, reserved_size)) = (imported.is_some(), imported.unzip());
+    let (reserved_size, len) = (reserved_size.flatten(), range.len());
+    let mut work = Unfinished { pins: Pins::default(), mapping, len };
+    let chunks = match driver {
+        Some(_) => Chunks::for_blocks(range.clone(), block_size.unwrap_or(len))?,
+        None => refusal::check_access(range, read_only).map(|()| Chunks::whole(range.clone()))?,
+    };
+    let charge = || Charge::new(len, if reserved_size.is_some() { 0 } else { absent });
+    let mut charge = charge().or_else(|_| {
+        pool::relieve(pools::all, len);
+        charge().map_err(|error| pool::advise_trim(pools::all, error))
+    })?;
+    let context = driver.map(|driver| driver.primary(recipe.device(driver))).transpose()?;
+    // The caller's mapping keeps its own policy, so only a first touch can place the pages that it lacks.
+    let first_touch = recipe.site(driver)?.filter(|_| absent > 0).map_or(Ok(None), Site::first_touch)?;
+    // Bringing in the pages of a file for writing would dirty them, and the driver would then refuse it.
+    let worthwhile = absent >= os::HUGE_PAGE || first_touch.is_some();
+    let lacks_pages = is_import || (worthwhile && (read_only || inspect::obstacle(range).is_none()));
+    let pages = os::pages_of(range);
+    let touched = if lacks_pages { pages } else { pages.start..pages.start };
+    let (ground, startup) = (Ground::Foreign { read_only }, &startup.begin(len)?);
+    let touch = Touch { range: touched, ground, demand: Demand::None, first_touch, threads: startup.threads };
+    let pinning = Pinning { chunks: &chunks, touch, context, read_only, startup, charge: &mut charge };
+    // SAFETY: the ground is foreign, and the caller keeps the range mapped.
+    let outcome = match (unsafe { pinning.run(&mut work.pins) }, context) {
+        (Ok(_), Some(_)) => Ok(Backing::Registered),
+        (Ok(_), None) => lock_own_pages(range).map(|()| Backing::OsLocked),
+        (Err(error), Some(context)) if error.cuda_code() != 0 => {
+            // Our own chunks would pass for the program's.
+            work.pins.unpin().map_err(|_| error.clone())?;
+            work.pins = Pins::default();
+            match refusal::explain(&error, context, range, read_only) {
+                None if recipe.allow_pageable => Err(error),
+                explained => return Err(explained.unwrap_or(error)),
+            }
+        }
+        (Err(error), _) => return Err(error),
+    };
+    let backing = outcome.inspect_err(region::note_pageable).unwrap_or(Backing::Pageable);
+    startup.finish().inspect_err(|_| {
+        if backing == Backing::OsLocked {
+            unlock_own_pages(range);
+        }
+    })?;
+    let pages = reserved_size.map(|size| Pages::new(range, size, len)).or_else(|| huge::survey(range));
+    let mut facts = Facts { read_only, pages: pages.unwrap_or_default(), ..Facts::new(range.clone(), backing) };
+    if backing == Backing::Registered {
+        (facts.context, facts.chunks) = (context, chunks);
+    }
+    let (pins, mapping) = (std::mem::take(&mut work.pins), work.mapping.take());
+    Ok((facts, Held { pins, uses: Uses::default(), _mapping: mapping, _charge: charge.settle(len) }))
+}

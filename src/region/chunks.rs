@@ -1,0 +1,170 @@
+//! Registering a range in chunks that end on the boundaries of its blocks. One copy cannot span two registrations, and
+//! other threads' launches wait for each.
+
+use super::budget::Charge;
+use super::startup::Startup;
+use crate::cuda::Context;
+use crate::cuda::host::Pin;
+use crate::error::{Result, ensure};
+use crate::os::touch::{Touch, Touched};
+use crate::os::{self, HUGE_PAGE};
+use crate::units::{Bytes, GIB, MIB, round_down};
+use std::ops::Range;
+use std::sync::LazyLock;
+
+/// Registering this much holds launches up for 2 to 4 ms, and larger chunks are no faster.
+pub const CHUNK: usize = 64 * MIB;
+
+/// A range cut into equal parts, of which the last may be short.
+#[derive(Clone)]
+pub struct Chunks {
+    pub range: Range<usize>,
+    each: usize,
+}
+
+/// The most that one registration may cover, in whole pages, and who says so.
+pub fn largest_registration() -> (usize, &'static str) {
+    static LARGEST: LazyLock<(usize, &str)> = LazyLock::new(|| match os::kernel_version() {
+        // A larger one also leaks its pages until the machine restarts.
+        (6, 11..=13) => (2 * GIB, "Linux 6.11 to 6.13"),
+        _ => (511 * GIB, "the driver"),
+    });
+    *LARGEST
+}
+
+impl Chunks {
+    pub fn whole(range: Range<usize>) -> Self {
+        Self { each: range.len(), range }
+    }
+
+    /// Cuts `range` at multiples of `block_size` from its start, into chunks that can be registered here.
+    pub fn for_blocks(range: Range<usize>, block_size: usize) -> Result<Self> {
+        let most = (CHUNK / block_size).max(1);
+        // Chunks that share no page are a little faster.
+        let ending_on =
+            |unit: usize| (most.div_ceil(2)..=most).rfind(|count| (count * block_size).is_multiple_of(unit));
+        let count = ending_on(HUGE_PAGE).or_else(|| ending_on(os::page_size())).unwrap_or(most);
+        let chunks = Self { each: (count * block_size).min(range.len()), range };
+        let (largest, who) = largest_registration();
+        ensure!(
+            chunks.iter().all(|chunk| os::pages_of(&chunk).len() <= largest),
+            Unsupported,
+            "{} would be one registration, and {who} cannot take more than {}; set a block_size below that",
+            Bytes(chunks.each),
+            Bytes(largest)
+        );
+        Ok(chunks)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        let (end, each) = (self.range.end, self.each);
+        self.range.clone().step_by(each).map(move |start| start..end.min(start + each))
+    }
+
+    /// The chunk that holds `address`.
+    pub fn around(&self, address: usize) -> Range<usize> {
+        let start = self.range.start + round_down(address - self.range.start, self.each);
+        start..self.range.end.min(start + self.each)
+    }
+}
+
+/// The registrations of a range. Unpinning waits for every running kernel, so only [`Self::unpin`] does it.
+#[derive(Default)]
+pub struct Pins {
+    pins: Vec<Pin>,
+    broken: bool,
+}
+
+/// Everything that pinning a range takes.
+pub struct Pinning<'a> {
+    pub chunks: &'a Chunks,
+    pub touch: Touch,
+    /// `None` only brings the pages in.
+    pub context: Option<Context>,
+    pub read_only: bool,
+    pub startup: &'a Startup,
+    pub charge: &'a mut Charge,
+}
+
+impl Pinning<'_> {
+    /// Registers each chunk as soon as its pages are there: the driver would fault them in on one thread, and block every
+    /// launch meanwhile. After a failure `pins` holds what has to be undone.
+    ///
+    /// # Safety
+    /// As for [`Touch::run`], and the range stays mapped until `pins` is unpinned.
+    pub unsafe fn run(self, pins: &mut Pins) -> Result<Touched> {
+        let Self { chunks, touch, context, read_only, startup, charge } = self;
+        let count = chunks.iter().len();
+        let follow = |touching: &os::touch::Touching| {
+            for (number, chunk) in chunks.iter().enumerate() {
+                // Touching counts as half of the progress, and registering as the other.
+                for part in (Chunks { range: chunk.clone(), each: CHUNK }).iter() {
+                    touching.reach(part.end.min(touch.range.end))?;
+                    charge.arrive(part.len());
+                    startup.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
+                }
+                let Some(context) = context else { continue };
+                let offset = chunk.start - chunks.range.start;
+                // SAFETY: the caller keeps the range mapped.
+                pins.pins.push(unsafe { Pin::register(context, &chunk, read_only) }.map_err(|error| match count {
+                    1 => error,
+                    _ => error.during(format_args!("chunk {} of {count}, at offset {offset}", number + 1)),
+                })?);
+                startup.advance(chunk.len() / 2)?;
+            }
+            Ok(())
+        };
+        // SAFETY: passed on to the caller.
+        unsafe { touch.run(follow) }
+    }
+}
+
+impl Pins {
+    pub fn is_empty(&self) -> bool {
+        self.pins.is_empty()
+    }
+
+    /// Whether an unpinning failed after it had unpinned some chunks.
+    pub fn is_broken(&self) -> bool {
+        self.broken
+    }
+
+    /// After a failure, another call carries on with the chunks that are left.
+    pub fn unpin(&mut self) -> Result<()> {
+        while let Some(pin) = self.pins.last() {
+            // SAFETY: it is a registration, which has no memory of its own, and success drops it.
+            unsafe { pin.unpin() }?;
+            self.pins.pop();
+            self.broken = true;
+        }
+        Ok(())
+    }
+
+    /// Notes that a device reset has unpinned them.
+    pub fn mark_stale(&mut self) {
+        self.pins.iter_mut().for_each(|pin| pin.stale = true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chunks_cover_the_range_and_cut_no_block() {
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..300 {
+            let block = (30.0 * random.f64()).exp2() as usize;
+            let (start, len) = (random.usize(1..GIB), random.usize(block..8 * GIB));
+            let chunks = Chunks::for_blocks(start..start + len, block).unwrap();
+            let mut reached = start;
+            for chunk in chunks.iter() {
+                assert!(chunk.start == reached && (chunk.start - start).is_multiple_of(block));
+                assert!(chunk.len() <= CHUNK.max(block) && (chunk.len() >= CHUNK / 4 || chunk.end == start + len));
+                assert_eq!(chunks.around(random.usize(chunk.clone())), chunk);
+                reached = chunk.end;
+            }
+            assert_eq!(reached, start + len);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! A region that is one mapping of our own: registered in chunks or, without CUDA, locked or left pageable.
+
+use super::budget::Charge;
+use super::chunks::{Chunks, Pinning, Pins};
+use super::recipe::HugePages;
+use super::{Backing, Facts, Memory, Pinned, Shape, Source};
+use crate::cuda::Context;
+use crate::error::{Error, Result, error};
+use crate::os::touch::{Demand, Ground, Touch};
+use crate::os::{self, huge, mapping::Mapping, shared};
+use crate::units::Bytes;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+struct Own {
+    pins: Pins,
+    _mapping: Mapping,
+}
+
+/// Addresses with no pages yet.
+pub(super) struct Plot {
+    mapping: Mapping,
+    ground: Ground,
+    file: Option<File>,
+}
+
+impl Plot {
+    /// A plot on reserved huge pages, if they are wanted and to be had. The kernel sets them aside at once.
+    pub fn reserved(source: &Source, shape: Shape) -> Result<Option<Self>> {
+        let map = || Self::in_file(shape, Ground::Reserved(huge::reserved_size()));
+        let lacking = |_| -> Error {
+            let (len, free) = (Bytes(shape.len), Bytes(huge::reserved_free()));
+            error!(OutOfMemory, "{len} of reserved huge pages is needed, and {free} is free; raise vm.nr_hugepages")
+        };
+        match source.recipe.huge_pages {
+            HugePages::Reserved => map().map(Some).map_err(lacking),
+            HugePages::Any if shape.len.is_multiple_of(huge::reserved_size()) => Ok(map().ok()),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn ordinary(source: &Source, shape: Shape, registered: bool) -> Result<Self> {
+        // A child could inherit private memory too, but once that is registered `fork` has to copy all of it.
+        let plot = if source.recipe.shareable || (source.recipe.inherit && registered) {
+            Self::in_file(shape, Ground::Shared)?
+        } else {
+            Self { mapping: Mapping::dense(shape.len, shape.alignment)?, ground: Ground::Private, file: None }
+        };
+        if source.recipe.huge_pages == HugePages::Off {
+            plot.mapping.avoid_huge_pages()?;
+        }
+        Ok(plot)
+    }
+
+    fn in_file(shape: Shape, ground: Ground) -> Result<Self> {
+        let page = if let Ground::Reserved(size) = ground { size } else { 1 };
+        let file = shared::create(shape.len, page > 1)?;
+        let mapping = Mapping::of_file(file.as_fd(), shape.len, shape.alignment.max(page), false)?;
+        Ok(Self { mapping, ground, file: Some(file) })
+    }
+
+    /// Brings its pages in, and registers them in `context` if there is one.
+    pub fn pin(self, source: &Source, shape: Shape, context: Option<Context>, charge: &mut Charge) -> Result<Pinned> {
+        let (Self { mapping, ground, file }, recipe) = (self, source.recipe);
+        let range = mapping.range();
+        let chunks = match context {
+            Some(_) => Chunks::for_blocks(range.clone(), shape.block_size)?,
+            None => Chunks::whole(range.clone()),
+        };
+        if context.is_some() && !recipe.inherit {
+            mapping.hide_from_children();
+        }
+        let first_touch = source.bind(&range, matches!(ground, Ground::Reserved(_)))?;
+        let demand = match recipe.huge_pages {
+            HugePages::Off => Demand::None,
+            HugePages::Prefer => Demand::Prefer,
+            _ => Demand::Require,
+        };
+        let (startup, mut pins) = (&source.startup, Pins::default());
+        let touch = Touch { range: range.clone(), ground, demand, first_touch, threads: startup.threads };
+        // SAFETY: the mapping is new, and `Own` keeps it until it is unpinned.
+        let touched =
+            unsafe { Pinning { chunks: &chunks, touch, context, read_only: false, startup, charge }.run(&mut pins) };
+        let backing = if context.is_some() { Backing::Registered } else { Backing::Pageable };
+        let file = file.filter(|_| recipe.shareable).map(Arc::new);
+        let facts = Facts { context, chunks, block_size: shape.block_size, file, ..Facts::new(range.clone(), backing) };
+        let mut pinned = Pinned::new(facts, Own { pins, _mapping: mapping });
+        pinned.facts.pages = touched?.pages(&range);
+        pinned.facts.numa_node = first_touch.map_or(Ok(None), |first| first.outcome(&range))?;
+        if range.len() >= 16 * os::HUGE_PAGE && demand == Demand::Prefer && pinned.facts.pages.size == os::page_size() {
+            let (huge, len) = (Bytes(pinned.facts.pages.huge_bytes), Bytes(range.len()));
+            crate::log::warn(format_args!("only {huge} of {len} got huge pages, and the rest was slower to pin"));
+        }
+        Ok(pinned)
+    }
+}
+
+impl Memory for Own {
+    unsafe fn unpin(&mut self) -> Result<()> {
+        self.pins.unpin()
+    }
+
+    fn is_broken(&self) -> bool {
+        self.pins.is_broken()
+    }
+
+    fn mark_unpinned(&mut self) {
+        self.pins.mark_stale();
+    }
+}
