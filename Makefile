@@ -1,5 +1,6 @@
 # Needs Rust, a C and C++ compiler, make and Python. Other tools are fetched into .tools, and all else goes to build/.
 # With PREBUILT=1 it needs no Rust, and uses the build/prefix and build/sim that `make package sim` made elsewhere.
+# It then tests with the NIXL that `make stage-nixl` put in build/nixl, or that was fetched before, if there is one.
 
 JOBS ?= $(shell nproc)
 PREFIX := $(CURDIR)/build/prefix
@@ -7,7 +8,7 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test rust-test c-test bench package sim header ptx lint cmake clean
+.PHONY: demo test rust-test c-test bench package sim nixl stage-nixl header ptx lint cmake clean
 .NOTPARALLEL:
 
 # $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
@@ -29,9 +30,18 @@ test: rust-test c-test
 rust-test:
 	cargo test --locked
 
+# Where NIXL's wheel keeps its libraries.
+NIXL_LIB := .nixl_cu12.mesonpy.libs
+NIXL_DIR := $(TOOLS)/nixl/$(NIXL_LIB)
+ifdef PREBUILT
+NIXL_DIR := $(shell for folder in "$(CURDIR)/build/nixl/$(NIXL_LIB)" "$(NIXL_DIR)"; do \
+	test -d "$$folder" && echo "$$folder" && break; done)
+endif
+
 # Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
-c-test: package sim
-	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target")
+c-test: package sim nixl
+	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target" \
+		-DNIXL_DIR="$(NIXL_DIR)")
 	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
 
 bench: package
@@ -53,6 +63,19 @@ ifndef PREBUILT
 	@cargo build --quiet --locked -p pinned-sim --profile sim
 	@install -D target/sim/libcuda_sim.so build/sim/modern/libcuda.so.1
 endif
+
+# Only the example and its tests use NIXL. The wheel's dependencies, PyTorch among them, serve its Python API.
+nixl:
+ifndef PREBUILT
+	@$(call fetch,nixl,--no-deps nixl-cu12==1.5.2)
+endif
+
+# Copies the part of the wheel that the example loads: the C API, the UCX plug-in and the libraries that they link.
+stage-nixl: nixl
+	@rm -rf build/nixl && mkdir -p build/nixl && cd "$(TOOLS)/nixl" && \
+		roots="$(NIXL_LIB)/libnixl_capi.so $(NIXL_LIB)/plugins/libplugin_UCX.so" && \
+		linked=$$(ldd $$roots | sed -n 's|.* => .*/\($(NIXL_LIB)/.*\) (0x.*|\1|p') && \
+		cp --parents $$(realpath --relative-to=. $$roots $$linked | sort -u) "$(CURDIR)/build/nixl"
 
 header:
 	REWRITE_HEADER=1 cargo test --test header drifted

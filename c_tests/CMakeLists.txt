@@ -82,3 +82,4 @@ foreach(source IN LISTS sources)
 endforeach()
 
 add_subdirectory(package)
+add_subdirectory(examples)

@@ -7,3 +7,6 @@ find_package(pinned REQUIRED)
 
 add_executable(demo demo.cpp)
 target_link_libraries(demo PRIVATE pinned::pinned ${CMAKE_DL_LIBS})
+
+add_executable(nixl_transfer nixl_transfer.cpp)
+target_link_libraries(nixl_transfer PRIVATE pinned::pinned ${CMAKE_DL_LIBS})
