@@ -121,6 +121,22 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_TRANSPORT 1024
 
 /**
+ * Flag, for copiers: never launch a kernel, so that copies take no multiprocessor from other work.
+ */
+#define PINNED_NO_KERNEL 2048
+
+/**
+ * Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times this and the next on its own
+ * copies of 64 MiB and more, and takes the faster.
+ */
+#define PINNED_CACHED_STORES 4096
+
+/**
+ * Flag, for copiers: the CPU's stores always bypass its caches, if it has AVX.
+ */
+#define PINNED_STREAMING_STORES 8192
+
+/**
  * Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
  */
 #define PINNED_BACKING_AUTO 0
@@ -243,6 +259,11 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 typedef struct CUstream_st CUstream_st;
 
 /**
+ * Copies between the host and a GPU.
+ */
+typedef struct pinned_copier pinned_copier;
+
+/**
  * A pool of pinned blocks.
  */
 typedef struct pinned_pool pinned_pool;
@@ -270,8 +291,8 @@ typedef struct pinned_alloc_options_t {
   size_t alignment;
   /**
    * The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-   * Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches up
-   * for milliseconds at a time. At most the size. Default: one copy can span the whole block.
+   * Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches
+   * up for milliseconds at a time. At most the size. Default: one copy can span the whole block.
    */
   size_t block_size;
   /**
@@ -431,9 +452,9 @@ typedef struct pinned_descriptor_t {
 } pinned_descriptor_t;
 
 /**
- * Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To refuse
- * a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may call the
- * library, but cannot make its own pool grow.
+ * Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
+ * refuse a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may
+ * call the library, but cannot make its own pool grow.
  */
 typedef int32_t (*pinned_region_callback_t)(uint32_t event, const struct pinned_descriptor_t *region, void *user_data);
 
@@ -682,6 +703,140 @@ typedef struct pinned_export_t {
 } pinned_export_t;
 
 /**
+ * How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
+ */
+typedef struct pinned_copier_config_t {
+  size_t struct_size;
+  /**
+   * The pinned memory that pageable memory and files pass through: 1 MiB at least. One call takes half of it at
+   * most. Default: 64 MiB.
+   */
+  size_t staging_bytes;
+  /**
+   * The threads that work on one copy, the caller's among them, so 1 starts none. Default: 16, or as many as the
+   * affinity mask and the CPU quota allow.
+   */
+  uint32_t threads;
+  /**
+   * `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
+   */
+  uint32_t flags;
+  /**
+   * A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary context has the kernel. A stream of
+   * any other context works too, without the kernel. Default: the current GPU.
+   */
+  uint32_t gpu_kind;
+  /**
+   * The ordinal, for `PINNED_GPU_ORDINAL`.
+   */
+  int32_t gpu;
+} pinned_copier_config_t;
+
+/**
+ * A copier is always handled by pointer.
+ */
+typedef struct pinned_copier pinned_copier_t;
+
+/**
+ * One copy of a batch. It is an array element, so it has no `struct_size`.
+ */
+typedef struct pinned_copy_t {
+  void *dst;
+  const void *src;
+  size_t size;
+} pinned_copy_t;
+
+/**
+ * A copier's limits and use. Start from `PINNED_INIT(pinned_copier_stats_t)`.
+ */
+typedef struct pinned_copier_stats_t {
+  size_t struct_size;
+  /**
+   * Its staging memory, which `pinned_stats` counts as in use.
+   */
+  uint64_t staging_bytes;
+  /**
+   * Of that, what calls have, or the GPU may still use.
+   */
+  uint64_t staging_in_use_bytes;
+  /**
+   * Of that, what is not reused because a use by the GPU cannot be followed. `pinned_invalidate` recovers it.
+   */
+  uint64_t staging_quarantined_bytes;
+  /**
+   * The most that was taken at once, counting what the GPU had finished with but was not yet asked about.
+   */
+  uint64_t peak_staging_bytes;
+  /**
+   * Pinned bytes that were copied by one call to the driver each. This and the next six only rise.
+   */
+  uint64_t direct_bytes;
+  /**
+   * Pinned bytes that were copied by the driver's batch call.
+   */
+  uint64_t batched_bytes;
+  /**
+   * Pinned bytes that were copied by the kernel.
+   */
+  uint64_t gathered_bytes;
+  /**
+   * Bytes that went through staging.
+   */
+  uint64_t staged_bytes;
+  /**
+   * Bytes that were left to the driver's pageable copy: small ones, and those for which there was no staging.
+   */
+  uint64_t pageable_bytes;
+  /**
+   * Of the last two, the bytes of files.
+   */
+  uint64_t file_bytes;
+  /**
+   * Copies that found all the staging taken by others.
+   */
+  uint64_t waits;
+  /**
+   * The threads that work on one copy, the caller's among them.
+   */
+  uint32_t threads;
+  /**
+   * `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it, and else 0.
+   */
+  uint32_t flags;
+  /**
+   * Its GPU's ordinal.
+   */
+  int32_t gpu;
+  /**
+   * Always 0.
+   */
+  uint32_t reserved;
+} pinned_copier_stats_t;
+
+/**
+ * A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.
+ */
+typedef struct pinned_device_buffer_t {
+  size_t struct_size;
+  /**
+   * Its device address, aligned to 256 bytes, or NULL if it is empty.
+   */
+  void *ptr;
+  /**
+   * The bytes that were asked for.
+   */
+  size_t size;
+  /**
+   * The ordinal of the GPU that owns it.
+   */
+  int32_t gpu;
+  /**
+   * Always 0.
+   */
+  uint32_t reserved;
+} pinned_device_buffer_t;
+
+/**
  * Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
  */
 typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void *user_data);
@@ -843,8 +998,8 @@ pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 /**
  * `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
  *
- * It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time. If
- * it fails midway, it WAITS for running kernels to undo what it has registered.
+ * It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time.
+ * If it fails midway, it WAITS for running kernels to undo what it has registered.
  */
 pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct pinned_register_options_t *options);
 
@@ -864,13 +1019,10 @@ pinned_status_t pinned_query(const void *ptr, struct pinned_info_t *out);
 
 /**
  * Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
- * at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never waits
- * for the GPU.
+ * at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never
+ * waits for the GPU.
  */
-pinned_status_t pinned_chunks(const void *ptr,
-                              size_t *ends,
-                              size_t capacity,
-                              size_t *count);
+pinned_status_t pinned_chunks(const void *ptr, size_t *ends, size_t capacity, size_t *count);
 
 /**
  * `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses
@@ -1008,12 +1160,11 @@ pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned
 pinned_status_t pinned_free_sync(void *ptr);
 
 /**
- * Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another process
- * over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last descriptor
- * and mapping of it do, however their processes end. Never waits for the GPU.
+ * Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another
+ * process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last
+ * descriptor and mapping of it do, however their processes end. Never waits for the GPU.
  */
-pinned_status_t pinned_export(const void *ptr,
-                              struct pinned_export_t *out);
+pinned_status_t pinned_export(const void *ptr, struct pinned_export_t *out);
 
 /**
  * Maps all of the file from a `pinned_export`, and pins it as `pinned_register_with` does. `options` and `size` may be
@@ -1038,6 +1189,160 @@ pinned_status_t pinned_pool_regions(const pinned_pool_t *pool,
                                     struct pinned_descriptor_t *regions,
                                     size_t capacity,
                                     size_t *count);
+
+/**
+ * Makes a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
+ * any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, make a new one.
+ *
+ * WAITS for running kernels, to load its own.
+ */
+pinned_status_t pinned_copier_create(const struct pinned_copier_config_t *config, pinned_copier_t **out);
+
+/**
+ * Ends the handle, which may be NULL, even if it fails. It must not race with another call on this handle. Graphs that
+ * captured its copies stay valid.
+ *
+ * WAITS as `pinned_free_sync` does, and so for its copies.
+ */
+pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
+
+/**
+ * Copies `size` bytes of any host memory to the GPU, in the order of `stream`.
+ *
+ * Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
+ * registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
+ * is partly pinned, or spans chunks, is split.
+ *
+ * Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
+ * with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
+ *
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once half of the staging is
+ * queued on it. Up to 1 MiB, or while others hold all the staging, it waits as `cudaMemcpyAsync` would.
+ */
+pinned_status_t pinned_upload(pinned_copier_t *copier,
+                              void *device_dst,
+                              const void *src,
+                              size_t size,
+                              pinned_stream_t stream);
+
+/**
+ * `pinned_upload` the other way. Pageable memory is filled before this returns.
+ *
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream`.
+ */
+pinned_status_t pinned_download(pinned_copier_t *copier,
+                                void *dst,
+                                const void *device_src,
+                                size_t size,
+                                pinned_stream_t stream);
+
+/**
+ * Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
+ * `fd` has `O_DIRECT`, have ended when this returns, and leave its position as it is. A short file or a failed read
+ * gives `PINNED_ERR_IO`, and the message has the offset. It is refused on a stream that is being captured.
+ *
+ * WAITS as `pinned_upload` does for pageable memory.
+ */
+pinned_status_t pinned_upload_file(pinned_copier_t *copier,
+                                   void *device_dst,
+                                   int fd,
+                                   uint64_t offset,
+                                   size_t size,
+                                   pinned_stream_t stream);
+
+/**
+ * Makes many copies, each of them an upload or a download of any size and alignment, as those calls would. They come
+ * in the order of `stream`, but in no order among themselves, so no destination may overlap another range of the
+ * batch. The array is consumed before this returns. If one copy is refused, none is queued.
+ *
+ * Neighbours in the array that are neighbours in memory are merged. Small pinned copies go by a kernel, which takes
+ * four multiprocessors while it runs, and the rest by the driver's batch call or one by one.
+ *
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS as those calls do.
+ */
+pinned_status_t pinned_copy_batch(pinned_copier_t *copier,
+                                  const struct pinned_copy_t *copies,
+                                  size_t count,
+                                  pinned_stream_t stream);
+
+/**
+ * Fills `out` with the copier's limits and use. Never waits for the GPU.
+ */
+pinned_status_t pinned_copier_stats(const pinned_copier_t *copier, struct pinned_copier_stats_t *out);
+
+/**
+ * Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a
+ * `pinned_device_free*` or a device reset. It is the closest idle one of up to twice the size, or else a new one. On
+ * failure `out` is as it was.
+ *
+ * WAITS for running kernels only to give idle buffers back: under the limits of `pinned_device_set_limits`, or when
+ * the GPU is out of memory.
+ */
+pinned_status_t pinned_device_alloc(int32_t gpu, size_t size, struct pinned_device_buffer_t *out);
+
+/**
+ * Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier; the
+ * caller vouches for any others. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_free(void *ptr);
+
+/**
+ * `pinned_free_after` for a device buffer. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_free_after(void *ptr, pinned_stream_t stream);
+
+/**
+ * `pinned_record_use` for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_record_use(const void *ptr, pinned_stream_t stream);
+
+/**
+ * Describes the device buffer that `ptr` points into. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_query(const void *ptr, struct pinned_device_buffer_t *out);
+
+/**
+ * `pinned_upload` into the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+ *
+ * WAITS as `pinned_upload` does.
+ */
+pinned_status_t pinned_device_write(pinned_copier_t *copier,
+                                    void *ptr,
+                                    size_t offset,
+                                    const void *src,
+                                    size_t size,
+                                    pinned_stream_t stream);
+
+/**
+ * `pinned_download` from the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+ *
+ * WAITS as `pinned_download` does.
+ */
+pinned_status_t pinned_device_read(pinned_copier_t *copier,
+                                   void *dst,
+                                   const void *ptr,
+                                   size_t offset,
+                                   size_t size,
+                                   pinned_stream_t stream);
+
+/**
+ * Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit, which is the default,
+ * and `PINNED_KEEP_NONE` keeps nothing. Giving memory back would make a free wait, so both act when a new buffer has
+ * to be made. At `max_bytes` that fails with `PINNED_ERR_EXHAUSTED`. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_set_limits(int32_t gpu, size_t max_bytes, size_t keep_bytes);
+
+/**
+ * `pinned_trim` for a GPU's device buffers, which that call leaves alone.
+ *
+ * WAITS for running kernels, if memory is given back.
+ */
+pinned_status_t pinned_device_trim(int32_t gpu, size_t keep_bytes, size_t *released);
+
+/**
+ * Fills `out` for a GPU's device buffers, as for a pool. They are no part of `pinned_stats`. Never waits for the GPU.
+ */
+pinned_status_t pinned_device_stats(int32_t gpu, struct pinned_stats_t *out);
 
 /**
  * The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.

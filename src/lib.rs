@@ -11,7 +11,8 @@
 //! 6. `fence`: when the GPU has finished with a block
 //! 7. `pool`: caches, growth, trimming, waiting, statistics
 //! 8. `process`: what there is one of
-//! 9. `ffi`: the C functions
+//! 9. `transfer`: staged, file and batched copies, and device buffers
+//! 10. `ffi`: the C functions
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
@@ -29,4 +30,5 @@ mod pool;
 mod process;
 mod region;
 mod sync;
+mod transfer;
 mod units;

@@ -18,7 +18,8 @@ fn generate() -> String {
     let parts = ["MAJOR", "MINOR", "PATCH"].into_iter().zip(env!("CARGO_PKG_VERSION").split('.'));
     let version: String = parts.map(|(name, number)| format!("\n#define PINNED_VERSION_{name} {number}")).collect();
     config.after_includes = Some(format!("{version}\n{}", config.after_includes.unwrap()));
-    let files = ["status", "constants", "structs", "memory", "pool", "streams", "sharing", "library"];
+    let files =
+        ["status", "constants", "structs", "memory", "pool", "streams", "sharing", "copier", "device", "library"];
     let sources = files.map(|file| root().join(format!("src/ffi/{file}.rs")));
     let builder =
         sources.iter().fold(cbindgen::Builder::new().with_config(config), |builder, file| builder.with_src(file));
@@ -90,6 +91,13 @@ fn c_lays_the_structs_out_as_rust_does() {
         pinned_info_t {
             struct_size base size device_ptr region_base region_size flags backing numa_node huge_page_percent page_size
         }
+        pinned_copier_config_t { struct_size staging_bytes threads flags gpu_kind gpu }
+        pinned_copy_t { dst src size }
+        pinned_copier_stats_t {
+            struct_size staging_bytes staging_in_use_bytes staging_quarantined_bytes peak_staging_bytes direct_bytes
+            batched_bytes gathered_bytes staged_bytes pageable_bytes file_bytes waits threads flags gpu reserved
+        }
+        pinned_device_buffer_t { struct_size ptr size gpu reserved }
         pinned_stats_t {
             struct_size held_bytes in_use_bytes cached_bytes pending_bytes quarantined_bytes peak_held_bytes
             peak_in_use_bytes limit_bytes requested_bytes registered_bytes pageable_bytes graph_bytes largest_free_bytes

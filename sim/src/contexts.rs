@@ -114,6 +114,7 @@ driver_calls! {
         world.device(device)?;
         *value = match attribute {
             99 | 102 | 113 => 1,
+            100 => setting("SIM_HOST_PAGE_TABLES", 0),
             134 if cfg!(feature = "modern") => device % setting("SIM_NODES", 1),
             _ => return Err(INVALID_VALUE),
         };

@@ -60,6 +60,7 @@ pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
         "reservations" => world.reservations.len(),
         "creations" => world.creations.len(),
         "created_on_node_1" => world.created_on_node.get(&1).copied().unwrap_or(0),
+        "device_bytes" => world.memory.values().filter(|it| it.kind == Kind::Device).map(|it| it.len).sum(),
         "events" => world.events.len(),
         prefix => return world.calls.iter().filter(|(call, _)| call.starts_with(prefix)).map(|(_, count)| count).sum(),
     };

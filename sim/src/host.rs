@@ -28,6 +28,12 @@ pub struct Allocation {
     pub devices: u64,
 }
 
+impl Allocation {
+    pub fn is_read_only(&self) -> bool {
+        self.kind == Kind::Registered && self.flags & READ_ONLY != 0
+    }
+}
+
 impl World {
     pub fn memory_at(&self, address: usize) -> Option<(usize, Allocation)> {
         self.memory_in(&(address..address + 1))
@@ -147,13 +153,30 @@ driver_calls! {
         Ok(())
     }
 
-    fn cuPointerGetAttribute(world, value: *mut c_void, attribute: i32, address: usize) {
-        let (start, found) = world.memory_at(address).ok_or(INVALID_VALUE)?;
-        match attribute {
-            2 => *value.cast::<u32>() = if found.kind == Kind::Device { 2 } else { 1 },
-            11 => *value.cast::<usize>() = start,
-            12 => *value.cast::<usize>() = found.len,
-            _ => return Err(INVALID_VALUE),
+    // An unknown address is no error, and reads as zeroes.
+    fn cuPointerGetAttributes(world, count: u32, attributes: *const i32, values: *const *mut c_void, address: usize) {
+        let found = world.memory_at(address);
+        let known = |value: &dyn Fn(usize, Allocation) -> usize| found.map_or(0, |(start, it)| value(start, it));
+        // A mapped piece has the range of its reservation.
+        let whole = |start, it: Allocation| match world.reservations.range(..=start).next_back() {
+            Some((&base, &len)) if it.context == 0 => (base, len),
+            _ => (start, it.len),
+        };
+        for index in 0..count as usize {
+            let (narrow, wide) = ((*values.add(index)).cast::<u32>(), (*values.add(index)).cast::<usize>());
+            match *attributes.add(index) {
+                1 => *wide = known(&|_, it| it.context),
+                2 => *narrow = known(&|_, it| if it.kind == Kind::Device { 2 } else { 1 }) as u32,
+                3 => *wide = known(&|_, _| address),
+                8 => *narrow = 0,
+                9 => *narrow = known(&|_, it| world.context(it.context).map_or(0, |it| it.device as usize)) as u32,
+                11 => *wide = known(&|start, it| whole(start, it).0),
+                12 => *wide = known(&|start, it| whole(start, it).1),
+                16 => *narrow = known(&|_, it| if it.is_read_only() { 1 } else { 3 }) as u32,
+                18 if cfg!(feature = "modern") => *wide = known(&|_, it| it.len),
+                19 if cfg!(feature = "modern") => *wide = known(&|start, _| start),
+                _ => return Err(INVALID_VALUE),
+            }
         }
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! What streams do: copies, host functions, and the tests' one kernel.
+//! What streams do: copies, host functions, and two kernels.
 
 use crate::codes::*;
 use crate::graphs::Graph;
 use crate::host::Kind;
 use crate::streams::{submit, synchronize};
-use crate::world::{Handle, IN_CALLBACK, Locked, Result, World, require};
+use crate::world::{self, Handle, IN_CALLBACK, Locked, Result, World, require, violation};
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Acquire};
@@ -13,6 +13,8 @@ pub type HostFunction = unsafe extern "C" fn(usize);
 
 /// The kernel that spins until the 32-bit word at its argument is not zero.
 const WAIT_FOR_FLAG: Handle = 1;
+/// The library's kernel, which copies the tiles of a table. A function's handle is its context's plus one of these.
+const GATHER: Handle = 2;
 
 #[derive(Clone)]
 pub enum Work {
@@ -28,6 +30,11 @@ pub enum Work {
         bytes: Arc<[u8]>,
     },
     WaitForFlag(usize),
+    Gather {
+        table: usize,
+        count: usize,
+        context: Handle,
+    },
     Call(HostFunction, usize),
     Graph(Graph),
 }
@@ -45,11 +52,38 @@ impl Work {
                         std::thread::sleep(std::time::Duration::from_micros(100));
                     }
                 }
+                Self::Gather { table, count, context } => {
+                    check_reach(context, table, count * size_of::<[usize; 3]>(), false);
+                    for &[to, from, len] in std::slice::from_raw_parts(table as *const [usize; 3], count) {
+                        check_reach(context, to, len, true);
+                        check_reach(context, from, len, false);
+                        Self::Copy { to, from, len }.run();
+                    }
+                }
                 Self::Call(function, argument) => call_back(function, argument),
                 Self::Graph(ref graph) => graph.work.iter().for_each(Self::run),
             }
         }
     }
+}
+
+/// A kernel faults on memory that is not pinned, is another context's, or is read-only.
+fn check_reach(context: Handle, mut address: usize, len: usize, write: bool) {
+    let (world, end) = (world::lock(), address + len);
+    while address < end {
+        match world.memory_at(address) {
+            Some((start, it))
+                if (it.kind != Kind::Device || it.context == context) && !(write && it.is_read_only()) =>
+            {
+                address = start + it.len;
+            }
+            _ => violation("a kernel touched memory that it cannot reach"),
+        }
+    }
+}
+
+fn pageable_is_async() -> bool {
+    crate::contexts::setting("SIM_HOST_PAGE_TABLES", 0) != 0
 }
 
 pub unsafe fn call_back(function: HostFunction, argument: usize) {
@@ -86,7 +120,7 @@ impl World {
 
 unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle) -> Result<Locked> {
     world.check_device_range(to, len)?;
-    let work = match world.is_pinned(stream, from, len)? {
+    let work = match world.is_pinned(stream, from, len)? || pageable_is_async() {
         true => Work::Copy { to, from, len },
         false => Work::Staged { to, bytes: std::slice::from_raw_parts(from as *const u8, len).into() },
     };
@@ -95,18 +129,37 @@ unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: 
 
 fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
     world.check_device_range(from, len)?;
-    let pinned = world.is_pinned(stream, to, len)?;
+    require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
+    let pinned = world.is_pinned(stream, to, len)? || pageable_is_async();
     let world = submit(world, stream, Work::Copy { to, from, len })?;
     if wait || !pinned { synchronize(world, stream) } else { Ok(()) }
 }
 
 driver_calls! {
     fn cuMemcpyHtoDAsync_v2(world, to: usize, from: usize, len: usize, stream: Handle) {
+        world.current()?;
         upload(world, to, from, len, stream).map(drop)
     }
 
     fn cuMemcpyDtoHAsync_v2(world, to: usize, from: usize, len: usize, stream: Handle) {
+        world.current()?;
         download(world, to, from, len, stream, false)
+    }
+
+    #[cfg(feature = "modern")]
+    fn cuMemcpyBatchAsync(
+        world, to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const i32,
+        firsts: *const usize, attribute_count: usize, _failed: usize, stream: Handle
+    ) {
+        require(stream > 1 && count > 0 && (attribute_count, *firsts, *attributes) == (1, 0, 1), INVALID_VALUE)?;
+        let (id, mut work) = (world.stream(stream)?, Vec::new());
+        require(world.streams[&id].capture.is_none(), STREAM_CAPTURE_UNSUPPORTED)?;
+        for (to, from, len) in (0..count).map(|i| (*to.add(i), *from.add(i), *sizes.add(i))) {
+            let (device, host) = if world.check_device_range(to, len).is_ok() { (to, from) } else { (from, to) };
+            world.check_device_range(device, len).and(world.is_pinned(stream, host, len))?;
+            work.push(Work::Copy { to, from, len });
+        }
+        work.into_iter().try_fold(world, |world, work| submit(world, stream, work)).map(drop)
     }
 
     fn cuMemcpyHtoD_v2(world, to: usize, from: usize, len: usize) {
@@ -127,16 +180,27 @@ driver_calls! {
         Ok(())
     }
 
-    fn cuModuleGetFunction(_world, function: *mut Handle, _module: Handle, name: *const c_char) {
-        *function = WAIT_FOR_FLAG;
-        require(CStr::from_ptr(name) == c"wait_for_flag", NOT_FOUND)
+    fn cuModuleGetFunction(_world, function: *mut Handle, module: Handle, name: *const c_char) {
+        let known = [(c"wait_for_flag", WAIT_FOR_FLAG), (c"pinned_gather", GATHER)];
+        *function = module + known.iter().find(|(known, _)| *known == CStr::from_ptr(name)).ok_or(NOT_FOUND)?.1;
+        Ok(())
+    }
+
+    fn cuModuleUnload(world, module: Handle) {
+        world.context(module).map(drop)
     }
 
     fn cuLaunchKernel(
         world, function: Handle, _gx: u32, _gy: u32, _gz: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32,
         stream: Handle, arguments: *const *const usize, _extra: usize
     ) {
-        require(function == WAIT_FOR_FLAG, INVALID_HANDLE)?;
-        submit(world, stream, Work::WaitForFlag(**arguments)).map(drop)
+        let id = world.stream(stream)?;
+        let context = world.streams[&id].context;
+        let work = match function.wrapping_sub(context) {
+            WAIT_FOR_FLAG => Work::WaitForFlag(**arguments),
+            GATHER => Work::Gather { table: **arguments, count: *(*arguments.add(1)).cast::<u32>() as usize, context },
+            _ => return Err(INVALID_HANDLE),
+        };
+        submit(world, stream, work).map(drop)
     }
 }

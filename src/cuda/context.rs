@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 #[derive(Clone, Copy)]
 pub struct Context {
     pub(super) driver: &'static Driver,
-    handle: usize,
+    pub(super) handle: usize,
     /// Drivers before 12.0 cannot tell lives apart.
     id: Option<u64>,
     /// The GPU, if we retained this as its primary context.

@@ -1,10 +1,10 @@
 //! Host memory that is pinned in a context: by registration, or by the driver's own allocator.
 
-use super::{Context, Driver, code};
+use super::{Context, code};
 use crate::error::{Kind, Result};
 use crate::leftovers;
 use crate::os::{self, mapping::Mapping};
-use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute as Attribute};
+use cudarc::driver::sys;
 use std::ffi::c_void;
 use std::ops::Range;
 
@@ -65,12 +65,6 @@ impl Pin {
     }
 }
 
-/// What the driver knows about an address.
-pub enum Known {
-    Pinned(Range<usize>),
-    DeviceMemory,
-}
-
 impl Context {
     /// Waits for all the work queued on its GPU. `cuCtxSynchronize` would ruin other threads' captures, even in relaxed
     /// mode. Unpinning waits for as much and ruins nothing, so this pins a page just to unpin it.
@@ -98,29 +92,5 @@ impl Context {
         // SAFETY: the driver only looks the address up, and the other pointer is to a live integer.
         unsafe { self.driver.table.cuMemHostGetDevicePointer_v2(&mut found, address as *mut c_void, 0) }.check()?;
         Ok(found as usize)
-    }
-
-    pub fn lookup(&self, address: usize) -> Option<Known> {
-        let _entered = self.enter().ok()?;
-        if self.driver.pointer_attribute::<u32>(address, Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE)?
-            != CUmemorytype::CU_MEMORYTYPE_HOST as u32
-        {
-            return Some(Known::DeviceMemory);
-        }
-        let start =
-            self.driver.pointer_attribute::<usize>(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)?;
-        let len = self.driver.pointer_attribute::<usize>(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE)?;
-        Some(start..start + len).filter(|range| range.contains(&address)).map(Known::Pinned)
-    }
-}
-
-impl Driver {
-    /// `T` is the integer type that the driver documents for the attribute.
-    fn pointer_attribute<T: Default>(&self, address: usize, attribute: Attribute) -> Option<T> {
-        let mut value = T::default();
-        // SAFETY: the driver only looks the address up, and writes one `T`.
-        let answer =
-            unsafe { self.table.cuPointerGetAttribute((&raw mut value).cast(), attribute as i32, address as _) };
-        answer.ok().then_some(value)
     }
 }

@@ -1,7 +1,9 @@
 //! The CUDA driver, loaded at first use. Every call leaves the thread's context and capture mode as it found them.
 
 mod context;
+pub mod copy;
 pub mod host;
+pub mod pointer;
 pub mod stream;
 mod table;
 pub mod vmm;

@@ -16,8 +16,8 @@ const PER_THREAD_HANDLE: usize = 2;
 /// A stream of the caller's, for the length of one call.
 #[derive(Clone, Copy)]
 pub struct Stream {
-    driver: &'static Driver,
-    handle: CUstream,
+    pub(super) driver: &'static Driver,
+    pub(super) handle: CUstream,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -54,6 +54,14 @@ pub struct Access {
     pub flags: c_int,
 }
 
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+pub struct CopyAttributes {
+    pub order: c_int,
+    pub hints: [Location; 2],
+    pub flags: c_uint,
+}
+
 /// What a driver call answered.
 #[must_use]
 pub struct Answer<'a> {
@@ -99,7 +107,7 @@ macro_rules! table {
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
         }
 
-        #[allow(non_snake_case)]
+        #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Table {
             /// Finds the entry points, or names a required one that is missing.
             ///
@@ -153,7 +161,24 @@ table! {
     optional cuMemHostRegister_v2(pointer: *mut c_void, size: usize, flags: c_uint);
     optional cuMemHostUnregister(pointer: *mut c_void);
     required cuMemHostGetDevicePointer_v2(device_pointer: *mut CUdeviceptr, pointer: *mut c_void, flags: c_uint);
-    optional cuPointerGetAttribute(value: *mut c_void, attribute: c_int, pointer: CUdeviceptr);
+    optional cuPointerGetAttributes(count: c_uint, attributes: *mut c_int, values: *mut *mut c_void, pointer: CUdeviceptr);
+
+    optional cuMemAlloc_v2(pointer: *mut CUdeviceptr, size: usize);
+    optional cuMemFree_v2(pointer: CUdeviceptr);
+    optional cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, size: usize, stream: CUstream);
+    optional cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, size: usize, stream: CUstream);
+    // The signature of CUDA 12.8, which later drivers keep beside that of CUDA 13.
+    optional cuMemcpyBatchAsync(
+        to: *mut usize, from: *mut usize, sizes: *mut usize, count: usize, attributes: *mut CopyAttributes,
+        firsts: *mut usize, attribute_count: usize, failed: *mut usize, stream: CUstream
+    );
+    optional cuModuleLoadData(module: *mut *mut c_void, image: *const c_void);
+    optional cuModuleGetFunction(function: *mut *mut c_void, module: *mut c_void, name: *const c_char);
+    optional cuModuleUnload(module: *mut c_void);
+    optional cuLaunchKernel(
+        function: *mut c_void, blocks: c_uint, grid_y: c_uint, grid_z: c_uint, threads: c_uint, block_y: c_uint,
+        block_z: c_uint, shared: c_uint, stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
 
     optional cuMemGetAllocationGranularity(granule: *mut usize, properties: *const AllocationProperties, option: c_int);
     optional cuMemAddressReserve(base: *mut CUdeviceptr, size: usize, alignment: usize, hint: CUdeviceptr, flags: u64);
@@ -167,6 +192,7 @@ table! {
     optional cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     optional cuStreamGetId(stream: CUstream, id: *mut u64);
     optional cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    optional cuStreamSynchronize(stream: CUstream);
     optional cuEventCreate(event: *mut CUevent, flags: c_uint);
     optional cuEventRecord(event: CUevent, stream: CUstream);
     optional cuEventQuery(event: CUevent);
@@ -184,5 +210,9 @@ table! {
 impl Table {
     pub fn has_context_ids(&self) -> bool {
         self.cuCtxGetId.is_some()
+    }
+
+    pub fn has_batch_copies(&self) -> bool {
+        self.cuMemcpyBatchAsync.is_some()
     }
 }

@@ -86,6 +86,14 @@ impl Fence {
         }
     }
 
+    /// Asks the driver. Gives false in a stream callback, which may not.
+    pub fn poll(&self) -> bool {
+        match self {
+            Self::Stream(lane, count) => lane.state(*count) == State::Done || lane.poll(),
+            _ => true,
+        }
+    }
+
     /// Why its state is unknown.
     pub fn failure(&self) -> Option<Error> {
         match self {

@@ -52,9 +52,16 @@ impl Uses {
         self.0.push(new);
     }
 
-    /// Whether so many have gathered that it is time to poll them, so that [`Self::add`] can forget some.
-    pub fn is_crowded(&self) -> bool {
-        self.0.len() >= 16 && self.0.len().is_power_of_two()
+    /// Adds a use. If so many have gathered that it is time to forget some, gives a copy to poll with no lock held.
+    pub fn add_and_count(&mut self, new: &Fence) -> Option<Self> {
+        match (&mut self.0[..], new) {
+            // A block that is copied again and again needs no counted reference each time.
+            ([Fence::Stream(lane, count)], Fence::Stream(same, later)) if Arc::ptr_eq(lane, same) => {
+                *count = *later.max(count)
+            }
+            _ => self.add(new.clone()),
+        }
+        (self.0.len() >= 16 && self.0.len().is_power_of_two()).then(|| self.clone())
     }
 
     /// The worst of their states.
@@ -64,10 +71,7 @@ impl Uses {
 
     /// Asks the driver. Gives false in a stream callback, which may not.
     pub fn poll(&self) -> bool {
-        self.0.iter().all(|fence| match fence {
-            Fence::Stream(lane, count) => lane.state(*count) == State::Done || lane.poll(),
-            _ => true,
-        })
+        self.0.iter().all(Fence::poll)
     }
 
     /// Keeps only the uses that a graph may replay, for after the GPUs were drained.

@@ -24,6 +24,13 @@ pub const PINNED_INHERIT: u32 = 512;
 /// Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
 /// block lies in one, and only a trim, an invalidate or a destroy takes one away.
 pub const PINNED_TRANSPORT: u32 = 1024;
+/// Flag, for copiers: never launch a kernel, so that copies take no multiprocessor from other work.
+pub const PINNED_NO_KERNEL: u32 = 2048;
+/// Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times this and the next on its own
+/// copies of 64 MiB and more, and takes the faster.
+pub const PINNED_CACHED_STORES: u32 = 4096;
+/// Flag, for copiers: the CPU's stores always bypass its caches, if it has AVX.
+pub const PINNED_STREAMING_STORES: u32 = 8192;
 
 /// Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
 pub const PINNED_BACKING_AUTO: u32 = 0;

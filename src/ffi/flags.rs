@@ -26,7 +26,13 @@ pub struct Flags(u32);
 impl Flags {
     #[inline]
     pub fn new(flags: u32, allowed: u32, work: &str) -> Result<Self> {
-        let stray = flags & !(allowed | ALWAYS);
+        Self::exactly(flags, allowed | ALWAYS, work)
+    }
+
+    /// For a call that makes no memory of the caller's.
+    #[inline]
+    pub fn exactly(flags: u32, allowed: u32, work: &str) -> Result<Self> {
+        let stray = flags & !allowed;
         if stray == 0 { Ok(Self(flags)) } else { Err(stray_flags(stray, work)) }
     }
 
@@ -106,6 +112,8 @@ pub fn huge_pages(number: u32) -> Result<HugePages> {
 #[cold]
 fn stray_flags(stray: u32, work: &str) -> Error {
     let names = [
+        (PINNED_PORTABLE, "PINNED_PORTABLE"),
+        (PINNED_DEVICE_MAP, "PINNED_DEVICE_MAP"),
         (PINNED_WRITE_COMBINED, "PINNED_WRITE_COMBINED"),
         (PINNED_READ_ONLY, "PINNED_READ_ONLY"),
         (PINNED_ZERO, "PINNED_ZERO"),
@@ -115,6 +123,9 @@ fn stray_flags(stray: u32, work: &str) -> Error {
         (PINNED_SHAREABLE, "PINNED_SHAREABLE"),
         (PINNED_INHERIT, "PINNED_INHERIT"),
         (PINNED_TRANSPORT, "PINNED_TRANSPORT"),
+        (PINNED_NO_KERNEL, "PINNED_NO_KERNEL"),
+        (PINNED_CACHED_STORES, "PINNED_CACHED_STORES"),
+        (PINNED_STREAMING_STORES, "PINNED_STREAMING_STORES"),
     ];
     match names.iter().find(|(flag, _)| stray & flag != 0) {
         Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {work}; drop it from flags"),

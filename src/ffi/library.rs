@@ -5,6 +5,7 @@ use crate::log::{self, Level, Sink};
 use crate::os::fork;
 use crate::process::pools;
 use crate::region::budget;
+use crate::transfer::device;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
 
@@ -58,6 +59,7 @@ pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_invalidate() -> pinned_status_t {
     guard::call(|| {
+        device::notice_resets();
         pools::invalidate(None);
         Ok(())
     })

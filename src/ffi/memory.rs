@@ -77,8 +77,8 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
 
 /// `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
 ///
-/// It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time. If
-/// it fails midway, it WAITS for running kernels to undo what it has registered.
+/// It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time.
+/// If it fails midway, it WAITS for running kernels to undo what it has registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register_with(
     ptr: *const c_void,
@@ -107,8 +107,8 @@ pub unsafe extern "C" fn pinned_query(ptr: *const c_void, out: *mut pinned_info_
 }
 
 /// Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
-/// at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never waits
-/// for the GPU.
+/// at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never
+/// waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_chunks(
     ptr: *const c_void,

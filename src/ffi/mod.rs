@@ -1,11 +1,13 @@
 //! The C interface. Each function checks its arguments, calls one layer down, and translates the result.
 //!
 //! The doc comments here become those of `include/pinned.h`, which opens with the contract that all functions share:
-//! every pointer is NULL or valid for what its type says, and a pool handle is one that has not been destroyed.
+//! every pointer is NULL or valid for what its type says, and a handle is one that has not been destroyed.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod constants;
+mod copier;
+mod device;
 mod flags;
 mod guard;
 mod library;
@@ -18,6 +20,8 @@ mod structs;
 mod translate;
 
 pub use constants::*;
+pub use copier::*;
+pub use device::*;
 pub use library::*;
 pub use memory::*;
 pub use pool::*;

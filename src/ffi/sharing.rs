@@ -9,9 +9,9 @@ use crate::error::ensure;
 use crate::process::{query, registrations};
 use std::ffi::{c_int, c_void};
 
-/// Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another process
-/// over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last descriptor
-/// and mapping of it do, however their processes end. Never waits for the GPU.
+/// Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another
+/// process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last
+/// descriptor and mapping of it do, however their processes end. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_export(ptr: *const c_void, out: *mut pinned_export_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.

@@ -24,7 +24,7 @@ pub type pinned_stream_t = *mut CUstream_st;
 /// # Safety
 /// `stream` is live, or a default stream's handle.
 #[inline]
-unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
+pub(super) unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
     // SAFETY: passed on to the caller.
     Ok(cuda::driver_if_any()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
 }

@@ -31,9 +31,9 @@ pub struct pinned_descriptor_t {
 pub type pinned_progress_callback_t =
     Option<unsafe extern "C" fn(done_bytes: u64, total_bytes: u64, user_data: *mut c_void) -> i32>;
 
-/// Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To refuse
-/// a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may call the
-/// library, but cannot make its own pool grow.
+/// Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
+/// refuse a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may
+/// call the library, but cannot make its own pool grow.
 pub type pinned_region_callback_t =
     Option<unsafe extern "C" fn(event: u32, region: *const pinned_descriptor_t, user_data: *mut c_void) -> i32>;
 
@@ -97,8 +97,8 @@ pub struct pinned_alloc_options_t {
     /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
     pub alignment: usize,
     /// The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-    /// Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches up
-    /// for milliseconds at a time. At most the size. Default: one copy can span the whole block.
+    /// Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches
+    /// up for milliseconds at a time. At most the size. Default: one copy can span the whole block.
     pub block_size: usize,
     /// As for `pinned_alloc`.
     pub flags: u32,

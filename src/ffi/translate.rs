@@ -32,6 +32,9 @@ extensible! {
     pinned_acquire_options_t: 32,
     pinned_info_t: 72,
     pinned_stats_t: 176,
+    pinned_copier_config_t: 32,
+    pinned_copier_stats_t: 112,
+    pinned_device_buffer_t: 32,
 }
 
 /// The recipe of a struct that has the fields which choose memory.

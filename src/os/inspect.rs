@@ -20,6 +20,13 @@ pub fn absent_bytes(range: &Range<usize>) -> Option<usize> {
     Some(absent)
 }
 
+pub fn is_mapped(range: &Range<usize>) -> bool {
+    let pages = pages_of(range);
+    // SAFETY: with this flag the kernel only checks the range.
+    let synced = unsafe { libc::msync(pages.start as *mut c_void, pages.len(), libc::MS_ASYNC) } == 0;
+    synced || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
+}
+
 /// What keeps a mapped range from being pinned for writing.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Obstacle {

@@ -29,8 +29,8 @@ impl Mapping {
     /// The first `len` bytes of a file, shared with all who map it.
     pub fn of_file(file: BorrowedFd, len: usize, alignment: usize, read_only: bool) -> Result<Self> {
         let protection = if read_only { libc::PROT_READ } else { READ_WRITE };
-        // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So aligned addresses are
-        // found, given up and asked for, which another thread may win.
+        // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So aligned addresses
+        // are found, given up and asked for, which another thread may win.
         for _ in 0..64 {
             let wanted = Self::new(len, huge_alignment(len, alignment), libc::PROT_NONE, libc::MAP_NORESERVE)?.range();
             let (hint, flags) = (wanted.start as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);

@@ -1,6 +1,8 @@
 //! What the library asks of Linux.
 
 pub mod barrier;
+pub mod copy;
+pub mod file;
 pub mod fork;
 pub mod headroom;
 pub mod huge;

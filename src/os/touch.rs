@@ -181,8 +181,8 @@ impl Touching<'_> {
         self.supply(step, page).map(|()| false)
     }
 
-    /// A plain write scales best with threads. But where a file has no page to give it raises SIGBUS, so there the kernel
-    /// does the writing, and tells.
+    /// A plain write scales best with threads. But where a file has no page to give it raises SIGBUS, so there the
+    /// kernel does the writing, and tells.
     fn supply(&self, pages: &Range<usize>, page: usize) -> Result<()> {
         let private = self.touch.ground == Ground::Private;
         if !private && advise(pages, libc::MADV_POPULATE_WRITE) {

@@ -11,7 +11,7 @@ use crate::error::{Error, Result, error};
 use crate::fence::Uses;
 use crate::heap::Extent;
 use crate::heap::class::{self, UNIT};
-use crate::os::{HUGE_PAGE, mapping::Mapping};
+use crate::os::{self, HUGE_PAGE, mapping::Mapping};
 use crate::region::table::Table;
 use crate::sync::Unpoisoned;
 use std::mem::MaybeUninit;
@@ -67,6 +67,11 @@ impl Block {
 }
 
 impl Found {
+    /// Its range, up to where the next block can start.
+    pub fn with_padding(&self) -> Range<usize> {
+        self.range.start..self.range.end.max(self.range.start + self.block.len.load(Relaxed))
+    }
+
     /// Runs `work` on its recorded uses, unless it has been released since.
     pub fn with_uses<R>(&self, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
         self.block.custody.with_uses(self.range.start, work)
@@ -78,7 +83,15 @@ pub fn prepare(range: &Range<usize>) -> Result<()> {
     BLOCKS.prepare(range)
 }
 
+/// Starts fetching what [`around`] needs for a block at `soon`, and what this function needs for one at `later`.
+#[inline]
+pub fn foresee(soon: usize, later: usize) {
+    BLOCKS.foresee(later);
+    BLOCKS.get(soon).into_iter().for_each(os::copy::prefetch);
+}
+
 /// The block that is out and holds `address`.
+#[inline]
 pub fn around(address: usize) -> Option<Found> {
     let holding = |block: &'static Block| {
         let base = block.custody.out_at()?;

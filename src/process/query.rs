@@ -70,6 +70,23 @@ fn join(higher: Facts, lower: Facts) -> Facts {
     }
 }
 
+/// Whose host memory is.
+pub enum Territory {
+    Pool,
+    /// With its start.
+    Registration(usize),
+    Foreign,
+}
+
+/// Whose `address` is, and where that may change.
+pub fn territory(address: usize) -> (Territory, usize) {
+    match directory::around(address).map_err(|next| (next, registrations::range_around(address))) {
+        Ok(region) => (Territory::Pool, region.end),
+        Err((_, Ok(registered))) => (Territory::Registration(registered.start), registered.end),
+        Err((next, Err(next_registered))) => (Territory::Foreign, next.min(next_registered)),
+    }
+}
+
 pub fn unknown(address: usize) -> crate::error::Error {
     error!(UnknownPointer, "{address:#x} is in no block or registration of this library; it may have been released")
 }

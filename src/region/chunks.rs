@@ -11,6 +11,7 @@ use crate::os::{self, HUGE_PAGE};
 use crate::units::{Bytes, GIB, MIB, round_down};
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 /// Registering this much holds launches up for 2 to 4 ms, and larger chunks are no faster.
 pub const CHUNK: usize = 64 * MIB;
@@ -87,14 +88,18 @@ pub struct Pinning<'a> {
 }
 
 impl Pinning<'_> {
-    /// Registers each chunk as soon as its pages are there: the driver would fault them in on one thread, and block every
-    /// launch meanwhile. After a failure `pins` holds what has to be undone.
+    /// Registers each chunk as soon as its pages are there: the driver would fault them in on one thread, and block
+    /// every launch meanwhile. After a failure `pins` holds what has to be undone.
     ///
     /// # Safety
     /// As for [`Touch::run`], and the range stays mapped until `pins` is unpinned.
     pub unsafe fn run(self, pins: &mut Pins) -> Result<Touched> {
-        let Self { chunks, touch, context, read_only, startup, charge } = self;
+        let Self { chunks, mut touch, context, read_only, startup, charge } = self;
         let count = chunks.iter().len();
+        if count > 1 {
+            // Registering sets the pace, so some CPUs are left to it and to the program's own threads.
+            touch.threads = touch.threads.or(Some(os::parallel::cpus() - os::parallel::cpus() / 4));
+        }
         let follow = |touching: &os::touch::Touching| {
             for (number, chunk) in chunks.iter().enumerate() {
                 // Touching counts as half of the progress, and registering as the other.
@@ -104,6 +109,10 @@ impl Pinning<'_> {
                     startup.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
                 }
                 let Some(context) = context else { continue };
+                if number > 0 {
+                    // The driver's lock is not fair: without a pause, a launch can wait for several chunks.
+                    std::thread::sleep(Duration::from_micros(10));
+                }
                 let offset = chunk.start - chunks.range.start;
                 // SAFETY: the caller keeps the range mapped.
                 pins.pins.push(unsafe { Pin::register(context, &chunk, read_only) }.map_err(|error| match count {

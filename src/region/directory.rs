@@ -39,3 +39,18 @@ pub(super) fn remove(start: usize) {
 pub fn overlapping(range: &Range<usize>) -> Vec<Facts> {
     overlapping_in(&REGIONS.read().unpoisoned(), range, |facts| facts.range.end).cloned().collect()
 }
+
+/// Of a map of disjoint ranges by their start, the one that holds `address`, or else where the next one starts.
+pub fn around_in<T>(
+    map: &BTreeMap<usize, T>,
+    address: usize,
+    range: impl Fn(&T) -> Range<usize>,
+) -> Result<Range<usize>, usize> {
+    let below = map.range(..=address).next_back().map(|(_, value)| range(value)).filter(|it| it.contains(&address));
+    below.ok_or_else(|| map.range(address..).next().map_or(usize::MAX, |(&start, _)| start))
+}
+
+/// The region that holds `address`, or else where the next one starts.
+pub fn around(address: usize) -> Result<Range<usize>, usize> {
+    around_in(&REGIONS.read().unpoisoned(), address, |facts| facts.range.clone())
+}

@@ -70,6 +70,12 @@ impl<T: Sync> Table<T> {
         Self::owner(self.start(address)?)
     }
 
+    /// Starts fetching what [`Self::get`] needs.
+    #[inline]
+    pub fn foresee(&self, address: usize) {
+        self.start(address).into_iter().for_each(crate::os::copy::prefetch);
+    }
+
     /// Whether a block starts at `address`, or once did.
     pub fn has_known(&self, address: usize) -> bool {
         address.is_multiple_of(UNIT) && self.start(address).is_some_and(|slot| !slot.load(Acquire).is_null())

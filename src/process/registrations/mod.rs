@@ -218,6 +218,11 @@ pub fn around(address: usize) -> Option<Facts> {
     found.held.as_ref().map(|_| found.facts.clone())
 }
 
+/// The range that holds `address`, or else where the next one starts.
+pub fn range_around(address: usize) -> Result<Range<usize>, usize> {
+    region::directory::around_in(&REGISTRATIONS.lock().unpoisoned(), address, |it| it.facts.range.clone())
+}
+
 /// Runs `work` on the recorded uses of the registration around `address`.
 pub fn with_uses<R>(address: usize, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
     let mut all = REGISTRATIONS.lock().unpoisoned();

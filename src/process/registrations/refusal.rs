@@ -1,6 +1,5 @@
 //! Why a range cannot be registered or unregistered. The driver gives one code for most causes.
 
-use crate::cuda::host::Known;
 use crate::cuda::{Context, code};
 use crate::error::{Error, Result, ensure, error};
 use crate::os::inspect::{self, Obstacle};
@@ -42,17 +41,14 @@ pub fn check_access(range: &Range<usize>, read_only: bool) -> Result<()> {
 
 /// The cause behind the driver's `refusal`, if it lies in the range itself.
 pub fn explain(refusal: &Error, context: Context, range: &Range<usize>, read_only: bool) -> Option<Error> {
-    let mut reached = range.start;
-    while reached < range.end {
-        match context.lookup(reached) {
-            Some(Known::Pinned(pinned)) => reached = pinned.end,
-            Some(Known::DeviceMemory) => {
-                return Some(error!(InvalidArgument, "it is GPU memory; register host memory"));
-            }
-            None => break,
+    let (mut reached, locate) = (range.start, |address| context.locate(address).ok().flatten());
+    while let Some(known) = (reached < range.end).then(|| locate(reached)).flatten() {
+        if known.device.is_some() {
+            return Some(error!(InvalidArgument, "it is GPU memory; register host memory"));
         }
+        reached = known.range.end;
     }
-    let partly = || reached > range.start || matches!(context.lookup(range.end - 1), Some(Known::Pinned(_)));
+    let partly = || reached > range.start || locate(range.end - 1).is_some_and(|known| known.device.is_none());
     let error = if reached >= range.end {
         error!(AlreadyPinned, "the program has pinned it already; use it as it is")
     } else if refusal.cuda_code() == code::ALREADY_REGISTERED || partly() {

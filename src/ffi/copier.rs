@@ -1,0 +1,266 @@
+//! Calls on a copier.
+
+use super::flags::Flags;
+use super::streams::pinned_stream_t;
+use super::translate::set;
+use super::*;
+use crate::cuda::copy::Direction;
+use crate::cuda::stream::Stream;
+use crate::error::{Result, ensure, error};
+use crate::transfer::{Config, Copier, Report, Route};
+use std::ffi::{c_int, c_void};
+
+/// Copies between the host and a GPU.
+pub struct pinned_copier {
+    _opaque: (),
+}
+
+/// A copier is always handled by pointer.
+pub type pinned_copier_t = pinned_copier;
+
+/// How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_copier_config_t {
+    pub struct_size: usize,
+    /// The pinned memory that pageable memory and files pass through: 1 MiB at least. One call takes half of it at
+    /// most. Default: 64 MiB.
+    pub staging_bytes: usize,
+    /// The threads that work on one copy, the caller's among them, so 1 starts none. Default: 16, or as many as the
+    /// affinity mask and the CPU quota allow.
+    pub threads: u32,
+    /// `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
+    pub flags: u32,
+    /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary context has the kernel. A stream of
+    /// any other context works too, without the kernel. Default: the current GPU.
+    pub gpu_kind: u32,
+    /// The ordinal, for `PINNED_GPU_ORDINAL`.
+    pub gpu: i32,
+}
+
+/// One copy of a batch. It is an array element, so it has no `struct_size`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_copy_t {
+    pub dst: *mut c_void,
+    pub src: *const c_void,
+    pub size: usize,
+}
+
+/// A copier's limits and use. Start from `PINNED_INIT(pinned_copier_stats_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_copier_stats_t {
+    pub struct_size: usize,
+    /// Its staging memory, which `pinned_stats` counts as in use.
+    pub staging_bytes: u64,
+    /// Of that, what calls have, or the GPU may still use.
+    pub staging_in_use_bytes: u64,
+    /// Of that, what is not reused because a use by the GPU cannot be followed. `pinned_invalidate` recovers it.
+    pub staging_quarantined_bytes: u64,
+    /// The most that was taken at once, counting what the GPU had finished with but was not yet asked about.
+    pub peak_staging_bytes: u64,
+    /// Pinned bytes that were copied by one call to the driver each. This and the next six only rise.
+    pub direct_bytes: u64,
+    /// Pinned bytes that were copied by the driver's batch call.
+    pub batched_bytes: u64,
+    /// Pinned bytes that were copied by the kernel.
+    pub gathered_bytes: u64,
+    /// Bytes that went through staging.
+    pub staged_bytes: u64,
+    /// Bytes that were left to the driver's pageable copy: small ones, and those for which there was no staging.
+    pub pageable_bytes: u64,
+    /// Of the last two, the bytes of files.
+    pub file_bytes: u64,
+    /// Copies that found all the staging taken by others.
+    pub waits: u64,
+    /// The threads that work on one copy, the caller's among them.
+    pub threads: u32,
+    /// `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it, and else 0.
+    pub flags: u32,
+    /// Its GPU's ordinal.
+    pub gpu: i32,
+    /// Always 0.
+    pub reserved: u32,
+}
+
+impl pinned_copier_config_t {
+    fn translate(&self) -> Result<Config> {
+        let allowed = PINNED_NO_KERNEL | PINNED_CACHED_STORES | PINNED_STREAMING_STORES;
+        let flags = Flags::exactly(self.flags, allowed, "a copier")?;
+        let (cached, streaming) = (flags.has(PINNED_CACHED_STORES), flags.has(PINNED_STREAMING_STORES));
+        ensure!(!(cached && streaming), InvalidArgument, "flags names both kinds of stores; drop one");
+        let (gpu, threads) = (super::flags::gpu(self.gpu_kind, self.gpu)?, set(self.threads as usize));
+        Ok(Config {
+            gpu,
+            threads,
+            staging_bytes: set(self.staging_bytes),
+            kernel: !flags.has(PINNED_NO_KERNEL),
+            streaming: (cached || streaming).then_some(streaming),
+        })
+    }
+}
+
+fn stats(report: Report) -> pinned_copier_stats_t {
+    pinned_copier_stats_t {
+        struct_size: size_of::<pinned_copier_stats_t>(),
+        staging_bytes: report.staging_bytes as u64,
+        staging_in_use_bytes: report.staging.in_use as u64,
+        staging_quarantined_bytes: report.staging.quarantined as u64,
+        peak_staging_bytes: report.staging.peak as u64,
+        direct_bytes: report.bytes[Route::Direct as usize],
+        batched_bytes: report.bytes[Route::Batched as usize],
+        gathered_bytes: report.bytes[Route::Gathered as usize],
+        staged_bytes: report.bytes[Route::Staged as usize],
+        pageable_bytes: report.bytes[Route::Pageable as usize],
+        file_bytes: report.file_bytes,
+        waits: report.waits,
+        threads: report.threads as u32,
+        flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
+        gpu: report.gpu,
+        reserved: 0,
+    }
+}
+
+/// # Safety
+/// `handle` is NULL, or from `pinned_copier_create` and not destroyed.
+unsafe fn open<'a>(handle: *const pinned_copier_t) -> Result<&'a Copier> {
+    // SAFETY: a handle is a boxed `Copier`.
+    let copier = unsafe { handle.cast::<Copier>().as_ref() };
+    copier.ok_or_else(|| error!(InvalidArgument, "copier is NULL; pass a handle from pinned_copier_create"))
+}
+
+/// Runs a call that queues work on a stream.
+///
+/// # Safety
+/// As for [`open`], and the stream is live or a default stream's handle.
+pub(super) unsafe fn on_stream(
+    handle: *const pinned_copier_t,
+    stream: pinned_stream_t,
+    work: impl FnOnce(&Copier, Stream) -> Result<()>,
+) -> pinned_status_t {
+    // SAFETY: passed on to the caller.
+    guard::call(|| unsafe { open(handle).and_then(|copier| work(copier, Stream::new(copier.driver, stream.cast()))) })
+}
+
+/// Makes a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
+/// any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, make a new one.
+///
+/// WAITS for running kernels, to load its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_copier_create(
+    config: *const pinned_copier_config_t,
+    out: *mut *mut pinned_copier_t,
+) -> pinned_status_t {
+    // SAFETY: `config` is NULL or as large as it says, and `out` is NULL or writable.
+    unsafe {
+        guard::produce(out, || Ok(Box::into_raw(Box::new(Copier::new(guard::read(config)?.translate()?)?)) as usize))
+    }
+}
+
+/// Ends the handle, which may be NULL, even if it fails. It must not race with another call on this handle. Graphs that
+/// captured its copies stay valid.
+///
+/// WAITS as `pinned_free_sync` does, and so for its copies.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> pinned_status_t {
+    // SAFETY: a handle is a boxed `Copier`, and this is its last use.
+    let take = || (!copier.is_null()).then(|| unsafe { Box::from_raw(copier.cast::<Copier>()) });
+    guard::give_back(|| take().map_or(Ok(()), |copier| copier.destroy()))
+}
+
+/// Copies `size` bytes of any host memory to the GPU, in the order of `stream`.
+///
+/// Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
+/// registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
+/// is partly pinned, or spans chunks, is split.
+///
+/// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
+/// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
+///
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once half of the staging is
+/// queued on it. Up to 1 MiB, or while others hold all the staging, it waits as `cudaMemcpyAsync` would.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_upload(
+    copier: *mut pinned_copier_t,
+    device_dst: *mut c_void,
+    src: *const c_void,
+    size: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
+    unsafe { on_stream(copier, stream, |it, on| it.copy(device_dst as usize, src as usize, size, Direction::Up, on)) }
+}
+
+/// `pinned_upload` the other way. Pageable memory is filled before this returns.
+///
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_download(
+    copier: *mut pinned_copier_t,
+    dst: *mut c_void,
+    device_src: *const c_void,
+    size: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
+    unsafe { on_stream(copier, stream, |it, on| it.copy(dst as usize, device_src as usize, size, Direction::Down, on)) }
+}
+
+/// Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
+/// `fd` has `O_DIRECT`, have ended when this returns, and leave its position as it is. A short file or a failed read
+/// gives `PINNED_ERR_IO`, and the message has the offset. It is refused on a stream that is being captured.
+///
+/// WAITS as `pinned_upload` does for pageable memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_upload_file(
+    copier: *mut pinned_copier_t,
+    device_dst: *mut c_void,
+    fd: c_int,
+    offset: u64,
+    size: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    // SAFETY: the handles are NULL or live, and the caller leaves the range to the copy.
+    unsafe { on_stream(copier, stream, |it, on| it.upload_file(device_dst as usize, fd, offset, size, on)) }
+}
+
+/// Makes many copies, each of them an upload or a download of any size and alignment, as those calls would. They come
+/// in the order of `stream`, but in no order among themselves, so no destination may overlap another range of the
+/// batch. The array is consumed before this returns. If one copy is refused, none is queued.
+///
+/// Neighbours in the array that are neighbours in memory are merged. Small pinned copies go by a kernel, which takes
+/// four multiprocessors while it runs, and the rest by the driver's batch call or one by one.
+///
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS as those calls do.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_copy_batch(
+    copier: *mut pinned_copier_t,
+    copies: *const pinned_copy_t,
+    count: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    // SAFETY: the handles are NULL or live, the array has `count` entries, and the caller leaves their ranges to the
+    // copy.
+    unsafe {
+        on_stream(copier, stream, |copier, stream| {
+            ensure!(!copies.is_null() || count == 0, InvalidArgument, "copies is NULL, but count is {count}");
+            ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+            let copy = |index| {
+                let pinned_copy_t { dst, src, size } = copies.add(index).read();
+                [dst as usize, src as usize, size]
+            };
+            copier.copy_batch(count, copy, stream)
+        })
+    }
+}
+
+/// Fills `out` with the copier's limits and use. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_copier_stats(
+    copier: *const pinned_copier_t,
+    out: *mut pinned_copier_stats_t,
+) -> pinned_status_t {
+    // SAFETY: `copier` is NULL or a live handle, and `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || Ok(stats(open(copier)?.report()))) })
+}

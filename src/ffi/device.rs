@@ -1,0 +1,131 @@
+//! Calls on device buffers, for programs that have no device allocator of their own.
+
+use super::copier::on_stream;
+use super::streams::follow;
+use super::translate::{self, set};
+use super::{guard, pinned_copier_t, pinned_stats_t, pinned_status_t, pinned_stream_t};
+use crate::cuda::copy::Direction;
+use crate::transfer::device::{self, Buffer};
+use std::ffi::c_void;
+
+/// A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct pinned_device_buffer_t {
+    pub struct_size: usize,
+    /// Its device address, aligned to 256 bytes, or NULL if it is empty.
+    pub ptr: *mut c_void,
+    /// The bytes that were asked for.
+    pub size: usize,
+    /// The ordinal of the GPU that owns it.
+    pub gpu: i32,
+    /// Always 0.
+    pub reserved: u32,
+}
+
+fn describe(Buffer { range, gpu }: Buffer) -> pinned_device_buffer_t {
+    let struct_size = size_of::<pinned_device_buffer_t>();
+    pinned_device_buffer_t { struct_size, ptr: range.start as *mut c_void, size: range.len(), gpu, reserved: 0 }
+}
+
+/// Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a
+/// `pinned_device_free*` or a device reset. It is the closest idle one of up to twice the size, or else a new one. On
+/// failure `out` is as it was.
+///
+/// WAITS for running kernels only to give idle buffers back: under the limits of `pinned_device_set_limits`, or when
+/// the GPU is out of memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_alloc(
+    gpu: i32,
+    size: usize,
+    out: *mut pinned_device_buffer_t,
+) -> pinned_status_t {
+    // SAFETY: `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || device::allocate(gpu, size).map(describe)) })
+}
+
+/// Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier; the
+/// caller vouches for any others. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_free(ptr: *mut c_void) -> pinned_status_t {
+    guard::give_back(|| if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, None) })
+}
+
+/// `pinned_free_after` for a device buffer. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
+    // SAFETY: the caller's stream is live.
+    guard::give_back(|| if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, unsafe { follow(stream) }?) })
+}
+
+/// `pinned_record_use` for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
+    // SAFETY: the caller's stream is live.
+    guard::call(|| if ptr.is_null() { Ok(()) } else { device::record_use(ptr as usize, unsafe { follow(stream) }?) })
+}
+
+/// Describes the device buffer that `ptr` points into. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_query(ptr: *const c_void, out: *mut pinned_device_buffer_t) -> pinned_status_t {
+    // SAFETY: `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || device::query(ptr as usize).map(describe)) })
+}
+
+/// `pinned_upload` into the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+///
+/// WAITS as `pinned_upload` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_write(
+    copier: *mut pinned_copier_t,
+    ptr: *mut c_void,
+    offset: usize,
+    src: *const c_void,
+    size: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    let to = || device::address_in(ptr as usize, offset, size);
+    // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
+    unsafe { on_stream(copier, stream, |it, on| it.copy(to()?, src as usize, size, Direction::Up, on)) }
+}
+
+/// `pinned_download` from the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+///
+/// WAITS as `pinned_download` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_read(
+    copier: *mut pinned_copier_t,
+    dst: *mut c_void,
+    ptr: *const c_void,
+    offset: usize,
+    size: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    let from = || device::address_in(ptr as usize, offset, size);
+    // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
+    unsafe { on_stream(copier, stream, |it, on| it.copy(dst as usize, from()?, size, Direction::Down, on)) }
+}
+
+/// Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit, which is the default,
+/// and `PINNED_KEEP_NONE` keeps nothing. Giving memory back would make a free wait, so both act when a new buffer has
+/// to be made. At `max_bytes` that fails with `PINNED_ERR_EXHAUSTED`. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_device_set_limits(gpu: i32, max_bytes: usize, keep_bytes: usize) -> pinned_status_t {
+    guard::call(|| device::set_limits(gpu, set(max_bytes), set(keep_bytes)))
+}
+
+/// `pinned_trim` for a GPU's device buffers, which that call leaves alone.
+///
+/// WAITS for running kernels, if memory is given back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_trim(gpu: i32, keep_bytes: usize, released: *mut usize) -> pinned_status_t {
+    // SAFETY: `released` is NULL or writable.
+    unsafe { guard::trim(released, || device::trim(gpu, keep_bytes)) }
+}
+
+/// Fills `out` for a GPU's device buffers, as for a pool. They are no part of `pinned_stats`. Never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_device_stats(gpu: i32, out: *mut pinned_stats_t) -> pinned_status_t {
+    // SAFETY: `out` is NULL or as large as it says.
+    guard::call(|| unsafe { guard::write(out, || device::stats(gpu).map(translate::stats)) })
+}

@@ -1,0 +1,18 @@
+//! Copies between the host and a GPU: direct, staged, from files and in batches. And buffers on the GPU.
+//!
+//! Only the calling thread calls the driver, so every stream handle means what it does to the caller. A copier's own
+//! threads only move bytes on the host. Each lock here is a leaf, and none is held across a call to the driver.
+
+mod copier;
+mod crew;
+pub mod device;
+mod file;
+mod gather;
+mod origin;
+mod pipeline;
+mod shortcut;
+mod staging;
+mod stores;
+mod survey;
+
+pub use copier::{Config, Copier, Report, Route};

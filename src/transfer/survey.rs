@@ -1,0 +1,229 @@
+//! Checks a call's copies before anything is queued, and cuts them into legs that each go one way.
+
+use super::device;
+use crate::cuda::copy::{Direction, Move, Queue};
+use crate::cuda::pointer::Known;
+use crate::cuda::stream::Stream;
+use crate::error::{Result, ensure, error};
+use crate::fence::Fence;
+use crate::os::inspect;
+use crate::pool::block;
+use crate::process::query::{self, Territory};
+use crate::process::streams::Owner;
+use crate::units::MIB;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+/// Inside pageable memory, the driver is asked this often whether the program has pinned a part itself.
+const PROBE: usize = MIB;
+
+/// A copy whose host range is all in one pinned region.
+pub struct Leg {
+    pub copy: Move,
+    /// Where a kernel finds the host range, if it can reach both ends.
+    pub for_kernels: Option<NonZeroUsize>,
+}
+
+struct Place {
+    known: Known,
+    /// Whether it is memory of a pool, in which a copy has to keep to blocks that are out.
+    pooled: bool,
+}
+
+pub struct Survey<'a> {
+    queue: &'a Queue,
+    /// What the driver has told during this call, by address.
+    places: Vec<Place>,
+    /// The block that was looked up last.
+    block: Range<usize>,
+    owners: Vec<Owner>,
+    buffers: Vec<usize>,
+    /// Those of the last leg, at the GPU's end and at the host's.
+    allocations: (usize, usize),
+    pub pinned: Vec<Leg>,
+    pub pageable: Vec<Move>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(queue: &'a Queue, copies: usize) -> Self {
+        let (places, block, buffers, allocations, pageable) = Default::default();
+        let (owners, pinned) = (Vec::with_capacity(copies), Vec::with_capacity(copies));
+        Self { queue, places, block, owners, buffers, allocations, pinned, pageable }
+    }
+
+    /// Adds a copy of at least one byte. Without a direction, its ends tell.
+    #[inline]
+    pub fn add(&mut self, to: usize, from: usize, len: usize, direction: Option<Direction>) -> Result<()> {
+        check_range(to, len)?;
+        check_range(from, len)?;
+        let direction = match direction {
+            Some(direction) => direction,
+            None if self.place(to)?.is_some_and(|place| place.known.device.is_some()) => Direction::Up,
+            None => Direction::Down,
+        };
+        let (device, host) = if direction == Direction::Up { (to, from) } else { (from, to) };
+        let (allocation, reachable) = self.device_end(device, len, direction)?;
+        let mut rest = Move { direction, device, host, len };
+        while rest.len > 0 {
+            let done = self.add_leg(rest, allocation, reachable)?;
+            rest = rest.part(done, rest.len - done);
+        }
+        Ok(())
+    }
+
+    /// Starts the two cache misses of finding a block, for copies that come soon and later. They are taken to go the
+    /// way that the last one went, and only matter if the copies keep changing blocks.
+    #[inline]
+    pub fn foresee(&self, soon: [usize; 3], later: [usize; 3]) {
+        if let Some(last) = self.pinned.last().filter(|_| self.owners.len() > 1) {
+            let host = usize::from(last.copy.direction == Direction::Up);
+            block::foresee(soon[host], later[host]);
+        }
+    }
+
+    /// Checks a range of GPU memory. Gives its allocation, and whether a kernel can reach it all.
+    #[inline]
+    pub fn device_end(&mut self, start: usize, len: usize, direction: Direction) -> Result<(usize, bool)> {
+        let (mut reached, mut allocation, mut reachable) = (start, None, true);
+        while reached < start + len {
+            let known = self.place(reached)?.map(|place| &place.known);
+            let Some(known) = known.filter(|it| it.device.is_some() && allocation.is_none_or(|at| at == it.allocation))
+            else {
+                return Err(match reached - start {
+                    0 => error!(InvalidArgument, "{start:#x} is not GPU memory, and one end of a copy has to be"),
+                    left => error!(
+                        InvalidArgument,
+                        "{len} bytes from {start:#x} run past its GPU memory, which ends after {left}"
+                    ),
+                });
+            };
+            ensure!(!known.read_only || direction == Direction::Down, InvalidArgument, "{reached:#x} is read-only");
+            reachable &= known.for_kernels == Some(known.range.start);
+            (reached, allocation) = (known.range.end, Some(known.allocation));
+        }
+        Ok((allocation.unwrap_or(0), reachable))
+    }
+
+    /// Adds as much of `rest` as can go one way, and gives its length. The GPU's end is in `allocation`.
+    #[inline]
+    fn add_leg(&mut self, rest: Move, allocation: usize, reachable: bool) -> Result<usize> {
+        let start = rest.host;
+        let Some(Place { known, pooled }) = self.place(start)? else {
+            let len = self.pageable_end(start, start + rest.len)? - start;
+            self.pageable.push(rest.part(0, len));
+            return Ok(len);
+        };
+        ensure!(
+            known.device.is_none(),
+            InvalidArgument,
+            "{start:#x} is GPU memory, and one end of a copy has to be the host's"
+        );
+        ensure!(
+            !known.read_only || rest.direction == Direction::Up,
+            InvalidArgument,
+            "{start:#x} is registered as read-only, so the GPU cannot write to it"
+        );
+        let for_kernels = known
+            .for_kernels
+            .filter(|_| reachable)
+            .and_then(|base| NonZeroUsize::new(base + (start - known.range.start)));
+        let (allocations, mut end) = ((allocation, known.allocation), known.range.end);
+        if *pooled {
+            if !self.block.contains(&start) {
+                let found = block::around(start).ok_or_else(|| query::unknown(start))?;
+                self.block = found.with_padding();
+                self.owners.push(Owner::Block(found));
+            }
+            end = end.min(self.block.end);
+        }
+        let leg = Leg { copy: rest.part(0, rest.len.min(end - start)), for_kernels };
+        let len = leg.copy.len;
+        match self.pinned.last_mut() {
+            Some(last) if last.runs_into(&leg) && self.allocations == allocations => last.copy.len += len,
+            _ => self.pinned.push(leg),
+        }
+        self.allocations = allocations;
+        Ok(len)
+    }
+
+    /// Where the pageable memory at `start` ends, or `end`. Our own ranges are known to the byte.
+    #[inline(never)]
+    fn pageable_end(&mut self, start: usize, end: usize) -> Result<usize> {
+        let mut end = end.min(query::territory(start).1);
+        for probe in (start + PROBE..end).step_by(PROBE).chain([end - 1]) {
+            if let Some(known) = self.queue.locate(probe)? {
+                end = known.range.start.max(start + 1);
+                break;
+            }
+        }
+        ensure!(
+            end - start < PROBE || inspect::is_mapped(&(start..end)),
+            InvalidArgument,
+            "part of the host range from {start:#x} is not mapped; check the pointer and the size"
+        );
+        Ok(end)
+    }
+
+    #[inline]
+    fn place(&mut self, address: usize) -> Result<Option<&Place>> {
+        let index = self.places.partition_point(|place| place.known.range.end <= address);
+        let known = self.places.get(index).is_some_and(|place| place.known.range.start <= address);
+        Ok((known || self.learn(address, index)?).then(|| &self.places[index]))
+    }
+
+    /// Asks the driver, and notes what of ours lies there.
+    #[cold]
+    fn learn(&mut self, address: usize, index: usize) -> Result<bool> {
+        let Some(mut known) = self.queue.locate(address)? else { return Ok(false) };
+        let mut pooled = false;
+        match known.device {
+            Some(_) => {
+                if let Some(buffer) = device::around(address)? {
+                    known.range.end = buffer.range.end;
+                    self.buffers.push(buffer.range.start);
+                }
+            }
+            None => match query::territory(address).0 {
+                Territory::Pool => pooled = true,
+                Territory::Registration(start) => self.owners.push(Owner::Registration(start)),
+                Territory::Foreign => {}
+            },
+        }
+        self.places.insert(index, Place { known, pooled });
+        Ok(true)
+    }
+
+    /// Records the work that was queued as a use of everything of ours that it touches.
+    pub fn record_uses(self) -> Result<()> {
+        record_uses(self.queue.stream, &self.owners, &self.buffers)
+    }
+}
+
+/// Records what is queued on `stream` as a use of host memory of ours, and of device buffers.
+pub fn record_uses(stream: Stream, owners: &[Owner], buffers: &[usize]) -> Result<()> {
+    let ours = !owners.is_empty() || !buffers.is_empty();
+    let Some(fence) = ours.then(|| Fence::record(stream)).flatten() else { return Ok(()) };
+    owners.iter().for_each(|owner| _ = owner.add_use(&fence));
+    buffers.iter().for_each(|&buffer| _ = device::add_use(buffer, &fence));
+    let work = "its use cannot be recorded, so its blocks are marked for quarantine";
+    fence.refusal().map_or(Ok(()), |error| Err(error.during(work)))
+}
+
+impl Leg {
+    fn runs_into(&self, next: &Self) -> bool {
+        let (this, other) = (self.copy, next.copy);
+        (this.host + this.len, this.device + this.len, this.direction) == (other.host, other.device, other.direction)
+            && self.for_kernels.map(|base| base.saturating_add(this.len)) == next.for_kernels
+    }
+}
+
+#[inline]
+pub fn check_range(start: usize, len: usize) -> Result<()> {
+    ensure!(start != 0, InvalidArgument, "a pointer is NULL");
+    ensure!(
+        start.checked_add(len).is_some_and(|end| end < isize::MAX as usize),
+        InvalidArgument,
+        "{len} bytes from {start:#x} run past the end of memory"
+    );
+    Ok(())
+}
