@@ -8,35 +8,16 @@ static void check_nothing_happened() {
   CHECK_EQ(process_stats().peak_held_bytes, 0);
 }
 
-static pinned_status_t create(const std::function<void(pinned_pool_config_t &)> &configure) {
-  pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
-  configure(config);
-  pinned_pool_t *pool = static_cast<pinned_pool_t *>(untouched);
-  const pinned_status_t status = pinned_pool_create(&config, &pool);
-  CHECK_EQ(pool == nullptr, status != PINNED_OK);
-  OK(pinned_pool_destroy(pool));
-  return status;
-}
-
-static pinned_status_t alloc_with(size_t size, const std::function<void(pinned_alloc_options_t &)> &configure) {
-  pinned_alloc_options_t options = PINNED_INIT(pinned_alloc_options_t);
-  configure(options);
-  void *block = untouched;
-  const pinned_status_t status = pinned_alloc_with(size, &options, &block);
-  CHECK(block == nullptr);
-  return status;
-}
-
 static const size_t huge_sizes[] = {SIZE_MAX, SIZE_MAX - 255, SIZE_MAX - 4095, SIZE_MAX - 2 * MiB, SIZE_MAX / 2 + 1};
 
 TEST(sizes_that_overflow_are_refused_before_any_driver_call, ANY) {
   static char buffer[16];
   for (size_t size : huge_sizes) {
-    REFUSED(alloc_with(size, [](auto &) {}), TOO_LARGE, "more than any machine");
+    REFUSED(try_allocate(size, [](auto &) {}), TOO_LARGE, "more than any machine");
     REFUSED(pinned_register(buffer, size, 0), INVALID_ARGUMENT, "more than any machine");
-    REFUSED(create([&](auto &config) { config.initial_bytes = size; }), INVALID_ARGUMENT, "initial_bytes");
-    REFUSED(create([&](auto &config) { config.block_size = size; }), INVALID_ARGUMENT, "block_size");
-    REFUSED(create([&](auto &config) { config.block_size = 4096, config.initial_blocks = size; }), INVALID_ARGUMENT,
+    REFUSED(try_create([&](auto &config) { config.initial_bytes = size; }), INVALID_ARGUMENT, "initial_bytes");
+    REFUSED(try_create([&](auto &config) { config.block_size = size; }), INVALID_ARGUMENT, "block_size");
+    REFUSED(try_create([&](auto &config) { config.block_size = 4096, config.initial_blocks = size; }), INVALID_ARGUMENT,
             "initial_blocks");
   }
   REFUSED(pinned_register(reinterpret_cast<void *>(UINTPTR_MAX - 10), 100, 0), INVALID_ARGUMENT, "end of memory");
@@ -59,21 +40,23 @@ TEST(a_pool_refuses_sizes_that_overflow_and_takes_them_as_limits, ANY) {
 
 TEST(bad_options_are_refused_before_any_driver_call, ANY) {
   for (size_t alignment : {size_t{3}, size_t{257}, 2 * GiB, SIZE_MAX})
-    REFUSED(alloc_with(1, [&](auto &options) { options.alignment = alignment; }), INVALID_ARGUMENT, "alignment");
-  REFUSED(alloc_with(1, [](auto &options) { options.backing = 3; }), INVALID_ARGUMENT, "backing");
-  REFUSED(alloc_with(1, [](auto &options) { options.block_size = 2; }), INVALID_ARGUMENT, "block_size");
-  REFUSED(alloc_with(1, [](auto &options) { options.gpu = 1; }), INVALID_ARGUMENT, "gpu_kind");
-  REFUSED(alloc_with(1, [](auto &options) { options.gpu_kind = 9; }), INVALID_ARGUMENT, "gpu_kind");
-  REFUSED(alloc_with(1, [](auto &it) { it.gpu_kind = PINNED_GPU_ORDINAL, it.gpu = -1; }), INVALID_ARGUMENT, "negative");
-  REFUSED(alloc_with(1, [](auto &it) { it.flags = PINNED_WRITE_COMBINED, it.backing = PINNED_BACKING_MAPPED; }),
+    REFUSED(try_allocate(1, [&](auto &options) { options.alignment = alignment; }), INVALID_ARGUMENT, "alignment");
+  REFUSED(try_allocate(1, [](auto &options) { options.backing = 3; }), INVALID_ARGUMENT, "backing");
+  REFUSED(try_allocate(1, [](auto &options) { options.block_size = 2; }), INVALID_ARGUMENT, "block_size");
+  REFUSED(try_allocate(1, [](auto &options) { options.gpu = 1; }), INVALID_ARGUMENT, "gpu_kind");
+  REFUSED(try_allocate(1, [](auto &options) { options.gpu_kind = 9; }), INVALID_ARGUMENT, "gpu_kind");
+  REFUSED(try_allocate(1, [](auto &it) { it.gpu_kind = PINNED_GPU_ORDINAL, it.gpu = -1; }), INVALID_ARGUMENT,
+          "negative");
+  REFUSED(try_allocate(1, [](auto &it) { it.flags = PINNED_WRITE_COMBINED, it.backing = PINNED_BACKING_MAPPED; }),
           INVALID_ARGUMENT, "PINNED_WRITE_COMBINED");
-  REFUSED(alloc_with(1, [](auto &it) { it.flags = PINNED_REQUIRE_CUDA, it.backing = PINNED_BACKING_PAGEABLE; }),
+  REFUSED(try_allocate(1, [](auto &it) { it.flags = PINNED_REQUIRE_CUDA, it.backing = PINNED_BACKING_PAGEABLE; }),
           INVALID_ARGUMENT, "contradicts");
-  REFUSED(create([](auto &it) { it.max_blocks = 4; }), INVALID_ARGUMENT, "block_size is 0");
-  REFUSED(create([](auto &it) { it.max_bytes = 100; }), INVALID_ARGUMENT, "one page");
-  REFUSED(create([](auto &it) { it.max_bytes = MiB, it.initial_bytes = MiB + 1; }), INVALID_ARGUMENT, "initial_bytes");
-  REFUSED(create([](auto &it) { it.max_bytes = MiB, it.block_size = MiB + 1; }), INVALID_ARGUMENT, "block_size");
-  REFUSED(create([](auto &it) { it.block_size = 1, it.initial_blocks = 3, it.max_blocks = 2; }), INVALID_ARGUMENT,
+  REFUSED(try_create([](auto &it) { it.max_blocks = 4; }), INVALID_ARGUMENT, "block_size is 0");
+  REFUSED(try_create([](auto &it) { it.max_bytes = 100; }), INVALID_ARGUMENT, "one page");
+  REFUSED(try_create([](auto &it) { it.max_bytes = MiB, it.initial_bytes = MiB + 1; }), INVALID_ARGUMENT,
+          "initial_bytes");
+  REFUSED(try_create([](auto &it) { it.max_bytes = MiB, it.block_size = MiB + 1; }), INVALID_ARGUMENT, "block_size");
+  REFUSED(try_create([](auto &it) { it.block_size = 1, it.initial_blocks = 3, it.max_blocks = 2; }), INVALID_ARGUMENT,
           "above max_blocks");
   check_nothing_happened();
 }
@@ -90,7 +73,7 @@ TEST(a_flag_that_does_not_apply_is_refused, ANY) {
     if (!(flag & (always | fallbacks | PINNED_READ_ONLY)))
       REFUSED(pinned_register(buffer, sizeof buffer, flag), INVALID_ARGUMENT, "flags");
     if (!(flag & (always | fallbacks | kinds | PINNED_TRANSPORT)))
-      REFUSED(create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT, "flags");
+      REFUSED(try_create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT, "flags");
   }
   for (uint32_t backing : {PINNED_BACKING_MAPPED, PINNED_BACKING_HOST_ALLOC, PINNED_BACKING_PAGEABLE})
     REFUSED(pinned_alloc(1, backing, &block), INVALID_ARGUMENT, "backing field");
@@ -137,9 +120,9 @@ TEST(nulls_are_refused_and_empty_requests_succeed, ANY) {
 
 TEST(short_structs_are_refused, ANY) {
   for (size_t size : {size_t{0}, sizeof(size_t), size_t{31}, SIZE_MAX}) {
-    REFUSED(create([&](auto &config) { config.struct_size = size; }), INVALID_ARGUMENT,
+    REFUSED(try_create([&](auto &config) { config.struct_size = size; }), INVALID_ARGUMENT,
             "PINNED_INIT(pinned_pool_config_t)");
-    REFUSED(alloc_with(1, [&](auto &options) { options.struct_size = size; }), INVALID_ARGUMENT, "struct_size");
+    REFUSED(try_allocate(1, [&](auto &options) { options.struct_size = size; }), INVALID_ARGUMENT, "struct_size");
     pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
     stats.struct_size = size, stats.held_bytes = 77;
     REFUSED(pinned_stats(&stats), INVALID_ARGUMENT, "struct_size");

@@ -1,7 +1,15 @@
 // Each driver call and each system call fails in turn, once and for good.
-#include "support/gpu.hpp"
+#include "support/copier.hpp"
+
+#include <unistd.h>
 
 namespace {
+
+bool tally(pinned_status_t status, int &failures) {
+  CHECK(status != PINNED_ERR_INTERNAL && (status == PINNED_OK || *pinned_last_error()));
+  failures += status != PINNED_OK;
+  return status == PINNED_OK;
+}
 
 // Makes every kind of call, carrying on after failures, and keeps its own count of what it has.
 class Program {
@@ -52,11 +60,7 @@ private:
     OK(pinned_pool_destroy(pool));
   }
 
-  bool done(pinned_status_t status) {
-    CHECK(status != PINNED_ERR_INTERNAL && (status == PINNED_OK || *pinned_last_error()));
-    failures += status != PINNED_OK;
-    return status == PINNED_OK;
-  }
+  bool done(pinned_status_t status) { return tally(status, failures); }
 
   bool took(pinned_status_t status, void *&block, size_t size) {
     CHECK_EQ(block != nullptr, status == PINNED_OK);
@@ -87,7 +91,69 @@ private:
   bool registered_ = false;
 };
 
+// Makes every kind of copy. One that succeeds has the right bytes, and one that fails leaks nothing.
+class Copies {
+public:
+  explicit Copies(cu::Stream) {}
+
+  void run() {
+    others_pinned_ = sim::count("pinned_bytes"), others_on_gpu_ = sim::count("device_bytes");
+    pinned_copier_config_t config = PINNED_INIT(pinned_copier_config_t);
+    config.threads = 2, config.staging_bytes = MiB;
+    pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+    if (!done(pinned_copier_create(&config, &copier_)) || !done(pinned_device_alloc(0, size, &buffer))) return;
+    buffer_ = static_cast<char *>(buffer.ptr);
+    if (done(pinned_device_write(copier_, buffer_, 0, source_.data(), size, lane_))) read_back();
+    if (done(pinned_upload_file(copier_, buffer_, fileno(file_), 0, size, lane_))) read_back();
+    if (!done(pinned_alloc(size, PINNED_SHAREABLE, &block_))) return;
+    fill(block_, size, 1);
+    std::vector<pinned_copy_t> copies;
+    for (size_t end = size, bytes = 1; end > 0; end -= bytes)
+      bytes = std::min(end, bytes * 2),
+      copies.push_back({buffer_ + end - bytes, static_cast<char *>(block_) + end - bytes, bytes});
+    if (done(pinned_copy_batch(copier_, copies.data(), copies.size(), lane_))) read_back();
+  }
+
+  void clean_up() {
+    lane_.finish();
+    OK(pinned_free(block_)), OK(pinned_device_free(buffer_)), OK(pinned_invalidate());
+    pinned_copier_stats_t stats = PINNED_INIT(pinned_copier_stats_t);
+    if (copier_) OK(pinned_copier_stats(copier_, &stats));
+    CHECK_EQ(stats.staging_in_use_bytes + stats.staging_quarantined_bytes, 0);
+    OK(pinned_copier_destroy(copier_)), OK(pinned_trim(0, nullptr));
+    if (buffer_) OK(pinned_device_trim(0, 0, nullptr));
+    CHECK(sim::count("pinned_bytes") == others_pinned_ && sim::count("device_bytes") == others_on_gpu_);
+    CHECK_EQ(process_stats().held_bytes, 0);
+  }
+
+  int failures = 0;
+
+private:
+  bool done(pinned_status_t status) { return tally(status, failures); }
+
+  void read_back() {
+    Bytes back(size);
+    if (done(pinned_device_read(copier_, back.data(), buffer_, 0, size, lane_))) CHECK(back == source_);
+  }
+
+  static FILE *file_of(const Bytes &bytes) {
+    FILE *file = std::tmpfile();
+    CHECK_EQ(write(fileno(file), bytes.data(), size), size);
+    return file;
+  }
+
+  static constexpr size_t size = 300 * KiB;
+  Lane lane_;
+  size_t others_pinned_ = 0, others_on_gpu_ = 0;
+  Bytes source_ = pattern_of(size, 1);
+  FILE *file_ = file_of(source_);
+  pinned_copier_t *copier_ = nullptr;
+  char *buffer_ = nullptr;
+  void *block_ = nullptr;
+};
+
 // Each round is a process of its own, so that the calls of first use fail too.
+template <class Work = Program>
 void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uint64_t (*heal)(), uint64_t at_least) {
   for (uint64_t count : {uint64_t{1}, sim::for_good}) {
     uint64_t skip = 0;
@@ -96,7 +162,7 @@ void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uin
       const Ending ending = in_child([&] {
         cu::Stream stream = nullptr;
         if (has_cuda()) CHECK(cu::use_gpu()), CU(StreamCreate(&stream, cu::non_blocking));
-        Program faulty(stream), next(stream);
+        Work faulty(stream), next(stream);
         inject(count, skip);
         faulty.run();
         if (heal() == 0) std::_Exit(faulty.failures == 0 ? 42 : 1);
@@ -121,6 +187,14 @@ void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uin
 TEST(every_driver_call_can_fail, SIMS) {
   sweep([](uint64_t count, uint64_t skip) { sim::fail("cu", skip % 2 ? cu::unknown : cu::out_of_memory, count, skip); },
         sim::heal, 200);
+}
+
+TEST(every_driver_call_of_a_copy_can_fail, SIM) {
+  sweep<Copies>([](uint64_t count, uint64_t skip) { sim::fail("cu", cu::unknown, count, skip); }, sim::heal, 100);
+}
+
+TEST(every_system_call_of_a_copy_can_fail, SIM) {
+  sweep<Copies>([](uint64_t count, uint64_t skip) { os::fail("", count, skip); }, os::heal, 20);
 }
 
 TEST(every_system_call_can_fail_with_a_driver, SIM) {

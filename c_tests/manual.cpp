@@ -1,5 +1,7 @@
-// Runs the code of docs/releasing.md, with the runtime's calls put on the driver's.
+// Runs the code of docs/releasing.md and docs/regions.md, with the runtime's calls put on the driver's.
 #include "support/gpu.hpp"
+
+#include <unistd.h>
 
 namespace {
 
@@ -26,6 +28,7 @@ void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
 void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
+#include "regions.inc"
 #include "releasing.inc"
 
 } // namespace
@@ -64,4 +67,13 @@ TEST(the_manuals_ring_never_writes_under_a_replay, CUDA) {
   lane.finish();
   for (int step = 0; step < 10; step++) CHECK(holds(seen[step], MiB, step));
   CHECK(eventually([&] { return pool.stats().cached_bytes == pool.stats().held_bytes; }));
+}
+
+TEST(the_manuals_cache_is_made_and_attached, ANY) {
+  int percent = -1;
+  char *cache = static_cast<char *>(make_cache(30, 5 * MiB, &percent));
+  pinned_export_t sent = PINNED_INIT(pinned_export_t);
+  OK(pinned_export(cache, &sent));
+  round_trip(attach(sent) + 60 * MiB, 5 * MiB);
+  CHECK(percent == 100 && holds(cache + 60 * MiB, 5 * MiB, 5 * MiB));
 }

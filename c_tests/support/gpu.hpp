@@ -1,6 +1,7 @@
 // Streams that a test can hold up, GPU buffers, and graphs.
 #pragma once
 
+#include "system.hpp"
 #include "test.hpp"
 
 #include <chrono>
@@ -79,9 +80,3 @@ struct Ending {
 // Runs `body` in a forked child, which then leaves through exit(). Gives its wait status and all that it printed.
 Ending in_child(const std::function<void()> &body);
 void passes_in_child(const std::function<void()> &body);
-
-// Fails the system calls that the library makes, as sim::fail does the driver's.
-namespace os {
-void fail(const char *call_or_empty, uint64_t count, uint64_t skip = 0);
-uint64_t heal();
-} // namespace os

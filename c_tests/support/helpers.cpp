@@ -1,6 +1,8 @@
 #include "test.hpp"
 
+#include <filesystem>
 #include <fstream>
+#include <sys/mman.h>
 
 namespace {
 
@@ -14,8 +16,11 @@ pinned_stats_t checked(const pinned_stats_t &stats) {
   return stats;
 }
 
-uint8_t pattern(uint64_t seed, size_t offset) {
-  return uint8_t(((seed + 1) * 0x9E3779B1u >> 13) + offset + (offset >> 9));
+// The pattern does not repeat, so bytes in the wrong place show. Two seeds differ in their first byte.
+template <class Visit> void each_word(size_t size, uint64_t seed, Visit visit) {
+  auto word = [=](size_t at) { return (at / 8 * 0x100000001B3 + seed + 1) * 0x9E3779B97F4A7C15; };
+  for (size_t at = 0; at + 8 <= size; at += 8) visit(at, word(at), 8);
+  if (size % 8) visit(size / 8 * 8, word(size / 8 * 8), size % 8);
 }
 
 template <class Function> Function *control(const char *name) { return reinterpret_cast<Function *>(cu::symbol(name)); }
@@ -48,10 +53,67 @@ pinned_stats_t process_stats() {
 pinned_info_t query(const void *pointer) {
   pinned_info_t info = PINNED_INIT(pinned_info_t);
   OK(pinned_query(pointer, &info));
-  CHECK_LE(info.region_base, info.base);
-  CHECK_LE(static_cast<char *>(info.base) + info.size, static_cast<char *>(info.region_base) + info.region_size);
+  const char *region_end = static_cast<char *>(info.region_base) + info.region_size;
+  CHECK(info.region_base <= pointer && pointer < region_end);
+  if (chunk_ends(pointer).size() == 1)
+    CHECK(info.region_base <= info.base && static_cast<char *>(info.base) + info.size <= region_end);
   return info;
 }
+
+std::vector<size_t> chunk_ends(const void *pointer) {
+  size_t count = 0;
+  OK(pinned_chunks(pointer, nullptr, 0, &count));
+  std::vector<size_t> ends(count);
+  OK(pinned_chunks(pointer, ends.data(), ends.size(), &count));
+  CHECK_EQ(count, ends.size());
+  return ends;
+}
+
+pinned_status_t try_allocate(size_t size, const Configure<pinned_alloc_options_t> &configure, void **block) {
+  pinned_alloc_options_t options = PINNED_INIT(pinned_alloc_options_t);
+  configure(options);
+  void *unwanted = &options;
+  const pinned_status_t status = pinned_alloc_with(size, &options, block ? block : &unwanted);
+  if (!block) OK(pinned_free(unwanted));
+  return status;
+}
+
+char *allocate_with(size_t size, const Configure<pinned_alloc_options_t> &configure) {
+  void *block = nullptr;
+  OK(try_allocate(size, configure, &block));
+  return static_cast<char *>(block);
+}
+
+pinned_status_t try_create(const Configure<pinned_pool_config_t> &configure) {
+  pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+  configure(config);
+  auto *pool = reinterpret_cast<pinned_pool_t *>(&config);
+  const pinned_status_t status = pinned_pool_create(&config, &pool);
+  CHECK_EQ(pool != nullptr, status == PINNED_OK);
+  OK(pinned_pool_destroy(pool));
+  return status;
+}
+
+pinned_status_t try_register(void *memory, size_t size, const Configure<pinned_register_options_t> &configure) {
+  pinned_register_options_t options = PINNED_INIT(pinned_register_options_t);
+  configure(options);
+  return pinned_register_with(memory, size, &options);
+}
+
+char *map_untouched(size_t size) {
+  void *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  CHECK(memory != MAP_FAILED);
+  madvise(memory, size, MADV_HUGEPAGE);
+  return static_cast<char *>(memory);
+}
+
+void check_nothing_is_held() {
+  const pinned_stats_t stats = process_stats();
+  CHECK_EQ(stats.held_bytes + stats.registered_bytes, 0);
+  if (is_simulated()) CHECK_EQ(sim::count("pinned_bytes"), 0);
+}
+
+size_t entries_of(const char *folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); }
 
 Pool::Pool(const std::function<void(pinned_pool_config_t &)> &configure) {
   pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
@@ -89,13 +151,17 @@ char *allocate(size_t size, uint32_t flags) {
 }
 
 void fill(void *block, size_t size, uint64_t seed) {
-  for (size_t i = 0; i < size; i++) static_cast<uint8_t *>(block)[i] = pattern(seed, i);
+  each_word(size, seed, [&](size_t at, uint64_t word, size_t bytes) {
+    std::memcpy(static_cast<char *>(block) + at, &word, bytes);
+  });
 }
 
 bool holds(const void *block, size_t size, uint64_t seed) {
-  for (size_t i = 0; i < size; i++)
-    if (static_cast<const uint8_t *>(block)[i] != pattern(seed, i)) return false;
-  return true;
+  bool same = true;
+  each_word(size, seed, [&](size_t at, uint64_t word, size_t bytes) {
+    same &= std::memcmp(static_cast<const char *>(block) + at, &word, bytes) == 0;
+  });
+  return same;
 }
 
 void round_trip(void *block, size_t size) {

@@ -55,6 +55,16 @@ std::vector<uint32_t> backings();
 // Both check that the parts add up.
 pinned_stats_t process_stats();
 pinned_info_t query(const void *pointer);
+std::vector<size_t> chunk_ends(const void *pointer);
+void check_nothing_is_held();
+
+template <class Options> using Configure = std::function<void(Options &)>;
+// Without `block`, what it gets is freed at once. So is the pool.
+pinned_status_t try_allocate(size_t size, const Configure<pinned_alloc_options_t> &configure, void **block = nullptr);
+pinned_status_t try_create(const Configure<pinned_pool_config_t> &configure);
+pinned_status_t try_register(void *memory, size_t size, const Configure<pinned_register_options_t> &configure);
+char *allocate_with(size_t size, const Configure<pinned_alloc_options_t> &configure);
+char *map_untouched(size_t size);
 
 class Pool {
 public:
@@ -86,6 +96,7 @@ void on_threads(int count, const std::function<void(int)> &body);
 // A field of /proc/self/status in bytes, such as "VmRSS".
 size_t process_bytes(const char *field);
 size_t mapping_count();
+size_t entries_of(const char *folder);
 
 namespace cu {
 CU_DECLARE(MemHostRegister, _v2, void *, size_t, unsigned)

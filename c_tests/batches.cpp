@@ -1,0 +1,229 @@
+// pinned_copy_batch, and copies under graph capture.
+#include "support/copier.hpp"
+
+#include <sys/mman.h>
+
+namespace {
+
+// Host memory and a lane's buffer, each with a model of what it should hold.
+class Model {
+public:
+  Model(const Lane &lane, char *host, size_t size)
+      : lane_(lane), host_(host), on_host_(pattern_of(size, 1)), on_gpu_(pattern_of(size, 2)) {
+    fill(host, size, 1), write_gpu(lane, on_gpu_);
+  }
+  void add(bool up, size_t host_offset, size_t gpu_offset, size_t size) {
+    char *host = host_ + host_offset, *gpu = on_gpu(lane_) + gpu_offset;
+    copies.push_back(up ? pinned_copy_t{gpu, host, size} : pinned_copy_t{host, gpu, size});
+    up ? std::memcpy(&on_gpu_[gpu_offset], &on_host_[host_offset], size)
+       : std::memcpy(&on_host_[host_offset], &on_gpu_[gpu_offset], size);
+    bytes += size;
+  }
+  // Uploads of `size` bytes that are no neighbours.
+  void scatter(size_t count, size_t size) {
+    for (size_t i = 0; i < count; i++) add(true, 2 * i * size, 2 * (count - 1 - i) * size, size);
+  }
+  pinned_status_t run(const Copier &copier) const {
+    return pinned_copy_batch(copier, copies.data(), copies.size(), lane_);
+  }
+  bool is_true() const {
+    return read_gpu(lane_, on_gpu(lane_), on_gpu_.size()) == on_gpu_ &&
+           std::memcmp(host_, on_host_.data(), on_host_.size()) == 0;
+  }
+
+  std::vector<pinned_copy_t> copies;
+  size_t bytes = 0;
+
+private:
+  const Lane &lane_;
+  char *host_;
+  Bytes on_host_, on_gpu_;
+};
+
+cu::Handle capture(const Lane &lane, const std::function<void()> &body) {
+  cu::Handle graph = nullptr, executable = nullptr;
+  CU(StreamBeginCapture(lane.stream, cu::global_mode));
+  body();
+  CU(StreamEndCapture(lane.stream, &graph));
+  CU(GraphInstantiateWithFlags(&executable, graph, 0));
+  return CU(GraphDestroy(graph)), executable;
+}
+
+} // namespace
+
+TEST(the_kernel_copies_every_alignment_and_length_and_nothing_else, CUDA) {
+  const Copier copier;
+  const Lane lane(32 * MiB);
+  for (bool up : {true, false}) {
+    Model model(lane, allocate(32 * MiB), 32 * MiB);
+    size_t at = 0;
+    for (size_t size :
+         {1, 2, 7, 8, 9, 15, 16, 17, 23, 24, 31, 32, 33, 39, 40, 47, 48, 49, 63, 500, 4095, 4096, 4113, 70001})
+      for (size_t host = 0; host < 16; host++)
+        for (size_t gpu = 0; gpu < 16; gpu++, at += (size + 48) / 16 * 16) model.add(up, at + host, at + gpu, size);
+    const uint64_t before = copier.stats().gathered_bytes;
+    OK(model.run(copier));
+    CHECK(model.is_true() && copier.stats().gathered_bytes - before == model.bytes);
+  }
+}
+
+TEST(a_random_batch_in_both_directions_arrives_by_every_route, CUDA) {
+  std::mt19937 random(6);
+  const size_t size = 24 * MiB;
+  char *mixed = map_untouched(size);
+  OK(pinned_register(mixed + MiB + 1, 9 * MiB, 0)), OK(pinned_register(mixed + 10 * MiB + 1, 9 * MiB, 0));
+  for (uint32_t flags : {0u, uint32_t{PINNED_NO_KERNEL}}) {
+    const Copier copier([&](auto &it) { it.flags = flags; });
+    const Lane lanes[] = {Lane(size), Lane(size, nullptr, true), Lane(size, cu::per_thread, true)};
+    for (const Lane &lane : lanes)
+      for (char *host : {allocate(size), mixed}) {
+        Model model(lane, host, size);
+        for (size_t at = 0, bytes; at + (bytes = random() % (size_t{2} << random() % 21)) + 200 < size;
+             at += bytes + random() % 2 * 50)
+          model.add(random() % 4, at, at + 13, bytes);
+        const uint64_t before = copier.bytes_copied();
+        OK(model.run(copier));
+        CHECK(model.is_true() && copier.bytes_copied() - before == model.bytes);
+      }
+    const pinned_copier_stats_t stats = copier.stats();
+    CHECK(stats.direct_bytes && stats.staged_bytes && stats.pageable_bytes && stats.flags == flags);
+    CHECK_EQ(stats.gathered_bytes > 0, flags == 0);
+    if (is_simulated()) CHECK_EQ(stats.batched_bytes > 0, machine_is("sim"));
+  }
+}
+
+TEST(a_batch_is_asynchronous_and_keeps_its_blocks_and_its_table, CUDA) {
+  const Copier copier([](auto &it) { it.staging_bytes = MiB; });
+  Lane lane(16 * MiB);
+  Pool pool;
+  lane.hold_up();
+  for (size_t round = 0; round < 2; round++) {
+    std::vector<pinned_copy_t> copies;
+    for (size_t i = 0; i < 10000; i++) {
+      char *block = pool.acquire(256);
+      fill(block, 200, round + i);
+      copies.push_back({on_gpu(lane) + (round * 10000 + i) * 256, block, 200});
+    }
+    OK(pinned_copy_batch(copier, copies.data(), copies.size(), lane));
+    for (pinned_copy_t &copy : copies) pool.release(const_cast<void *>(copy.src)), copy = {};
+  }
+  CHECK(lane.is_busy() && pool.stats().pending_bytes == 20000 * 256 && copier.stats().staging_in_use_bytes > 0);
+  lane.finish();
+  const Bytes got = read_gpu(lane, on_gpu(lane), 20000 * 256);
+  for (size_t i = 0; i < 20000; i++) CHECK(holds(&got[i * 256], 200, i / 10000 + i % 10000));
+  CHECK_EQ(pool.stats().pending_bytes + copier.stats().staging_in_use_bytes, 0);
+}
+
+TEST(a_batch_with_no_room_for_its_table_goes_by_the_driver, CUDA) {
+  const Copier copier([](auto &it) { it.staging_bytes = MiB; });
+  Lane lane, hog;
+  Model model(lane, allocate(MiB), MiB);
+  model.scatter(100, KiB);
+  take_all_staging(copier, hog);
+  OK(model.run(copier));
+  CHECK(model.is_true() && copier.stats().gathered_bytes == 0);
+  hog.finish();
+}
+
+TEST(neighbours_are_merged_within_a_region_only, SIMS) {
+  const Copier copier([](auto &it) { it.flags = PINNED_NO_KERNEL; });
+  const Lane lane(8 * MiB, nullptr, true);
+  char *two = map_untouched(8 * MiB);
+  OK(pinned_register(two, 4 * MiB, 0)), OK(pinned_register(two + 4 * MiB, 4 * MiB, 0));
+  for (char *host : {allocate(8 * MiB), two}) {
+    Model model(lane, host, 8 * MiB);
+    for (size_t at = 0; at < 8 * MiB; at += 4 * KiB) model.add(true, at, at, 4 * KiB);
+    const uint64_t before = sim::count("cuMemcpyHtoDAsync");
+    OK(model.run(copier));
+    CHECK(sim::count("cuMemcpyHtoDAsync") - before == (host == two ? 2 : 1) && model.is_true());
+  }
+}
+
+TEST(the_kernel_keeps_to_its_own_context, SIMS) {
+  setenv("SIM_DEVICES", "2", 1);
+  const Copier copier;
+  const Lane first;
+  CHECK(cu::use_gpu(1));
+  const Lane second;
+  Model model(second, allocate(MiB), MiB);
+  model.scatter(100, KiB);
+  for (cu::Stream stream : {first.stream, second.stream}) {
+    OK(pinned_copy_batch(copier, model.copies.data(), model.copies.size(), stream));
+    CU(StreamSynchronize(stream));
+    CHECK(model.is_true() && copier.stats().gathered_bytes == 0);
+  }
+}
+
+TEST(one_bad_copy_refuses_the_whole_batch, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  char *host = allocate(MiB), *gpu = on_gpu(lane), *freed = allocate(KiB);
+  OK(pinned_free(freed));
+  Model model(lane, host, MiB);
+  model.scatter(50, KiB);
+  for (pinned_copy_t bad : {pinned_copy_t{nullptr, host, 1},
+                            {host, host + 9, 1},
+                            {gpu, gpu + 9, 1},
+                            {gpu + MiB - 1, host, 2},
+                            {gpu, host, SIZE_MAX}}) {
+    model.copies[33] = bad;
+    REFUSED(model.run(copier), INVALID_ARGUMENT, "copies[33]");
+  }
+  model.copies[33] = {gpu, freed, 1};
+  REFUSED(model.run(copier), UNKNOWN_POINTER, "copies[33]");
+  REFUSED(pinned_copy_batch(copier, nullptr, 1, lane), INVALID_ARGUMENT, "copies is NULL");
+  OK(pinned_copy_batch(copier, nullptr, 0, lane));
+  CHECK(copier.bytes_copied() == 0 && lane.received(MiB, 2));
+}
+
+TEST(a_captured_copy_outlives_its_copier_and_keeps_its_blocks, CUDA) {
+  for (uint32_t flags : {0u, uint32_t{PINNED_NO_KERNEL}}) {
+    std::optional<Copier> copier(std::in_place, [&](auto &it) { it.flags = flags; });
+    const Lane lane(8 * MiB);
+    char *host = allocate(8 * MiB), *back = allocate(KiB);
+    Model model(lane, host, 8 * MiB);
+    model.scatter(100, KiB), model.add(true, MiB, MiB, 2 * MiB), model.add(true, 4 * MiB, 4 * MiB, 2 * MiB);
+    cu::Handle executable = capture(lane, [&] {
+      OK(model.run(*copier));
+      OK(pinned_download(*copier, back, on_gpu(lane) + 198 * KiB, KiB, lane));
+    });
+    CHECK(copier->stats().gathered_bytes == (flags ? 0 : 100 * KiB) && lane.received(8 * MiB, 2));
+    copier.reset();
+    OK(pinned_free(host)), OK(pinned_trim(0, nullptr));
+    for (int replay = 0; replay < 3; replay++) {
+      char *churn = allocate(3 * KiB);
+      std::memset(churn, 0xFF, 3 * KiB), OK(pinned_free(churn));
+      write_gpu(lane, pattern_of(8 * MiB, 2)), std::memset(back, 0, KiB);
+      CU(GraphLaunch(executable, lane.stream));
+      CHECK(model.is_true() && holds(back, KiB, 1));
+    }
+    CU(GraphExecDestroy(executable));
+    OK(pinned_free(back));
+    CHECK(eventually([] { return OK(pinned_trim(0, nullptr)), process_stats().held_bytes == 0; }));
+  }
+}
+
+TEST(what_a_graph_cannot_replay_is_refused_and_the_capture_stays_empty, CUDA) {
+  const Copier copier;
+  const Lane lane, other(4 * MiB);
+  Bytes pageable(4 * MiB);
+  Model model(lane, allocate(MiB), MiB), beside(other, allocate(MiB), MiB);
+  model.scatter(20, KiB), beside.scatter(20, KiB);
+  model.copies.back().src = pageable.data();
+  cu::Handle executable = capture(lane, [&] {
+    REFUSED(model.run(copier), UNSUPPORTED, "is pageable");
+    REFUSED(pinned_upload(copier, on_gpu(lane), pageable.data(), 1, lane), UNSUPPORTED, "is pageable");
+    REFUSED(pinned_download(copier, pageable.data(), on_gpu(lane), MiB, lane), UNSUPPORTED, "is pageable");
+    REFUSED(pinned_upload_file(copier, on_gpu(lane), fileno(std::fopen("/proc/self/exe", "r")), 0, 9, lane),
+            UNSUPPORTED, "file");
+    // Nothing on another stream disturbs the capture.
+    const Copier second;
+    OK(beside.run(second));
+    for (size_t size : {KiB, 4 * MiB}) {
+      OK(pinned_download(second, pageable.data(), on_gpu(other), size, other));
+      OK(pinned_upload(second, on_gpu(other), pageable.data(), size, other));
+    }
+  });
+  CU(GraphLaunch(executable, lane.stream));
+  CHECK(lane.received(MiB, 2) && beside.is_true());
+}
