@@ -1,6 +1,7 @@
 # Needs Rust, a C and C++ compiler, make and Python. Other tools are fetched into .tools, and all else goes to build/.
 # With PREBUILT=1 it needs no Rust, and uses the build/prefix and build/sim that `make package sim` made elsewhere.
-# It then tests with the NIXL that `make stage-nixl` put in build/nixl, or that was fetched before, if there is one.
+# It then tests with the NIXL that `make stage-nixl` put in build/nixl, or that was fetched before, if there is one,
+# and with python3's own safetensors and numpy, if it has them.
 
 JOBS ?= $(shell nproc)
 PREFIX := $(CURDIR)/build/prefix
@@ -8,7 +9,7 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test rust-test c-test bench package sim nixl stage-nixl header ptx lint cmake clean
+.PHONY: demo test rust-test c-test bench package sim nixl stage-nixl safetensors header ptx lint cmake clean
 .NOTPARALLEL:
 
 # $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
@@ -39,9 +40,9 @@ NIXL_DIR := $(shell for folder in "$(CURDIR)/build/nixl/$(NIXL_LIB)" "$(NIXL_DIR
 endif
 
 # Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
-c-test: package sim nixl
+c-test: package sim nixl safetensors
 	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target" \
-		-DNIXL_DIR="$(NIXL_DIR)")
+		-DNIXL_DIR="$(NIXL_DIR)" -DSAFETENSORS_DIR="$(if $(PREBUILT),,$(TOOLS)/safetensors)")
 	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
 
 bench: package
@@ -77,6 +78,12 @@ stage-nixl: nixl
 		linked=$$(ldd $$roots | sed -n 's|.* => .*/\($(NIXL_LIB)/.*\) (0x.*|\1|p') && \
 		cp --parents $$(realpath --relative-to=. $$roots $$linked | sort -u) "$(CURDIR)/build/nixl"
 
+# The tests of the safetensors example write their files with this package, and compare with what it reads.
+safetensors:
+ifndef PREBUILT
+	@$(call fetch,safetensors,'safetensors==0.8.*' numpy)
+endif
+
 header:
 	REWRITE_HEADER=1 cargo test --test header drifted
 
@@ -100,7 +107,7 @@ lint:
 	"$(TOOLS)/python-lint/bin/ruff" check --no-cache .
 	"$(TOOLS)/python-lint/bin/ruff" format --no-cache $(if $(FIX),,--check) .
 	PYTHONPATH="$(TOOLS)/python-lint" python3 -m mypy --strict --ignore-missing-imports --cache-dir build/mypy \
-		$$(find bench examples kernels -name '*.py')
+		$$(find bench c_tests examples kernels -name '*.py')
 	@$(compile_kernel)
 	@cmp -s build/gather.ptx kernels/gather.ptx || { echo 'kernels/gather.ptx is stale; run `make ptx`'; false; }
 

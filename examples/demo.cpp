@@ -1,20 +1,13 @@
-// Takes buffers from a pool, sends them to the GPU and back, checks every byte and prints the statistics.
-#include "driver.hpp"
+// Takes buffers from a pool and sends them to the GPU and back, then shows the copier. Every byte is checked.
+#include "demo.hpp"
 
 #include <cinttypes>
 #include <cstring>
-#include <pinned.h>
 #include <vector>
 
 namespace {
 
-constexpr size_t MiB = 1 << 20, largest = 16 * MiB;
-
-void check(pinned_status_t status) {
-  if (status == PINNED_OK) return;
-  std::fprintf(stderr, "%s: %s\n", pinned_status_name(status), pinned_last_error());
-  std::exit(1);
-}
+constexpr size_t largest = 16 * MiB;
 
 uint8_t pattern(size_t step, size_t offset) { return static_cast<uint8_t>(step * 31 + offset + (offset >> 11)); }
 
@@ -99,4 +92,7 @@ int main() {
   std::printf("%zu round trips, every byte right. pinned %s reports:\n", steps, pinned_version_string());
   print_statistics(pool);
   check(pinned_pool_destroy(pool));
+
+  if (link.has_gpu()) return show_copies(), 0;
+  std::puts("With a GPU, this also shows a copier moving pageable memory, a file and scattered blocks.");
 }

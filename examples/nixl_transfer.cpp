@@ -198,7 +198,8 @@ void set_deadline() {
 
 int main() {
   // TCP on loopback, without UCX's modules for CUDA and RDMA. Between machines, leave these out.
-  setenv("UCX_TLS", "self,tcp", 1);
+  // Shared memory is excluded, since beside a GPU NIXL refuses a list of transports that lacks CUDA's.
+  setenv("UCX_TLS", "^sm", 1);
   setenv("UCX_NET_DEVICES", "lo", 1);
   setenv("UCX_MODULES", "", 1);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
