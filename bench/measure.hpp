@@ -6,18 +6,34 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <fstream>
 #include <sched.h>
 #include <string>
+#include <sys/mman.h>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 constexpr size_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;
+
+inline std::string size_name(size_t size) {
+  return size == 0     ? "mixed"
+         : size >= MiB ? std::to_string(size / MiB) + " MiB"
+         : size >= KiB ? std::to_string(size / KiB) + " KiB"
+                       : std::to_string(size) + " B";
+}
 
 template <class Work> double seconds(Work &&work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+inline double resident_mib() {
+  double pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * double(sysconf(_SC_PAGESIZE)) / MiB;
 }
 
 inline double quantile(std::vector<double> values, double share) {
@@ -40,6 +56,15 @@ template <class Body> void on_threads(int count, Body &&body) {
   std::vector<std::thread> threads;
   for (int i = 0; i < count; i++) threads.emplace_back([&, i] { cu::use_gpu(), body(i, start); });
   for (auto &thread : threads) thread.join();
+}
+
+// A virtual machine's first touch of a page is far slower than later ones, which would count against whoever is first.
+inline void touch_memory_once(size_t size) {
+  char *memory = static_cast<char *>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (memory == MAP_FAILED) return;
+  madvise(memory, size, MADV_HUGEPAGE);
+  on_threads(8, [&](int thread, auto) { std::memset(memory + thread * (size / 8), 1, size / 8); });
+  munmap(memory, size);
 }
 
 // Binds this thread to core number `index`, so that two threads under test do not share one core's hyperthreads.

@@ -4,16 +4,7 @@
 #include "torch_peer.hpp"
 #include "workloads.hpp"
 
-#include <sys/mman.h>
-
 namespace {
-
-std::string size_name(size_t size) {
-  return size == 0     ? "mixed"
-         : size >= MiB ? std::to_string(size / MiB) + " MiB"
-         : size >= KiB ? std::to_string(size / KiB) + " KiB"
-                       : std::to_string(size) + " B";
-}
 
 constexpr size_t pair_sizes = std::size(warm_sizes) + 1;
 
@@ -88,15 +79,6 @@ void cross_thread() {
   }
 }
 
-// A virtual machine's first touch of a page is far slower than later ones, which would count against whoever is first.
-void touch_memory_once(size_t size) {
-  char *memory = static_cast<char *>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  if (memory == MAP_FAILED) return;
-  madvise(memory, size, MADV_HUGEPAGE);
-  on_threads(8, [&](int thread, auto) { std::memset(memory + thread * (size / 8), 1, size / 8); });
-  munmap(memory, size);
-}
-
 void cold() {
   touch_memory_once(12 * GiB);
   const double driver = cold_allocation<HostAlloc>(), ours = cold_allocation<PinnedAlloc>();
@@ -153,6 +135,21 @@ void crowd() {
 } // namespace
 
 const std::vector<std::pair<const char *, void (*)()>> rows = {
-    {"warm", warm},   {"large", large}, {"handoff", cross_thread}, {"cold", cold},         {"stall", stall},
-    {"churn", churn}, {"copy", copies}, {"crowd", crowd},          {"stream", on_streams}, {"serving", serving},
+    {"region", large_region},
+    {"warm", warm},
+    {"large", large},
+    {"handoff", cross_thread},
+    {"cold", cold},
+    {"stall", stall},
+    {"churn", churn},
+    {"copy", copies},
+    {"crowd", crowd},
+    {"stream", on_streams},
+    {"serving", serving},
+    {"pageable", pageable_gibibyte},
+    {"sizes", every_size},
+    {"file", cached_file},
+    {"disk", uncached_file},
+    {"scatter", scattered_blocks},
+    {"matmul", beside_a_product},
 };

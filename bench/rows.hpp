@@ -5,3 +5,11 @@
 
 // Each row measures us and the peers, and prints the figures and their ratios.
 extern const std::vector<std::pair<const char *, void (*)()>> rows;
+
+void large_region();
+void pageable_gibibyte();
+void every_size();
+void cached_file();
+void uncached_file();
+void scattered_blocks();
+void beside_a_product();

@@ -56,12 +56,6 @@ private:
   uint64_t *wrong_ = nullptr;
 };
 
-inline double resident_mib() {
-  double pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  return pages * double(sysconf(_SC_PAGESIZE)) / MiB;
-}
-
 enum ServingFigure {
   median_us,
   p99_us,
