@@ -141,6 +141,17 @@ TEST(six_hundred_gibibytes_are_pinned_in_chunks, SIM) {
   CHECK_EQ(process_stats().held_bytes, 0);
 }
 
+TEST(a_second_block_is_never_cut_from_the_rest_of_a_huge_page, SIM) {
+  pretend_endless_memory();
+  os::pretend_file("/proc/meminfo", "MemTotal: 4000000000 kB\nMemAvailable: 4000000000 kB\nHugepagesize: 524288 kB\n");
+  for (int i = 0; i < 2; i++) {
+    char *memory = allocate_with(20 * (block + 100), [](auto &it) {
+      it.huge_pages = PINNED_HUGE_PAGES_REQUIRE_RESERVED, it.block_size = block + 100;
+    });
+    for (size_t end : chunk_ends(memory)) CHECK_EQ(end % (block + 100), 0);
+  }
+}
+
 TEST(a_registration_that_would_leak_is_never_tried, SIMS) {
   for (const char *release : {"6.11.0-19-generic", "6.12.8", "6.13.0-rc1"})
     passes_in_child([&] {
@@ -183,6 +194,8 @@ TEST(a_region_that_is_half_unpinned_is_never_handed_out, SIMS) {
   sim::fail("cuMemHostUnregister", cu::unknown, sim::for_good, 2);
   REFUSED(pinned_pool_trim(pool, 0, nullptr), CUDA, "could not give back");
   CHECK(pool.stats().held_bytes == 0 && process_stats().quarantined_bytes == size);
+  OK(pinned_set_limit(size + MiB));
+  REFUSED(try_allocate(10 * MiB, [](auto &) {}), OUT_OF_MEMORY, "pinned_set_limit");
   sim::heal();
   OK(pinned_trim(0, nullptr));
   check_nothing_is_held();
@@ -191,7 +204,8 @@ TEST(a_region_that_is_half_unpinned_is_never_handed_out, SIMS) {
   OK(try_register(theirs, size, [](auto &it) { it.block_size = block; }));
   sim::fail("cuMemHostUnregister", cu::unknown, 1, 2);
   REFUSED(pinned_unregister(theirs), CUDA, "stays registered");
-  CHECK(query(theirs).backing == PINNED_BACKING_PAGEABLE && process_stats().registered_bytes == size);
+  CHECK(query(theirs).backing == PINNED_BACKING_PAGEABLE && !query(theirs).device_ptr &&
+        process_stats().registered_bytes == size);
   OK(pinned_unregister(theirs));
   check_nothing_is_held();
 }
@@ -229,6 +243,10 @@ TEST(a_progress_callback_may_use_the_library, ANY) {
     progress.also = [] { OK(pinned_free(allocate(KiB))), process_stats(), OK(pinned_trim(0, nullptr)); };
     OK(way(progress));
   }
+  char *theirs = map_untouched(size);
+  Progress progress;
+  progress.also = [&] { REFUSED(pinned_unregister(theirs), INVALID_ARGUMENT, "still being registered"); };
+  OK(try_register(theirs, size, [&](auto &it) { progress.attach(it); }));
 }
 
 TEST(the_threads_respect_the_option_and_the_affinity_mask, NO_GPU) {
@@ -236,7 +254,9 @@ TEST(the_threads_respect_the_option_and_the_affinity_mask, NO_GPU) {
   os::on("pthread_create", [](long *) { return started++, std::nullopt; });
   auto helpers = [](uint32_t threads) {
     started = 0;
-    OK(try_allocate(size, [&](auto &it) { it.block_size = block, it.threads = threads; }));
+    OK(try_allocate(size, [&](auto &it) {
+      it.block_size = threads == 1 ? 0 : block, it.threads = threads, it.flags = PINNED_ZERO;
+    }));
     return started.load();
   };
   cpu_set_t cpus;
@@ -264,4 +284,18 @@ TEST(a_chunked_region_that_is_released_on_a_stream_is_reused_whole, CUDA) {
   lane.finish();
   CHECK(chunked(size / 2) != first);
   CHECK(chunked(size) == first && first[size - 1] == 0);
+}
+
+TEST(chunked_regions_that_are_released_on_a_stream_do_not_pile_up, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  for (size_t bytes = size; bytes > size - 5 * MiB; bytes -= MiB) {
+    OK(pinned_free_after(allocate_with(bytes, [](auto &it) { it.block_size = block; }), lane));
+    lane.finish();
+  }
+  CHECK_EQ(process_stats().held_bytes, size);
+  OK(pinned_free_after(allocate(1, PINNED_SHAREABLE), lane));
+  lane.finish();
+  OK(pinned_free(allocate(1, PINNED_SHAREABLE)));
+  CHECK_EQ(process_stats().held_bytes, 0);
 }

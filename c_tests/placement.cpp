@@ -262,6 +262,18 @@ TEST(a_page_that_the_system_withholds_is_an_error_and_no_signal, ANY) {
   }
 }
 
+TEST(required_huge_pages_are_transparent_where_reserved_ones_are_withheld, ANY) {
+  if (try_allocate(size, with_pages(PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT)) != PINNED_OK)
+    skip("this machine gives no huge pages");
+  os::on("memfd_create", [](long *with) { return with[1] &= ~MFD_HUGETLB, std::nullopt; });
+  os::on("ftruncate64", [](long *with) { return with[1] /= 2, std::nullopt; });
+  CHECK_EQ(query(allocate_with(size, with_pages(PINNED_HUGE_PAGES_REQUIRE))).huge_page_percent, 100);
+  const Pool pool([](auto &it) {
+    it.huge_pages = PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT, it.flags = PINNED_TRANSPORT, it.max_bytes = 23 * MiB;
+  });
+  for (int i = 0; i < 22; i++) pool.acquire(MiB);
+}
+
 TEST(reserved_huge_pages_are_taken_and_given_back, ANY) {
   const size_t before = free_reserved_pages();
   if (before < 2) skip("this machine has no reserved huge pages");

@@ -542,8 +542,9 @@ typedef struct pinned_pool_config_t {
    */
   pinned_region_callback_t region_callback;
   /**
-   * Passed to `region_callback`. Keep it alive until the last region is removed, which is after
-   * `pinned_pool_destroy` if blocks are still out then.
+   * Passed to `region_callback`. Keep it alive until the last region is removed, which is in
+   * `pinned_pool_destroy`. Under blocks that are then out, quarantined or in a graph, it is in a later
+   * `pinned_trim`.
    */
   void *region_data;
 } pinned_pool_config_t;
@@ -970,7 +971,8 @@ pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 
 /**
  * `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
- * `block_size`, a block above 64 MiB gets a dedicated region.
+ * `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
+ * nothing, except that progress is told of the start and the end.
  *
  * It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
  */
@@ -1057,7 +1059,8 @@ pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
  * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
  * also fails while other requests are waiting.
  *
- * Never waits for the GPU. It blocks while the pool grows.
+ * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
+ * growth that fails, or is refused, after some of it was registered.
  */
 pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
 
@@ -1083,7 +1086,8 @@ pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
  * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
  * trim does.
  *
- * Never waits for the GPU. It blocks while the pool grows.
+ * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
+ * growth that fails, or is refused, after some of it was registered.
  */
 pinned_status_t pinned_pool_reserve(pinned_pool_t *pool, size_t bytes);
 
@@ -1141,7 +1145,8 @@ pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
  * safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
  * not be called, use `pinned_free`.
  *
- * Never waits for the GPU. A dedicated region stays cached for reuse, until a trim.
+ * Never waits for the GPU. A dedicated region stays cached until a trim. It is reused meanwhile, unless it is
+ * shareable or was made for another `block_size` or over twice the size.
  */
 pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 

@@ -35,7 +35,8 @@ pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_
 }
 
 /// `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
-/// `block_size`, a block above 64 MiB gets a dedicated region.
+/// `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
+/// nothing, except that progress is told of the start and the end.
 ///
 /// It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
 #[unsafe(no_mangle)]

@@ -67,7 +67,8 @@ pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned
 /// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
 /// also fails while other requests are waiting.
 ///
-/// Never waits for the GPU. It blocks while the pool grows.
+/// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
+/// growth that fails, or is refused, after some of it was registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire(
     pool: *mut pinned_pool_t,
@@ -113,7 +114,8 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 /// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
 /// trim does.
 ///
-/// Never waits for the GPU. It blocks while the pool grows.
+/// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
+/// growth that fails, or is refused, after some of it was registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_reserve(pool: *mut pinned_pool_t, bytes: usize) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.

@@ -84,8 +84,9 @@ pub struct pinned_pool_config_t {
     pub progress_data: *mut c_void,
     /// Follows the regions of a pool with `PINNED_TRANSPORT`, the initial ones too. Default: none.
     pub region_callback: pinned_region_callback_t,
-    /// Passed to `region_callback`. Keep it alive until the last region is removed, which is after
-    /// `pinned_pool_destroy` if blocks are still out then.
+    /// Passed to `region_callback`. Keep it alive until the last region is removed, which is in
+    /// `pinned_pool_destroy`. Under blocks that are then out, quarantined or in a graph, it is in a later
+    /// `pinned_trim`.
     pub region_data: *mut c_void,
 }
 

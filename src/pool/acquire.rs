@@ -57,11 +57,11 @@ impl Pool {
         Ok(unsafe { ready(base, &request) })
     }
 
-    /// A block for a checked request, if the pool holds one that is idle.
+    /// A block for a checked request, if the pool holds enough and all of it is idle.
     pub fn acquire_idle(&self, request: Request) -> Option<usize> {
         let (fit, mut pool) = (self.config.fit(&request).ok()?, self.lock());
         pool.collect();
-        let idle = pool.take(&fit)?;
+        let idle = (pool.carved.blocks == 0).then(|| pool.take(&fit))??;
         pool.tally.hits += 1;
         let base = pool.serve(idle, request.size);
         drop(pool);
@@ -155,7 +155,7 @@ impl Locked<'_> {
                     self.unlocked(|| relieve(neighbours, fit.len));
                 }
                 uncollected = true;
-            } else if self.grow_into_scraps(order, &error) {
+            } else if self.grow_into_scraps(order, &error)? {
                 grew = true;
             } else {
                 // Blocks may have come back while the lock was released, so the last word is a look under it.

@@ -43,8 +43,10 @@ pub struct Central {
     pub line: Line<Fit, Idle>,
     visits: u32,
     pub tally: Tally,
-    /// The threads that are growing or shrinking it, none of which waits for the GPU.
+    /// The threads that are growing or shrinking it, which wait for the GPU only to undo a failure.
     pub resizers: Vec<usize>,
+    /// The threads that are giving back regions whose release waits.
+    pub trimmers: Vec<usize>,
     /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
     pub floor: usize,
     /// How often emptying the caches has stood in for growth.
@@ -122,6 +124,7 @@ impl Central {
             visits: 0,
             tally: Tally::default(),
             resizers: Vec::new(),
+            trimmers: Vec::new(),
             floor: 0,
             recalls: 0,
             cool_down: 0,

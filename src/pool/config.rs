@@ -32,7 +32,7 @@ pub struct Slots {
     pub oversize: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Tailored {
     pub size: usize,
     pub alignment: usize,

@@ -1,10 +1,10 @@
 //! Adding memory to a pool. One thread grows at a time, with the lock released.
 
 use super::block;
-use super::central::Locked;
+use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
 use super::stock::StockId;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::Plan;
 use crate::os;
 use crate::region::budget::{self, Charge};
@@ -12,6 +12,7 @@ use crate::region::{self, Backing, Region};
 use crate::units::{Bytes, GIB, round_down};
 use crate::{fence, log};
 use std::ops::Range;
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
 /// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
@@ -36,10 +37,13 @@ impl Locked<'_> {
     }
 
     /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
-    pub fn grow_into_scraps(&mut self, order: Order, error: &Error) -> bool {
+    pub fn grow_into_scraps(&mut self, order: Order, error: &Error) -> Result<bool> {
         let scraps = round_down(budget::room(), os::page_size()).min(self.room());
         let possible = error.cuda_code() == 0 && self.resizers.is_empty();
-        self.plan(order, scraps).filter(|_| possible).is_some_and(|growth| self.grow(order, growth).is_ok())
+        match self.plan(order, scraps).filter(|_| possible).map(|growth| self.grow(order, growth)) {
+            Some(Err(error)) if error.kind() == Kind::Cancelled => Err(error),
+            grown => Ok(matches!(grown, Some(Ok(())))),
+        }
     }
 
     fn fall_back(&mut self, error: Error, failed: Backing, stock: StockId, order: Order) -> Result<()> {
@@ -101,11 +105,18 @@ impl Locked<'_> {
 
     /// Runs `work` unlocked. Threads that find no memory meanwhile wait to see what comes of it.
     pub fn resize<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        let thread = os::thread::identity();
-        self.resizers.push(thread);
-        let result = self.in_driver(|| std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)));
-        let place = self.resizers.iter().position(|&other| other == thread).expect("it was added above");
-        self.resizers.swap_remove(place);
+        self.listed_in(|central| &mut central.resizers, work)
+    }
+
+    /// Runs `work` unlocked, with this thread in a list of those that others may wait for.
+    pub fn listed_in<R>(&mut self, list: fn(&mut Central) -> &mut Vec<usize>, work: impl FnOnce() -> R) -> R {
+        let (thread, start) = (os::thread::identity(), Instant::now());
+        list(self).push(thread);
+        let (result, time) = self.unlocked(|| (std::panic::catch_unwind(AssertUnwindSafe(work)), start.elapsed()));
+        self.line.stir();
+        self.tally.driver_ns += time.as_nanos() as u64;
+        let place = list(self).iter().position(|&other| other == thread).expect("it was added above");
+        list(self).swap_remove(place);
         self.pool.resized.notify_all();
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
@@ -122,14 +133,5 @@ impl Locked<'_> {
             self.sleep(&self.pool.resized, Duration::MAX);
         }
         Ok(resizing)
-    }
-
-    /// Runs `work` unlocked, and counts its time.
-    pub fn in_driver<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        let start = Instant::now();
-        let (result, time) = self.unlocked(|| (work(), start.elapsed()));
-        self.line.stir();
-        self.tally.driver_ns += time.as_nanos() as u64;
-        result
     }
 }

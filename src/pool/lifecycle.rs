@@ -9,11 +9,13 @@ use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
 use super::{Neighbours, Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
-use crate::os::barrier;
+use crate::fence;
+use crate::os::{self, barrier};
 use crate::region::{Facts, Region, Source, Startup};
 use crate::units::{Bytes, round_down};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 impl Pool {
     /// An empty pool for a checked configuration.
@@ -91,7 +93,17 @@ impl Pool {
     pub fn destroy(&self) {
         self.close();
         let mut pool = self.lock();
+        // A watcher may be gone once this returns, so no region is left for a later trim, or another thread's, to
+        // remove.
+        let watched = pool.source.watcher.is_some();
+        if watched && !pool.pending.is_empty() {
+            // What the GPU has not finished with after a failure stays, as the header says.
+            let _ = pool.unlocked(fence::drain);
+        }
         pool.retire();
+        while watched && pool.trimmers.iter().any(|&thread| thread != os::thread::identity()) {
+            pool.sleep(&self.resized, Duration::MAX);
+        }
         pool.destroyed = true;
     }
 
@@ -132,7 +144,7 @@ impl Locked<'_> {
             match self.grow(order, growth) {
                 Err(error) if error.kind() == Kind::OutOfMemory => match std::mem::replace(&mut relieved, true) {
                     false => self.unlocked(|| relieve(neighbours, bytes)),
-                    true if self.grow_into_scraps(order, &error) => {}
+                    true if self.grow_into_scraps(order, &error)? => {}
                     true => return Err(self.unlocked(|| advise_trim(neighbours, error))),
                 },
                 other => other?,

@@ -52,7 +52,7 @@ pub struct Pool {
     held: Gauge,
     in_use: Gauge,
     central: Mutex<Central>,
-    /// Signalled when a resize ends.
+    /// Signalled when a resize or a trim ends.
     resized: Condvar,
 }
 

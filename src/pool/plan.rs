@@ -61,7 +61,8 @@ impl Locked<'_> {
         let source = &self.source;
         let worthwhile = self.worthwhile(order)?.min(room);
         let region = |backing, room: usize| {
-            let len = order.padded_len(backing).max(worthwhile).max(self.in_whole_slots(order).min(room));
+            let room = round_down(room, source.page);
+            let len = order.padded_len(backing).max(worthwhile.max(self.in_whole_slots(order)).min(room));
             Some(len.next_multiple_of(source.page)).filter(|&len| len <= room).map(|len| Growth::Region(backing, len))
         };
         if !source.grows_in_place() {

@@ -109,6 +109,10 @@ fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     pool.shrink();
     if give_back_now {
         pool.give_back(usize::MAX, true).logged();
+        drop(pool);
+        // This call waits anyway, and few requests can reuse what `pinned_free_after` left in those pools.
+        let tailored = (owner.neighbours)().into_iter().filter(|other| other.config.tailored.is_some());
+        tailored.for_each(|other| _ = other.trim(0).logged());
     }
 }
 

@@ -155,8 +155,9 @@ impl Locked<'_> {
         }
         let release = |Leaving { stock, hole, region }| (stock, hole, region.range().len(), region.release());
         let release_all = || leaving.into_iter().map(release).collect::<Vec<_>>();
-        // Nobody may wait for a release that itself waits for the GPU.
-        let results = if waits { self.in_driver(release_all) } else { self.resize(release_all) };
+        // No acquire may wait for a release that itself waits for the GPU.
+        let results =
+            if waits { self.listed_in(|central| &mut central.trimmers, release_all) } else { self.resize(release_all) };
         for (stock, hole, len, result) in results {
             match result.map_err(|failure| *failure) {
                 // The budget's room opens only once the statistics show it, so that no peak passes the limit.

@@ -1,9 +1,9 @@
 //! The pools behind `pinned_alloc`: one for each kind of memory that has been asked for, so that kinds never mix.
 
-use super::pools;
+use super::{pools, query};
 use crate::error::Result;
 use crate::pool::{self, After, Config, Keep, Pool, Request, Tailored};
-use crate::region::{Recipe, Source, Startup, chunks::CHUNK};
+use crate::region::{Backing, Recipe, Source, Startup, chunks::CHUNK};
 use crate::units::MIB;
 use std::sync::{Arc, OnceLock};
 
@@ -40,7 +40,7 @@ pub fn allocate(request: Request, recipe: Recipe, block_size: Option<usize>, sta
         recipe.driver()?;
     }
     let recipe = Recipe { require_cuda: false, ..recipe }.for_this_thread()?;
-    if recipe.shareable || (block_size.is_some() && size > CHUNK) || (size >= DEDICATED && !startup.is_default()) {
+    if recipe.shareable || (size > CHUNK && (block_size.is_some() || !startup.is_default())) {
         return tailor(request, recipe, Tailored { size, alignment, block_size }, startup);
     }
     let (pool, startup) = (pool(recipe, size >= DEDICATED)?, startup.begin(size)?);
@@ -57,16 +57,27 @@ fn keep_if(outcome: Result<()>, block: usize) -> Result<usize> {
 fn tailor(request: Request, recipe: Recipe, tailored: Tailored, startup: Startup) -> Result<usize> {
     pools::forget_finished();
     // A region that `pinned_free_after` left is used again, unless another process may still map it.
+    let serves = |made: Tailored| {
+        made.block_size == tailored.block_size && made.alignment == tailored.alignment && made.size / 2 < tailored.size
+    };
     let alike = |pool: &&Arc<Pool>| {
-        !recipe.shareable && (pool.config().recipe, pool.config().tailored) == (recipe, Some(tailored))
+        !recipe.shareable && pool.config().recipe == recipe && pool.config().tailored.is_some_and(serves)
     };
     if let Some(block) = pools::all().iter().filter(alike).find_map(|pool| pool.acquire_idle(request)) {
         return keep_if(startup.begin(request.size).and_then(|begun| begun.finish()), block);
     }
     let pool = pools::add(Config { tailored: Some(tailored), ..config(recipe, true) }, Source::new(recipe)?);
     let mut block = 0;
-    let outcome = pool.start_up(startup, request.size, || pool.acquire(request).map(|base| block = base));
+    let acquire = || pool.acquire(Request { zero: false, ..request }).map(|base| block = base);
+    let outcome = pool.start_up(startup, request.size, acquire);
     pool.abandon();
+    // The kernel has zeroed the pages that the driver did not make.
+    let zero = || match query::query(block)?.region.backing {
+        // SAFETY: nobody has seen the block.
+        Backing::Mapped | Backing::HostAlloc => unsafe { query::fill(block, 0, request.size) },
+        _ => Ok(()),
+    };
+    let outcome = outcome.and_then(|()| if request.zero { zero() } else { Ok(()) });
     keep_if(outcome, block).inspect_err(|_| pools::destroy(&pool))
 }
 

@@ -85,7 +85,7 @@ impl Facts {
 
     /// Where kernels find `address`, if CUDA has pinned it.
     pub fn device_address(&self, address: usize) -> Result<Option<usize>> {
-        match self.context {
+        match self.context.filter(|_| self.backing.needs_cuda()) {
             Some(context) => context.device_address(address).map(Some),
             None => Ok((self.backing == Backing::Mapped).then_some(address)),
         }

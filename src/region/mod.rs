@@ -48,11 +48,13 @@ trait Memory: Send {
 struct Pinned {
     facts: Facts,
     memory: Option<Box<dyn Memory>>,
+    /// Set when it is given up, so that memory which cannot be unpinned stays charged.
+    charge: Option<Charge>,
 }
 
 impl Pinned {
     fn new(facts: Facts, memory: impl Memory + 'static) -> Self {
-        Self { facts, memory: Some(Box::new(memory)) }
+        Self { facts, memory: Some(Box::new(memory)), charge: None }
     }
 
     fn unpin(&mut self) -> Result<()> {
@@ -68,9 +70,13 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         let Some(mut memory) = self.memory.take() else { return };
-        // SAFETY: as in `unpin`. Until it succeeds the memory stays mapped: pages that were unmapped while registered
-        // would feed the GPU their old bytes at the next use of the address.
-        let unpin = move || unsafe { memory.unpin() };
+        let charge = self.charge.take();
+        let unpin = move || {
+            let _until_then = &charge;
+            // SAFETY: as in `unpin`. Until it succeeds the memory stays mapped: pages that were unmapped while
+            // registered would feed the GPU their old bytes at the next use of the address.
+            unsafe { memory.unpin() }
+        };
         leftovers::undo(self.facts.range.len(), self.facts.context.is_some(), unpin);
     }
 }
@@ -164,6 +170,7 @@ impl Drop for Region {
         self.withdraw();
         if self.pinned.memory.is_some() {
             directory::remove(self.range().start);
+            self.pinned.charge = Some(self.charge.settle(self.range().len()));
         }
     }
 }

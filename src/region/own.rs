@@ -86,8 +86,10 @@ impl Plot {
         let file = file.filter(|_| recipe.shareable).map(Arc::new);
         let facts = Facts { context, chunks, block_size: shape.block_size, file, ..Facts::new(range.clone(), backing) };
         let mut pinned = Pinned::new(facts, Own { pins, _mapping: mapping });
-        pinned.facts.pages = touched?.pages(&range);
-        pinned.facts.numa_node = first_touch.map_or(Ok(None), |first| first.outcome(&range))?;
+        let got =
+            touched.and_then(|it| Ok((it.pages(&range), first_touch.map_or(Ok(None), |first| first.outcome(&range))?)));
+        (pinned.facts.pages, pinned.facts.numa_node) =
+            got.inspect_err(|_| pinned.charge = Some(charge.settle(range.len())))?;
         if range.len() >= 16 * os::HUGE_PAGE && demand == Demand::Prefer && pinned.facts.pages.size == os::page_size() {
             let (huge, len) = (Bytes(pinned.facts.pages.huge_bytes), Bytes(range.len()));
             crate::log::warn(format_args!("only {huge} of {len} got huge pages, and the rest was slower to pin"));

@@ -120,8 +120,17 @@ impl Source {
 
     /// Makes a region of its own, of any backing but mapped.
     pub fn region(&self, backing: Backing, shape: Shape) -> Result<Region> {
+        let reserved = Plot::reserved(self, shape)?;
+        let may_step_down = reserved.is_some() && self.recipe.huge_pages == HugePages::Any;
+        match self.region_on(reserved, backing, shape) {
+            // The machine had reserved pages, but the node or the cgroup did not.
+            Err(error) if may_step_down && error.kind() == Kind::OutOfMemory => self.region_on(None, backing, shape),
+            made => made,
+        }
+    }
+
+    fn region_on(&self, mut reserved: Option<Plot>, backing: Backing, shape: Shape) -> Result<Region> {
         // Reserved huge pages are not among the memory that the machine and the cgroup call free.
-        let mut reserved = Plot::reserved(self, shape)?;
         let mut charge = Charge::new(shape.len, if reserved.is_some() { 0 } else { shape.len })?;
         // Memory at an address that is still listed is kept until the end, so that the next try lands elsewhere.
         let mut misplaced = Vec::new();

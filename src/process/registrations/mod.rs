@@ -29,13 +29,15 @@ struct Registration {
     facts: Facts,
     /// Absent while one thread registers or unregisters it, with the lock released.
     held: Option<Held>,
+    /// The thread that was last at work on it.
+    worker: usize,
 }
 
 struct Held {
     pins: Pins,
     uses: Uses,
     /// For an import, the mapping that goes with it.
-    _mapping: Option<Mapping>,
+    mapping: Option<Mapping>,
     _charge: Charge,
 }
 
@@ -51,16 +53,24 @@ fn overlapping<'a>(all: &'a Registrations, range: &Range<usize>) -> impl Iterato
 }
 
 /// Locks the registrations once no other thread is at work in `range`, so that every answer is a true one.
-fn settled(range: &Range<usize>) -> MutexGuard<'static, Registrations> {
-    let busy = |all: &mut Registrations| overlapping(all, range).any(|registration| registration.held.is_none());
-    SETTLED.wait_while(REGISTRATIONS.lock().unpoisoned(), busy).unpoisoned()
+fn settled(range: &Range<usize>) -> Result<MutexGuard<'static, Registrations>> {
+    let this = os::thread::identity();
+    let busy =
+        |all: &Registrations, own| overlapping(all, range).any(|it| it.held.is_none() && (it.worker == this) == own);
+    let all = REGISTRATIONS.lock().unpoisoned();
+    ensure!(
+        !busy(&all, true),
+        InvalidArgument,
+        "the range is still being registered; let the progress callback return first"
+    );
+    Ok(SETTLED.wait_while(all, |all| busy(all, false)).unpoisoned())
 }
 
 /// Ends the work on the registration at `start`: it is then `outcome`, or gone.
 fn conclude(start: usize, outcome: Option<(Facts, Held)>) {
     let mut all = REGISTRATIONS.lock().unpoisoned();
     match outcome {
-        Some((facts, held)) => all.insert(start, Registration { facts, held: Some(held) }),
+        Some((facts, held)) => all.insert(start, Registration { facts, held: Some(held), worker: 0 }),
         None => all.remove(&start),
     };
     SETTLED.notify_all();
@@ -121,7 +131,7 @@ unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, 
         .ok_or_else(|| error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size"))?;
     options.recipe.check()?;
     let driver = options.recipe.driver()?;
-    forget_reset(&range);
+    forget_reset(&range)?;
     claim(&range)?;
     // SAFETY: passed on to the caller.
     let pinned = timed(|| unsafe { pinning::pin(driver, &range, absent, options, imported) });
@@ -131,20 +141,29 @@ unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, 
 }
 
 /// Drops the registrations in `range` that a device reset has unpinned, so that it can be registered again.
-fn forget_reset(range: &Range<usize>) {
-    let known: Vec<_> = overlapping(&settled(range), range).map(|registration| registration.facts.clone()).collect();
-    for stale in known.into_iter().filter(|facts| facts.clone().refresh()) {
+fn forget_reset(range: &Range<usize>) -> Result<()> {
+    let is_import = |it: &Registration| it.held.as_ref().is_some_and(|held| held.mapping.is_some());
+    let known: Vec<_> = overlapping(&*settled(range)?, range).map(|it| (it.facts.clone(), is_import(it))).collect();
+    for (stale, is_import) in known.into_iter().filter(|(facts, _)| facts.clone().refresh()) {
+        // Dropping it would unmap it.
+        ensure!(
+            !is_import,
+            InvalidArgument,
+            "it is an import from before a device reset; unregister it, and import it again"
+        );
         // Another thread may have replaced it meanwhile. If this fails it stays, and is named in the refusal.
         let unchanged = |now: &Facts| now.context.zip(stale.context).is_some_and(|(now, then)| now.is_same(&then));
         let _ = unregister_if(stale.range.start, unchanged);
     }
+    Ok(())
 }
 
 fn claim(range: &Range<usize>) -> Result<()> {
-    let mut all = settled(range);
+    let mut all = settled(range)?;
     let registered: Vec<_> = overlapping(&all, range).map(|registration| registration.facts.clone()).collect();
     refusal::check_ours(range, &registered, &region::directory::overlapping(range))?;
-    all.insert(range.start, Registration { facts: Facts::new(range.clone(), Backing::Pageable), held: None });
+    let (facts, worker) = (Facts::new(range.clone(), Backing::Pageable), os::thread::identity());
+    all.insert(range.start, Registration { facts, held: None, worker });
     Ok(())
 }
 
@@ -161,13 +180,14 @@ pub fn unregister(start: usize) -> Result<()> {
 
 fn unregister_if(start: usize, wanted: impl FnOnce(&Facts) -> bool) -> Result<()> {
     let byte = start..start.saturating_add(1);
-    let mut all = settled(&byte);
+    let mut all = settled(&byte)?;
     let Some(registration) = all.get_mut(&start).filter(|registration| wanted(&registration.facts)) else {
         return Err(refusal::not_a_start(
             start,
             overlapping(&all, &byte).next().map(|around| around.facts.range.start),
         ));
     };
+    registration.worker = os::thread::identity();
     let (mut facts, mut held) = (registration.facts.clone(), registration.held.take().expect("it is settled"));
     drop(all);
     let unpinned = timed(|| {
@@ -232,7 +252,7 @@ pub fn with_uses<R>(address: usize, work: impl FnOnce(&mut Uses) -> R) -> Option
 
 pub fn stats() -> Stats {
     let mut stats = Stats::default();
-    for Registration { facts, held } in REGISTRATIONS.lock().unpoisoned().values() {
+    for Registration { facts, held, .. } in REGISTRATIONS.lock().unpoisoned().values() {
         // A claim is listed as pageable until it is pinned.
         let pageable = facts.backing == Backing::Pageable;
         stats.registered_bytes += if held.is_some() || !pageable { facts.range.len() } else { 0 };

@@ -28,15 +28,17 @@ pub struct Options {
 struct Unfinished {
     pins: Pins,
     mapping: Option<Mapping>,
+    charge: Charge,
     len: usize,
 }
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
         if !self.pins.is_empty() {
-            let (mut pins, mapping) = (std::mem::take(&mut self.pins), self.mapping.take());
+            let (mut pins, kept) =
+                (std::mem::take(&mut self.pins), (self.mapping.take(), self.charge.settle(self.len)));
             leftovers::undo(self.len, true, move || {
-                let _mapped = &mapping;
+                let _until_then = &kept;
                 pins.unpin()
             });
         }
@@ -56,16 +58,16 @@ pub(super) unsafe fn pin(
 ) -> Result<(Facts, Held)> {
     let (is_import, (mapping, reserved_size)) = (imported.is_some(), imported.unzip());
     let (reserved_size, len) = (reserved_size.flatten(), range.len());
-    let mut work = Unfinished { pins: Pins::default(), mapping, len };
     let chunks = match driver {
         Some(_) => Chunks::for_blocks(range.clone(), block_size.unwrap_or(len))?,
         None => refusal::check_access(range, read_only).map(|()| Chunks::whole(range.clone()))?,
     };
     let charge = || Charge::new(len, if reserved_size.is_some() { 0 } else { absent });
-    let mut charge = charge().or_else(|_| {
+    let charge = charge().or_else(|_| {
         pool::relieve(pools::all, len);
         charge().map_err(|error| pool::advise_trim(pools::all, error))
     })?;
+    let mut work = Unfinished { pins: Pins::default(), mapping, charge, len };
     let context = driver.map(|driver| driver.primary(recipe.device(driver))).transpose()?;
     // The caller's mapping keeps its own policy, so only a first touch can place the pages that it lacks.
     let first_touch = recipe.site(driver)?.filter(|_| absent > 0).map_or(Ok(None), Site::first_touch)?;
@@ -76,7 +78,7 @@ pub(super) unsafe fn pin(
     let touched = if lacks_pages { pages } else { pages.start..pages.start };
     let (ground, startup) = (Ground::Foreign { read_only }, &startup.begin(len)?);
     let touch = Touch { range: touched, ground, demand: Demand::None, first_touch, threads: startup.threads };
-    let pinning = Pinning { chunks: &chunks, touch, context, read_only, startup, charge: &mut charge };
+    let pinning = Pinning { chunks: &chunks, touch, context, read_only, startup, charge: &mut work.charge };
     // SAFETY: the ground is foreign, and the caller keeps the range mapped.
     let outcome = match (unsafe { pinning.run(&mut work.pins) }, context) {
         (Ok(_), Some(_)) => Ok(Backing::Registered),
@@ -104,5 +106,5 @@ pub(super) unsafe fn pin(
         (facts.context, facts.chunks) = (context, chunks);
     }
     let (pins, mapping) = (std::mem::take(&mut work.pins), work.mapping.take());
-    Ok((facts, Held { pins, uses: Uses::default(), _mapping: mapping, _charge: charge.settle(len) }))
+    Ok((facts, Held { pins, uses: Uses::default(), mapping, _charge: work.charge.settle(len) }))
 }
