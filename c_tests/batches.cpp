@@ -3,6 +3,11 @@
 
 #include <sys/mman.h>
 
+namespace cu {
+CU_DECLARE(MemAllocAsync, , char **, size_t, Stream)
+CU_DECLARE(MemFreeAsync, , char *, Stream)
+} // namespace cu
+
 namespace {
 
 // Host memory and a lane's buffer, each with a model of what it should hold.
@@ -130,12 +135,14 @@ TEST(neighbours_are_merged_within_a_region_only, SIMS) {
   const Lane lane(8 * MiB, nullptr, true);
   char *two = map_untouched(8 * MiB);
   OK(pinned_register(two, 4 * MiB, 0)), OK(pinned_register(two + 4 * MiB, 4 * MiB, 0));
-  for (char *host : {allocate(8 * MiB), two}) {
+  for (char *host : {allocate(8 * MiB), two, map_untouched(8 * MiB)}) {
     Model model(lane, host, 8 * MiB);
     for (size_t at = 0; at < 8 * MiB; at += 4 * KiB) model.add(true, at, at, 4 * KiB);
     const uint64_t before = sim::count("cuMemcpyHtoDAsync");
     OK(model.run(copier));
-    CHECK(sim::count("cuMemcpyHtoDAsync") - before == (host == two ? 2 : 1) && model.is_true());
+    // Pageable memory goes through staging in eight pieces.
+    CHECK_EQ(sim::count("cuMemcpyHtoDAsync") - before, host == two ? 2 : driver_has_pinned(host) ? 1 : 8);
+    CHECK(model.is_true());
   }
 }
 
@@ -152,6 +159,15 @@ TEST(the_kernel_keeps_to_its_own_context, SIMS) {
     CU(StreamSynchronize(stream));
     CHECK(model.is_true() && copier.stats().gathered_bytes == 0);
   }
+}
+
+TEST(the_events_of_many_small_batches_stay_few, SIMS) {
+  const Copier copier;
+  const Lane lane;
+  Model model(lane, allocate(MiB), MiB);
+  model.scatter(10, 100);
+  for (int i = 0; i < 1000; i++) OK(model.run(copier)), CU(StreamSynchronize(lane.stream));
+  CHECK_LE(sim::count("events"), 200);
 }
 
 TEST(one_bad_copy_refuses_the_whole_batch, CUDA) {
@@ -172,6 +188,7 @@ TEST(one_bad_copy_refuses_the_whole_batch, CUDA) {
   model.copies[33] = {gpu, freed, 1};
   REFUSED(model.run(copier), UNKNOWN_POINTER, "copies[33]");
   REFUSED(pinned_copy_batch(copier, nullptr, 1, lane), INVALID_ARGUMENT, "copies is NULL");
+  REFUSED(pinned_copy_batch(copier, model.copies.data(), UINT32_MAX, lane), UNKNOWN_POINTER, "copies[33]");
   OK(pinned_copy_batch(copier, nullptr, 0, lane));
   CHECK(copier.bytes_copied() == 0 && lane.received(MiB, 2));
 }
@@ -226,4 +243,22 @@ TEST(what_a_graph_cannot_replay_is_refused_and_the_capture_stays_empty, CUDA) {
   });
   CU(GraphLaunch(executable, lane.stream));
   CHECK(lane.received(MiB, 2) && beside.is_true());
+}
+
+TEST(a_graph_copies_through_memory_that_it_allocates_itself, GPU) {
+  const Copier copier;
+  const Lane lane;
+  char *source = allocate(2 * KiB), *back = allocate(2 * KiB), *gpu = nullptr;
+  fill(source, 2 * KiB, 1);
+  cu::Handle executable = capture(lane, [&] {
+    CU(MemAllocAsync(&gpu, 2 * KiB, lane.stream));
+    std::vector<pinned_copy_t> copies;
+    for (size_t end = 2 * KiB; end > 0; end -= 128) copies.push_back({gpu + end - 128, source + end - 128, 128});
+    OK(pinned_copy_batch(copier, copies.data(), copies.size(), lane));
+    OK(pinned_download(copier, back, gpu, 2 * KiB, lane));
+    CU(MemFreeAsync(gpu, lane.stream));
+  });
+  CU(GraphLaunch(executable, lane.stream));
+  CU(StreamSynchronize(lane.stream));
+  CHECK(holds(back, 2 * KiB, 1));
 }

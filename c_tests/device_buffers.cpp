@@ -112,19 +112,27 @@ TEST(device_buffers_keep_to_their_limits, CUDA) {
   OK(pinned_device_free(one));
   REFUSED(try_device_alloc(3 * MiB), EXHAUSTED, "2 MiB of it in use");
   CHECK_EQ(device_stats().cached_bytes, MiB);
-  OK(pinned_device_free(two));
+  OK(pinned_device_free(two)), OK(pinned_device_free(device_alloc(4 * MiB)));
+  // Each thread has at most 1 MiB at a time, so none may be refused.
   on_threads(4, [](int thread) {
-    for (size_t i = 0; i < 100; i++) {
-      pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
-      const pinned_status_t status = pinned_device_alloc(0, 1 + (2 * MiB >> (i + thread) % 9), &buffer);
-      status == PINNED_OK ? OK(pinned_device_free(buffer.ptr)) : REFUSED(status, EXHAUSTED, "is held");
-    }
+    for (size_t i = 0; i < 200; i++)
+      OK(pinned_device_free(device_alloc(1 + (400 * KiB >> (i + thread) % 9) + i * 512)));
   });
   CHECK(device_stats().peak_held_bytes <= 4 * MiB && device_stats().in_use_bytes == 0);
   OK(pinned_device_set_limits(0, 0, PINNED_KEEP_NONE));
   device_alloc(5 * MiB);
   CHECK_EQ(device_stats().held_bytes, 5 * MiB);
   REFUSED(try_device_alloc(size_t{1} << 46), OUT_OF_MEMORY, "cuMemAlloc");
+}
+
+TEST(without_limits_no_device_buffer_goes_back_unasked, SIMS) {
+  std::atomic<bool> done = false;
+  on_threads(2, [&](int thread) {
+    while (thread == 0 && !done) OK(pinned_device_free(device_alloc(MiB)));
+    for (int i = 0; thread == 1 && i < 2000; i++) device_alloc(1);
+    done = true;
+  });
+  CHECK_EQ(sim::count("cuMemFree"), 0);
 }
 
 TEST(idle_device_buffers_make_room_when_the_gpu_is_full, SIMS) {

@@ -64,7 +64,7 @@ TEST(a_file_that_plainly_cannot_serve_is_refused_at_once, CUDA) {
   const int fd = file_of(contents);
   char *gpu = on_gpu(lane);
   REFUSED(pinned_upload_file(copier, gpu, fd, 1, 1000, lane), IO, "ends at offset 1000");
-  REFUSED(pinned_upload_file(copier, gpu, file_of({}), 0, 1, lane), IO, "ends at offset 0");
+  REFUSED(pinned_upload_file(copier, gpu, file_of({}), 5, 1, lane), IO, "ends at or before offset 5");
   REFUSED(pinned_upload_file(copier, gpu, fd, UINT64_MAX, 2, lane), INVALID_ARGUMENT, "no file is that long");
   REFUSED(pinned_upload_file(copier, gpu, -1, 0, 1, lane), INVALID_ARGUMENT, "Bad file descriptor");
   REFUSED(pinned_upload_file(copier, gpu, file_of(contents, O_WRONLY), 0, 1, lane), INVALID_ARGUMENT, "writing only");

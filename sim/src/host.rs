@@ -157,11 +157,9 @@ driver_calls! {
     fn cuPointerGetAttributes(world, count: u32, attributes: *const i32, values: *const *mut c_void, address: usize) {
         let found = world.memory_at(address);
         let known = |value: &dyn Fn(usize, Allocation) -> usize| found.map_or(0, |(start, it)| value(start, it));
-        // A mapped piece has the range of its reservation.
-        let whole = |start, it: Allocation| match world.reservations.range(..=start).next_back() {
-            Some((&base, &len)) if it.context == 0 => (base, len),
-            _ => (start, it.len),
-        };
+        // An address in a reservation has that as its range, mapped or not.
+        let reserved = world.reservations.range(..=address).next_back().filter(|(base, len)| address < *base + *len);
+        let (base, len) = reserved.map(|(&base, &len)| (base, len)).or(found.map(|(at, it)| (at, it.len))).unwrap_or_default();
         for index in 0..count as usize {
             let (narrow, wide) = ((*values.add(index)).cast::<u32>(), (*values.add(index)).cast::<usize>());
             match *attributes.add(index) {
@@ -170,8 +168,8 @@ driver_calls! {
                 3 => *wide = known(&|_, _| address),
                 8 => *narrow = 0,
                 9 => *narrow = known(&|_, it| world.context(it.context).map_or(0, |it| it.device as usize)) as u32,
-                11 => *wide = known(&|start, it| whole(start, it).0),
-                12 => *wide = known(&|start, it| whole(start, it).1),
+                11 => *wide = base,
+                12 => *wide = len,
                 16 => *narrow = known(&|_, it| if it.is_read_only() { 1 } else { 3 }) as u32,
                 18 if cfg!(feature = "modern") => *wide = known(&|_, it| it.len),
                 19 if cfg!(feature = "modern") => *wide = known(&|start, _| start),

@@ -46,6 +46,10 @@ impl Move {
         if self.direction == Direction::Up { (self.device, self.host) } else { (self.host, self.device) }
     }
 
+    pub fn runs_into(&self, next: &Self) -> bool {
+        (self.host + self.len, self.device + self.len, self.direction) == (next.host, next.device, next.direction)
+    }
+
     pub fn part(&self, offset: usize, len: usize) -> Self {
         Self { device: self.device + offset, host: self.host + offset, len, ..*self }
     }

@@ -53,11 +53,12 @@ impl Driver {
         Ok(answers)
     }
 
-    /// The pinned allocation around `address`, an empty range for GPU memory, or `None`. It needs no context.
+    /// The pinned allocation around `address`, or `None` if the driver does not know it. The range is empty for GPU
+    /// memory, and for addresses that are only reserved. It needs no context.
     #[inline]
     pub fn host_range(&self, address: usize) -> Result<Option<Range<usize>>> {
         let [kind, start, len, ..] = self.ask(address, 3)?;
-        Ok((kind != 0).then_some(if kind == ON_HOST { start..start + len } else { 0..0 }))
+        Ok((kind != 0 || len != 0).then_some(if kind == ON_HOST { start..start + len } else { 0..0 }))
     }
 }
 

@@ -55,6 +55,10 @@ impl<T> Pending<T> {
         }
     }
 
+    pub fn lane_count(&self) -> usize {
+        self.queues.len()
+    }
+
     /// The lanes to poll, with no lock held, before a [`Self::sweep`].
     pub fn lanes(&self) -> Vec<Arc<Lane>> {
         self.queues.iter().map(|(lane, _)| lane.clone()).collect()

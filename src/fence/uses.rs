@@ -45,6 +45,7 @@ impl Uses {
     pub fn add(&mut self, new: Fence) {
         let covers = |first: &Fence, second: &Fence| match (first, second) {
             (Fence::Stream(lane, count), Fence::Stream(other, earlier)) => Arc::ptr_eq(lane, other) && count >= earlier,
+            (Fence::Graph(graph), Fence::Graph(other)) => Arc::ptr_eq(graph, other),
             (Fence::Lost(epoch, _), Fence::Lost(other, _)) => epoch.is_none() || epoch == other,
             _ => false,
         };

@@ -178,8 +178,9 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 /// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
 /// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
 ///
-/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once half of the staging is
-/// queued on it. Up to 1 MiB, or while others hold all the staging, it waits as `cudaMemcpyAsync` would.
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it can get no more
+/// staging: at half of it, or sooner if others hold the rest. Up to 1 MiB, or with no staging at all, it waits as
+/// `cudaMemcpyAsync` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_upload(
     copier: *mut pinned_copier_t,

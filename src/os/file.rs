@@ -45,6 +45,9 @@ impl File {
             match usize::try_from(got).map_err(|_| SystemError::last_os_error()) {
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
                 Err(cause) => return Err(error!(Io, "reading failed at offset {at}: {cause}")),
+                Ok(0) if done == 0 => {
+                    return Err(error!(Io, "the file ends at or before offset {at}; it may be cut short"));
+                }
                 Ok(got) if got == 0 || (done + got < len && got % self.alignment != 0) => {
                     return Err(ends_at(at + got as u64));
                 }

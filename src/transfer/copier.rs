@@ -185,7 +185,7 @@ impl<'a> Call<'a> {
     /// # Safety
     /// As for [`Copier::copy_batch`].
     unsafe fn run(&self, count: usize, add: impl FnOnce(&mut Survey) -> Result<()>) -> Result<()> {
-        let mut survey = Survey::new(&self.queue, count);
+        let mut survey = Survey::new(self, count);
         add(&mut survey)?;
         let mut pageable = survey.pageable.iter();
         if let Some(Move { host, .. }) = survey.pageable.first().filter(|_| self.capturing) {

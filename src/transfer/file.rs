@@ -22,7 +22,7 @@ impl Copier {
             survey::check_range(device, len)?;
             let (file, call) = (File::new(fd, offset, len)?, Call::new(self, stream)?);
             ensure!(!call.capturing, Unsupported, "a graph cannot capture the reading of a file; load it beforehand");
-            let mut survey = Survey::new(&call.queue, 0);
+            let mut survey = Survey::new(&call, 0);
             survey.device_end(device, len, Direction::Up)?;
             // A direct read starts on a boundary, and what comes before `offset` is not sent on.
             let skip = (offset % file.alignment as u64) as usize;

@@ -95,7 +95,7 @@ impl Call<'_> {
                     }
                 };
                 // SAFETY: the memory is pageable, and lasts for the call.
-                unsafe { self.copy_pageable(upload(base, &range)) }?;
+                unsafe { self.copy_unstaged(upload(base, &range)) }?;
                 continue;
             }
             supply.stalled = None;
@@ -127,11 +127,28 @@ impl Call<'_> {
             } else if pop_done(&mut draining)?.is_none() && !help(&draining) {
                 if let Some(range) = supply.stall(draining.is_empty(), flying.is_empty()) {
                     // SAFETY: passed on to the caller.
-                    unsafe { self.copy_pageable(copy.part(range.start, range.len())) }?;
+                    unsafe { self.copy_unstaged(copy.part(range.start, range.len())) }?;
                 }
                 continue;
             }
             supply.stalled = None;
+        }
+        Ok(())
+    }
+
+    /// Leaves a piece to the driver. It may start in a part that the program has pinned and the survey has not seen,
+    /// which the driver copies only on its own, and later.
+    ///
+    /// # Safety
+    /// The host range is the copy's until this returns.
+    unsafe fn copy_unstaged(&self, mut rest: Move) -> Result<()> {
+        while rest.len > 0 {
+            let pinned = self.queue.locate(rest.host)?.map(|known| known.range.end - rest.host);
+            let len = pinned.unwrap_or(rest.len).min(rest.len);
+            // SAFETY: passed on to the caller, since a copy that outlasts its call is waited for.
+            unsafe { self.copy_pageable(rest.part(0, len)) }?;
+            pinned.map_or(Ok(()), |_| self.queue.synchronize())?;
+            rest = rest.part(len, rest.len - len);
         }
         Ok(())
     }

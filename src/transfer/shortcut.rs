@@ -32,7 +32,9 @@ impl Copier {
             Territory::Foreign => (None, territory_end),
         };
         let buffer = device::around(device).ok()?;
-        let within = host != 0 && host_end <= end && buffer.as_ref().is_none_or(|it| device_end <= it.range.end);
+        let swapped = !matches!(query::territory(device).0, Territory::Foreign);
+        let within =
+            host != 0 && !swapped && host_end <= end && buffer.as_ref().is_none_or(|it| device_end <= it.range.end);
         if !within || stream.capture().ok()? != Capture::None {
             return None;
         }

@@ -11,6 +11,9 @@ use crate::region::{Recipe, Startup};
 use crate::sync::Unpoisoned;
 use std::sync::{Arc, Mutex};
 
+/// Before CUDA 12 each piece waits in a lane of its own, so they are asked about before the staging is full.
+const MOST_LANES: usize = 64;
+
 pub struct Staging {
     pool: Arc<Pool>,
     base: usize,
@@ -56,6 +59,9 @@ impl Staging {
 
     /// A piece that starts and ends on a page, if there is room now.
     pub fn take(&self, len: usize) -> Option<Piece<'_>> {
+        if self.state.lock().unpoisoned().pending.lane_count() >= MOST_LANES {
+            self.poll();
+        }
         let cut = || {
             let mut pieces = self.state.lock().unpoisoned();
             pieces.sweep();

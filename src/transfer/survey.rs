@@ -1,7 +1,8 @@
 //! Checks a call's copies before anything is queued, and cuts them into legs that each go one way.
 
+use super::copier::Call;
 use super::device;
-use crate::cuda::copy::{Direction, Move, Queue};
+use crate::cuda::copy::{Direction, Move};
 use crate::cuda::pointer::Known;
 use crate::cuda::stream::Stream;
 use crate::error::{Result, ensure, error};
@@ -31,7 +32,7 @@ struct Place {
 }
 
 pub struct Survey<'a> {
-    queue: &'a Queue,
+    call: &'a Call<'a>,
     /// What the driver has told during this call, by address.
     places: Vec<Place>,
     /// The block that was looked up last.
@@ -45,10 +46,11 @@ pub struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(queue: &'a Queue, copies: usize) -> Self {
+    pub fn new(call: &'a Call, copies: usize) -> Self {
+        let copies = copies.min(1 << 16);
         let (places, block, buffers, allocations, pageable) = Default::default();
         let (owners, pinned) = (Vec::with_capacity(copies), Vec::with_capacity(copies));
-        Self { queue, places, block, owners, buffers, allocations, pinned, pageable }
+        Self { call, places, block, owners, buffers, allocations, pinned, pageable }
     }
 
     /// Adds a copy of at least one byte. Without a direction, its ends tell.
@@ -59,12 +61,22 @@ impl<'a> Survey<'a> {
         let direction = match direction {
             Some(direction) => direction,
             None if self.place(to)?.is_some_and(|place| place.known.device.is_some()) => Direction::Up,
+            None if self.is_the_graphs(to)? => Direction::Up,
             None => Direction::Down,
         };
         let (device, host) = if direction == Direction::Up { (to, from) } else { (from, to) };
         let (allocation, reachable) = self.device_end(device, len, direction)?;
         let mut rest = Move { direction, device, host, len };
         while rest.len > 0 {
+            // A copy that has left a block goes on in another, or it has overrun.
+            if rest.host != host && rest.host == self.block.end {
+                ensure!(
+                    block::around(rest.host).is_some(),
+                    InvalidArgument,
+                    "{len} bytes from {host:#x} run past the block, which ends after {}",
+                    rest.host - host
+                );
+            }
             let done = self.add_leg(rest, allocation, reachable)?;
             rest = rest.part(done, rest.len - done);
         }
@@ -84,6 +96,9 @@ impl<'a> Survey<'a> {
     /// Checks a range of GPU memory. Gives its allocation, and whether a kernel can reach it all.
     #[inline]
     pub fn device_end(&mut self, start: usize, len: usize, direction: Direction) -> Result<(usize, bool)> {
+        if self.is_the_graphs(start)? {
+            return Ok((start, false));
+        }
         let (mut reached, mut allocation, mut reachable) = (start, None, true);
         while reached < start + len {
             let known = self.place(reached)?.map(|place| &place.known);
@@ -104,14 +119,18 @@ impl<'a> Survey<'a> {
         Ok((allocation.unwrap_or(0), reachable))
     }
 
+    /// Whether `address` may be GPU memory that the graph being captured allocates, which is not there until it runs.
+    #[inline]
+    fn is_the_graphs(&mut self, address: usize) -> Result<bool> {
+        Ok(self.call.capturing && self.place(address)?.is_none() && !inspect::is_readable(&(address..address + 1)))
+    }
+
     /// Adds as much of `rest` as can go one way, and gives its length. The GPU's end is in `allocation`.
     #[inline]
     fn add_leg(&mut self, rest: Move, allocation: usize, reachable: bool) -> Result<usize> {
         let start = rest.host;
         let Some(Place { known, pooled }) = self.place(start)? else {
-            let len = self.pageable_end(start, start + rest.len)? - start;
-            self.pageable.push(rest.part(0, len));
-            return Ok(len);
+            return self.add_pageable(rest, allocation);
         };
         ensure!(
             known.device.is_none(),
@@ -129,12 +148,7 @@ impl<'a> Survey<'a> {
             .and_then(|base| NonZeroUsize::new(base + (start - known.range.start)));
         let (allocations, mut end) = ((allocation, known.allocation), known.range.end);
         if *pooled {
-            if !self.block.contains(&start) {
-                let found = block::around(start).ok_or_else(|| query::unknown(start))?;
-                self.block = found.with_padding();
-                self.owners.push(Owner::Block(found));
-            }
-            end = end.min(self.block.end);
+            end = end.min(self.enter_block(start)?);
         }
         let leg = Leg { copy: rest.part(0, rest.len.min(end - start)), for_kernels };
         let len = leg.copy.len;
@@ -146,22 +160,45 @@ impl<'a> Survey<'a> {
         Ok(len)
     }
 
-    /// Where the pageable memory at `start` ends, or `end`. Our own ranges are known to the byte.
+    /// Notes the block of a pool that `address` has to lie in, and gives its end.
+    #[inline]
+    fn enter_block(&mut self, address: usize) -> Result<usize> {
+        if !self.block.contains(&address) {
+            let found = block::around(address).ok_or_else(|| query::unknown(address))?;
+            self.block = found.with_padding();
+            self.owners.push(Owner::Block(found));
+        }
+        Ok(self.block.end)
+    }
+
+    /// [`Self::add_leg`] for a range that starts in pageable memory. Our own ranges are known to the byte.
     #[inline(never)]
-    fn pageable_end(&mut self, start: usize, end: usize) -> Result<usize> {
-        let mut end = end.min(query::territory(start).1);
+    fn add_pageable(&mut self, rest: Move, allocation: usize) -> Result<usize> {
+        let (start, (territory, territory_end)) = (rest.host, query::territory(rest.host));
+        let mut end = territory_end.min(start + rest.len);
+        if matches!(territory, Territory::Pool) {
+            end = end.min(self.enter_block(start)?);
+        } else if self.call.copier.driver.host_range(start)?.is_some() {
+            return Err(query::unknown(start));
+        }
         for probe in (start + PROBE..end).step_by(PROBE).chain([end - 1]) {
-            if let Some(known) = self.queue.locate(probe)? {
+            if let Some(known) = self.call.queue.locate(probe)? {
                 end = known.range.start.max(start + 1);
                 break;
             }
         }
         ensure!(
-            end - start < PROBE || inspect::is_mapped(&(start..end)),
+            inspect::is_mapped(&(start..end)),
             InvalidArgument,
             "part of the host range from {start:#x} is not mapped; check the pointer and the size"
         );
-        Ok(end)
+        let (copy, allocations) = (rest.part(0, end - start), (allocation, 0));
+        match self.pageable.last_mut() {
+            Some(last) if last.runs_into(&copy) && self.allocations == allocations => last.len += copy.len,
+            _ => self.pageable.push(copy),
+        }
+        self.allocations = allocations;
+        Ok(copy.len)
     }
 
     #[inline]
@@ -174,7 +211,7 @@ impl<'a> Survey<'a> {
     /// Asks the driver, and notes what of ours lies there.
     #[cold]
     fn learn(&mut self, address: usize, index: usize) -> Result<bool> {
-        let Some(mut known) = self.queue.locate(address)? else { return Ok(false) };
+        let Some(mut known) = self.call.queue.locate(address)? else { return Ok(false) };
         let mut pooled = false;
         match known.device {
             Some(_) => {
@@ -195,7 +232,7 @@ impl<'a> Survey<'a> {
 
     /// Records the work that was queued as a use of everything of ours that it touches.
     pub fn record_uses(self) -> Result<()> {
-        record_uses(self.queue.stream, &self.owners, &self.buffers)
+        record_uses(self.call.queue.stream, &self.owners, &self.buffers)
     }
 }
 
@@ -211,9 +248,8 @@ pub fn record_uses(stream: Stream, owners: &[Owner], buffers: &[usize]) -> Resul
 
 impl Leg {
     fn runs_into(&self, next: &Self) -> bool {
-        let (this, other) = (self.copy, next.copy);
-        (this.host + this.len, this.device + this.len, this.direction) == (other.host, other.device, other.direction)
-            && self.for_kernels.map(|base| base.saturating_add(this.len)) == next.for_kernels
+        self.copy.runs_into(&next.copy)
+            && self.for_kernels.map(|base| base.saturating_add(self.copy.len)) == next.for_kernels
     }
 }
 

@@ -8,7 +8,7 @@ use crate::sync::Unpoisoned;
 use crate::units::Bytes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The driver's own unit.
 const UNIT: usize = 512;
@@ -28,8 +28,9 @@ pub struct Cache {
     pub pending: Pending<(usize, usize)>,
     pub max_bytes: Option<usize>,
     pub keep_bytes: Option<usize>,
-    /// Bytes that are being allocated or freed, which count toward `max_bytes`.
-    changing: usize,
+    /// Bytes that are being allocated, and being freed. Both count toward `max_bytes`.
+    arriving: usize,
+    leaving: usize,
     /// The fields that cannot be derived from the above.
     pub stats: Stats,
 }
@@ -90,9 +91,26 @@ impl Cache {
         self.idle.iter().map(|(len, _)| len).sum()
     }
 
+    /// Counts a new buffer toward `max_bytes`. Gives false if that has to wait for idle ones to go.
+    fn claim(&mut self, len: usize) -> Result<bool> {
+        let (limit, lacking) = (self.max_bytes.unwrap_or(usize::MAX), self.lacking(len));
+        ensure!(len <= limit, TooLarge, "its limit is {}; raise it with pinned_device_set_limits", Bytes(limit));
+        let (held, in_use) = (self.stats.held_bytes + self.arriving, self.stats.in_use_bytes + self.arriving);
+        ensure!(
+            lacking == 0 || lacking <= self.leaving + self.idle_bytes(),
+            Exhausted,
+            "{} is held, {} of it in use; free buffers, let their streams end, or raise the limit",
+            Bytes(held),
+            Bytes(in_use)
+        );
+        self.arriving += if lacking == 0 { len } else { 0 };
+        Ok(lacking == 0)
+    }
+
     /// How far `len` more bytes would pass `max_bytes`.
     fn lacking(&self, len: usize) -> usize {
-        (self.stats.held_bytes + self.changing + len).saturating_sub(self.max_bytes.unwrap_or(usize::MAX))
+        (self.stats.held_bytes + self.arriving + self.leaving + len)
+            .saturating_sub(self.max_bytes.unwrap_or(usize::MAX))
     }
 }
 
@@ -106,15 +124,16 @@ pub fn collect(gpu: Device) {
     }
 }
 
-/// Frees idle buffers, largest first, until no more than `keep` is left. It waits for running kernels.
-pub fn shrink(gpu: Device, keep: usize) -> Released {
+/// Frees idle buffers, largest first, until no more is left than `keep` says. It waits for running kernels.
+pub fn shrink(gpu: Device, keep: impl FnOnce(&Cache) -> usize) -> Released {
     let (context, leaving) = with_cache(gpu, |cache| {
-        let (mut left, mut leaving) = (cache.idle_bytes(), Vec::new());
+        let (keep, mut left, mut leaving) = (keep(cache), cache.idle_bytes(), Vec::new());
         while let Some((len, start)) = (left > keep).then(|| cache.idle.pop_last()).flatten() {
             // The driver may hand the addresses to another thread at once, so they leave the list first.
             cache.allocations.remove(&start);
-            (left, cache.stats.held_bytes, cache.changing) =
-                (left - len, cache.stats.held_bytes - len, cache.changing + len);
+            left -= len;
+            cache.stats.held_bytes -= len;
+            cache.leaving += len;
             leaving.push((len, start));
         }
         (cache.context, leaving)
@@ -124,7 +143,7 @@ pub fn shrink(gpu: Device, keep: usize) -> Released {
         // SAFETY: the buffer is idle, and is no longer listed.
         let error = timed(gpu, || unsafe { context.free_on_device(start) }).err();
         with_cache(gpu, |cache| {
-            cache.changing -= len;
+            cache.leaving -= len;
             if error.is_some() {
                 cache.allocations.insert(start, Allocation { len, out: None });
                 cache.idle.insert((len, start));
@@ -150,34 +169,29 @@ pub fn obtain(gpu: Device, context: Context, size: usize) -> Result<usize> {
         }
         cache.reuse(len, size)
     };
-    if let Some(start) = with_cache(gpu, reuse).or_else(|| (collect(gpu), with_cache(gpu, reuse)).1) {
-        return Ok(start);
+    // Where even all the idle buffers would not make room, they stay.
+    let keep = |cache: &Cache| {
+        let within_limit = cache.idle_bytes().checked_sub(cache.lacking(len).saturating_sub(cache.leaving));
+        within_limit.into_iter().chain(cache.keep_bytes).min().unwrap_or(usize::MAX)
+    };
+    loop {
+        if let Some(start) = with_cache(gpu, reuse).or_else(|| (collect(gpu), with_cache(gpu, reuse)).1) {
+            return Ok(start);
+        }
+        let failure = shrink(gpu, keep).error;
+        match (with_cache(gpu, |cache| cache.claim(len))?, failure) {
+            (true, _) => break,
+            (false, Some(error)) => return Err(error.during("idle buffers cannot be given back to make room")),
+            (false, None) => std::thread::sleep(Duration::from_micros(100)),
+        }
     }
-    let keep = with_cache(gpu, |cache| {
-        let limit = cache.max_bytes.unwrap_or(usize::MAX);
-        ensure!(len <= limit, TooLarge, "its limit is {}; raise it with pinned_device_set_limits", Bytes(limit));
-        // Where even all the idle buffers would not make room, they stay.
-        let within_limit = cache.idle_bytes().checked_sub(cache.lacking(len));
-        Ok(within_limit.into_iter().chain(cache.keep_bytes).min().unwrap_or(usize::MAX))
-    })?;
-    shrink(gpu, keep).logged();
-    with_cache(gpu, |cache| {
-        let (held, in_use) = (Bytes(cache.stats.held_bytes), Bytes(cache.stats.in_use_bytes));
-        ensure!(
-            cache.lacking(len) == 0,
-            Exhausted,
-            "{held} is held, {in_use} of it in use; free buffers, let their streams end, or raise the limit"
-        );
-        cache.changing += len;
-        Ok(())
-    })?;
     let ask = || timed(gpu, || context.allocate_on_device(len));
     let again = |error: Error| {
-        if error.kind() == Kind::OutOfMemory && shrink(gpu, 0).logged() > 0 { ask() } else { Err(error) }
+        if error.kind() == Kind::OutOfMemory && shrink(gpu, |_| 0).logged() > 0 { ask() } else { Err(error) }
     };
     let made = ask().or_else(again);
     with_cache(gpu, |cache| {
-        cache.changing -= len;
+        cache.arriving -= len;
         let start = made?;
         cache.stats.held_bytes += len;
         cache.stats.tally.misses += 1;

@@ -123,7 +123,7 @@ fn refresh(gpu: Device) -> Result<()> {
 }
 
 pub fn trim(gpu: Device, keep: usize) -> Result<Released> {
-    refresh(gpu).map(|()| shrink(gpu, keep))
+    refresh(gpu).map(|()| shrink(gpu, |_| keep))
 }
 
 pub fn stats(gpu: Device) -> Result<Stats> {
