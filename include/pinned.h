@@ -324,7 +324,8 @@ typedef struct pinned_alloc_options_t {
    */
   uint32_t huge_pages;
   /**
-   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+   * Default: that many, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**
@@ -368,7 +369,8 @@ typedef struct pinned_register_options_t {
    */
   int32_t numa_node;
   /**
-   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+   * Default: that many, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**
@@ -526,7 +528,8 @@ typedef struct pinned_pool_config_t {
    */
   uint32_t huge_pages;
   /**
-   * The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+   * Default: that many, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**

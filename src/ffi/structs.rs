@@ -76,7 +76,8 @@ pub struct pinned_pool_config_t {
     pub numa_node: i32,
     /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
     pub huge_pages: u32,
-    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+    /// Default: that many, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
     /// Follows the pinning of the initial memory. Default: none.
     pub progress: pinned_progress_callback_t,
@@ -115,7 +116,8 @@ pub struct pinned_alloc_options_t {
     pub numa_node: i32,
     /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
     pub huge_pages: u32,
-    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+    /// Default: that many, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
     /// Follows the pinning. Default: none.
     pub progress: pinned_progress_callback_t,
@@ -141,7 +143,8 @@ pub struct pinned_register_options_t {
     pub numa_kind: u32,
     /// The node, for `PINNED_NUMA_NODE`.
     pub numa_node: i32,
-    /// The most threads that bring pages in. Default: what the affinity mask and the CPU quota allow, up to 32.
+    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
+    /// Default: that many, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
     /// Follows the pinning. Default: none.
     pub progress: pinned_progress_callback_t,
