@@ -47,6 +47,32 @@ TEST(any_range_of_a_file_is_uploaded, CUDA) { check_ranges(O_RDONLY); }
 
 TEST(any_range_of_a_direct_file_is_uploaded, CUDA) { check_ranges(O_RDONLY | O_DIRECT); }
 
+TEST(the_disk_is_asked_ahead_only_for_a_buffered_file_that_is_not_cached, CUDA) {
+  constexpr long offset = 4097, lead = 64 * MiB, bytes = lead + 9 * MiB + 5;
+  static std::atomic<long> sample_error, asked, strays;
+  os::on("preadv2", [](long *) -> std::optional<long> { return sample_error ? os::refuse(sample_error) : 1; });
+  os::on("posix_fadvise", [](long *with) -> std::optional<long> {
+    strays += with[1] < offset + lead || with[2] <= 0 || with[1] + with[2] > offset + bytes;
+    return asked += with[2], std::nullopt;
+  });
+  const Bytes contents = pattern_of(bytes + 2 * MiB, 1), expected(&contents[offset], &contents[offset + bytes]);
+  const Copier copier;
+  const Lane lane(bytes);
+  auto asked_in_upload = [&](int fd, int error) {
+    sample_error = error, asked = 0;
+    write_gpu(lane, Bytes(bytes));
+    OK(pinned_upload_file(copier, on_gpu(lane), fd, offset, bytes, lane));
+    CHECK(read_gpu(lane, on_gpu(lane), bytes) == expected && strays == 0);
+    return asked.load();
+  };
+  const int fd = file_of(contents);
+  CHECK(fsync(fd) == 0 && posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) == 0);
+  CHECK_EQ(asked_in_upload(fd, EAGAIN), bytes - lead);
+  CHECK_EQ(asked_in_upload(fd, 0), 0);
+  CHECK_EQ(asked_in_upload(fd, EOPNOTSUPP), 0);
+  CHECK_EQ(asked_in_upload(file_of(contents, O_RDONLY | O_DIRECT), EAGAIN), 0);
+}
+
 TEST(a_file_is_consumed_even_if_others_hold_all_the_staging, CUDA) {
   const Copier copier([](auto &it) { it.staging_bytes = MiB; });
   Lane lane(3 * MiB), hog;

@@ -90,6 +90,8 @@ INTERPOSE(memfd_create, -1)
 INTERPOSE(ftruncate64, -1)
 INTERPOSE(open64, -1)
 INTERPOSE(pread, -1)
+INTERPOSE(preadv2, -1)
+INTERPOSE(posix_fadvise, EINVAL)
 INTERPOSE(uname, -1)
 INTERPOSE(pthread_create, EAGAIN)
 

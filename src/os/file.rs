@@ -2,8 +2,15 @@
 
 use super::page_size;
 use crate::error::{Result, ensure, error};
+use crate::units::MIB;
 use std::io::{Error as SystemError, ErrorKind};
+use std::ops::Range;
 use std::os::fd::RawFd;
+
+/// Threads that take turns at one file defeat the kernel's read-ahead, so each read asks for the bytes this far on.
+const LEAD: u64 = 64 * MIB as u64;
+/// Asking slows the reading of a cached file by a twelfth, so these many places are tried first.
+const SAMPLES: u64 = 16;
 
 /// A descriptor of the caller's, for the length of one call.
 #[derive(Clone, Copy)]
@@ -11,6 +18,8 @@ pub struct File {
     fd: RawFd,
     /// What the offsets, lengths and addresses of reads have to be multiples of: 1, unless it is direct.
     pub alignment: usize,
+    /// Where asking ahead stops: at the end of the call's range, or at 0 if the page cache needs no filling.
+    ask_until: u64,
 }
 
 impl File {
@@ -29,7 +38,9 @@ impl File {
         if status.st_mode & libc::S_IFMT == libc::S_IFREG && (1..end).contains(&(status.st_size as u64)) {
             return Err(ends_at(status.st_size as u64));
         }
-        Ok(Self { fd, alignment: if flags & libc::O_DIRECT != 0 { page_size() } else { 1 } })
+        let direct = flags & libc::O_DIRECT != 0;
+        let cold = !direct && misses_the_cache(fd, offset + LEAD..end);
+        Ok(Self { fd, alignment: if direct { page_size() } else { 1 }, ask_until: if cold { end } else { 0 } })
     }
 
     /// Reads `len` bytes at `offset`, and for a direct file on to the next multiple of its alignment.
@@ -37,6 +48,7 @@ impl File {
     /// # Safety
     /// `to` is writable for that much, and nobody else uses it.
     pub unsafe fn read(&self, to: usize, offset: u64, len: usize) -> Result<()> {
+        self.ask_for(offset + LEAD, len);
         let (asked, mut done) = (len.next_multiple_of(self.alignment), 0);
         while done < len {
             let at = offset + done as u64;
@@ -56,6 +68,28 @@ impl File {
         }
         Ok(())
     }
+
+    /// Has the disk start on `len` bytes at `offset`. It is only advice, so a failure is left to the read.
+    fn ask_for(&self, offset: u64, len: usize) {
+        let len = self.ask_until.saturating_sub(offset).min(len as u64);
+        // A length of 0 would mean the rest of the file.
+        if len > 0 {
+            // SAFETY: it takes no pointer.
+            unsafe { libc::posix_fadvise(self.fd, offset as _, len as _, libc::POSIX_FADV_WILLNEED) };
+        }
+    }
+}
+
+/// Whether a sample of `range` would have to wait for the disk. A file system that cannot tell gives false.
+fn misses_the_cache(fd: RawFd, range: Range<u64>) -> bool {
+    let step = (range.end.saturating_sub(range.start) / SAMPLES).max(MIB as u64);
+    range.step_by(step as usize).any(|at| {
+        let mut byte = 0u8;
+        let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+        // SAFETY: the vector names one byte, which is ours.
+        let got = unsafe { libc::preadv2(fd, &to, 1, at as libc::off_t, libc::RWF_NOWAIT) };
+        got < 0 && SystemError::last_os_error().kind() == ErrorKind::WouldBlock
+    })
 }
 
 fn ends_at(offset: u64) -> crate::error::Error {
