@@ -2,6 +2,7 @@
 #include "support/copier.hpp"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 namespace {
@@ -50,10 +51,14 @@ TEST(any_range_of_a_direct_file_is_uploaded, CUDA) { check_ranges(O_RDONLY | O_D
 TEST(the_disk_is_asked_ahead_only_for_a_buffered_file_that_is_not_cached, CUDA) {
   constexpr long offset = 4097, lead = 64 * MiB, bytes = lead + 9 * MiB + 5;
   static std::atomic<long> sample_error, asked, strays;
-  os::on("preadv2", [](long *) -> std::optional<long> { return sample_error ? os::refuse(sample_error) : 1; });
+  os::on("preadv2", [](long *with) -> std::optional<long> {
+    strays += with[3] < offset || with[3] >= offset + bytes || int(with[4]) != RWF_NOWAIT;
+    return sample_error ? os::refuse(sample_error) : 1;
+  });
+  // A small disk hears only the start of each request.
   os::on("posix_fadvise", [](long *with) -> std::optional<long> {
     strays += with[1] < offset + lead || with[2] <= 0 || with[1] + with[2] > offset + bytes;
-    return asked += with[2], std::nullopt;
+    return asked += std::min<long>(with[2], 128 * KiB), std::nullopt;
   });
   const Bytes contents = pattern_of(bytes + 2 * MiB, 1), expected(&contents[offset], &contents[offset + bytes]);
   const Copier copier;
@@ -66,7 +71,6 @@ TEST(the_disk_is_asked_ahead_only_for_a_buffered_file_that_is_not_cached, CUDA) 
     return asked.load();
   };
   const int fd = file_of(contents);
-  CHECK(fsync(fd) == 0 && posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) == 0);
   CHECK_EQ(asked_in_upload(fd, EAGAIN), bytes - lead);
   CHECK_EQ(asked_in_upload(fd, 0), 0);
   CHECK_EQ(asked_in_upload(fd, EOPNOTSUPP), 0);

@@ -15,8 +15,8 @@ namespace {
 
 using safetensors::Tensor;
 
-// Short enough for the bar to move, and long enough to keep all the copier's threads reading.
-constexpr uint64_t slice = 64 << 20;
+// Short enough for the bar to move, and long enough for the copier to keep the disk ahead of its threads.
+constexpr uint64_t slice = 256 << 20;
 
 void check(pinned_status_t status) {
   if (status != PINNED_OK) throw std::runtime_error(pinned_last_error());

@@ -79,7 +79,7 @@ def check_model(path: Path, direct: bool) -> None:
     tensors = {f"layer.{dtype}": noise(dtype, 3, 211, 7) for dtype in dtypes}
     tensors |= {name: noise("u1", 5) for name in AWKWARD_NAMES}
     tensors |= {"mask": noise("u1", 33) > 127, "scalar": noise("f4"), "empty": noise("f2", 4, 0)}
-    tensors["embedding"] = noise("f2", 9001, 4099)  # 70 MiB: one slice and a part
+    tensors["embedding"] = noise("f2", 33001, 4099)  # 258 MiB: one slice and a part
     save_file(tensors, path, metadata={"format": "np", "note": '{"é": ["}\\'})
 
     with safe_open(path, "np") as file:
@@ -176,7 +176,7 @@ def test_bar_does_not_flood_a_pipe(path: Path) -> None:
 
 
 def test_bar_moves_within_a_large_tensor(path: Path) -> None:
-    save_file({"large": np.zeros(80 << 20, "u1")}, path)
+    save_file({"large": np.zeros(320 << 20, "u1")}, path)
     result = run(path)
     assert result.returncode == 0 and len(percentages(result.stderr.decode().splitlines())) > 2, result
 

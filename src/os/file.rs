@@ -2,7 +2,7 @@
 
 use super::page_size;
 use crate::error::{Result, ensure, error};
-use crate::units::MIB;
+use crate::units::{KIB, MIB};
 use std::io::{Error as SystemError, ErrorKind};
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -11,6 +11,8 @@ use std::os::fd::RawFd;
 const LEAD: u64 = 64 * MIB as u64;
 /// Asking slows the reading of a cached file by a twelfth, so these many places are tried first.
 const SAMPLES: u64 = 16;
+/// The kernel cuts a request down to what the disk takes at once, or to its read-ahead, which is this by default.
+const SURELY_HEARD: usize = 128 * KIB;
 
 /// A descriptor of the caller's, for the length of one call.
 #[derive(Clone, Copy)]
@@ -71,11 +73,10 @@ impl File {
 
     /// Has the disk start on `len` bytes at `offset`. It is only advice, so a failure is left to the read.
     fn ask_for(&self, offset: u64, len: usize) {
-        let len = self.ask_until.saturating_sub(offset).min(len as u64);
-        // A length of 0 would mean the rest of the file.
-        if len > 0 {
+        let end = self.ask_until.min(offset + len as u64);
+        for at in (offset..end).step_by(SURELY_HEARD) {
             // SAFETY: it takes no pointer.
-            unsafe { libc::posix_fadvise(self.fd, offset as _, len as _, libc::POSIX_FADV_WILLNEED) };
+            unsafe { libc::posix_fadvise(self.fd, at as _, (end - at) as _, libc::POSIX_FADV_WILLNEED) };
         }
     }
 }
