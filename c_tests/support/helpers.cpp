@@ -72,9 +72,13 @@ std::vector<size_t> chunk_ends(const void *pointer) {
 pinned_status_t try_allocate(size_t size, const Configure<pinned_alloc_options_t> &configure, void **block) {
   pinned_alloc_options_t options = PINNED_INIT(pinned_alloc_options_t);
   configure(options);
-  void *unwanted = &options;
-  const pinned_status_t status = pinned_alloc_with(size, &options, block ? block : &unwanted);
-  if (!block) OK(pinned_free(unwanted));
+  void *got = &options;
+  const pinned_status_t status = pinned_alloc_with(size, &options, &got);
+  CHECK(status == PINNED_OK || got == nullptr);
+  if (block)
+    *block = got;
+  else
+    OK(pinned_free(got));
   return status;
 }
 
