@@ -49,10 +49,12 @@ if(PINNED_INSTALL)
   file(RELATIVE_PATH pinned_pc_to_include "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
   configure_file(cmake/pinned.pc.in pinned.pc @ONLY)
 
-  install(FILES include/pinned.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+  install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
   install(FILES "${pinned_lib}/libpinned.so" "${pinned_lib}/libpinned.a" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
   install(FILES "${PROJECT_BINARY_DIR}/pinned-config.cmake" "${PROJECT_BINARY_DIR}/pinned-config-version.cmake"
     cmake/pinned-targets.cmake DESTINATION "${pinned_package_dir}")
   install(FILES "${PROJECT_BINARY_DIR}/pinned.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
   install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
+  include(python/install.cmake OPTIONAL)
+  include(ctl/install.cmake OPTIONAL)
 endif()

@@ -39,10 +39,13 @@ NIXL_DIR := $(shell for folder in "$(CURDIR)/build/nixl/$(NIXL_LIB)" "$(NIXL_DIR
 	test -d "$$folder" && echo "$$folder" && break; done)
 endif
 
+# Each adds to TEST_TOOLS, which c-test makes first, and to TEST_OPTIONS, which it passes to CMake.
+include $(wildcard c_tests/*/tools.mk)
+
 # Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
-c-test: package sim nixl safetensors
+c-test: package sim nixl safetensors $(TEST_TOOLS)
 	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target" \
-		-DNIXL_DIR="$(NIXL_DIR)" -DSAFETENSORS_DIR="$(if $(PREBUILT),,$(TOOLS)/safetensors)")
+		-DNIXL_DIR="$(NIXL_DIR)" -DSAFETENSORS_DIR="$(if $(PREBUILT),,$(TOOLS)/safetensors)" $(TEST_OPTIONS))
 	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
 
 bench: package
