@@ -10,7 +10,7 @@ namespace pinned {
 inline namespace PINNED_NAMESPACE {
 
 /// For a timeout: no deadline.
-inline constexpr std::chrono::microseconds forever = std::chrono::microseconds::max();
+inline constexpr std::chrono::microseconds wait_forever = std::chrono::microseconds::max();
 
 /// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
 /// after enqueuing. Null, the address of what is empty, has nothing to record.
@@ -19,10 +19,10 @@ inline void record_use(const void *ptr, pinned_stream_t stream, error *outcome =
 }
 
 /// WAITS for the uses recorded so far, and gives whether they have ended. A timeout is no failure, and 0 only polls.
-inline bool wait(const void *ptr, std::chrono::microseconds timeout = forever, error *outcome = nullptr) {
+inline bool wait(const void *ptr, std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) {
   const uint64_t microseconds = timeout.count() < 0 ? 0 : static_cast<uint64_t>(timeout.count());
   const pinned_status_t status =
-      ptr ? pinned_wait(ptr, timeout == forever ? PINNED_WAIT_FOREVER : microseconds) : PINNED_OK;
+      ptr ? pinned_wait(ptr, timeout == wait_forever ? PINNED_WAIT_FOREVER : microseconds) : PINNED_OK;
   check(status == PINNED_ERR_TIMEOUT ? PINNED_OK : status, outcome);
   return status == PINNED_OK;
 }

@@ -51,7 +51,7 @@ public:
     pinned::record_use(block(), stream, outcome);
   }
   /// WAITS for the recorded uses, and gives whether they have ended.
-  bool wait(std::chrono::microseconds timeout = forever, error *outcome = nullptr) const {
+  bool wait(std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(block(), timeout, outcome);
   }
 
