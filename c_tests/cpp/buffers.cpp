@@ -55,14 +55,16 @@ TEST(a_buffer_has_the_larger_of_its_types_alignment_and_the_one_asked_for, ANY) 
   pinned_acquire_options_t large{};
   small.alignment = 512, large.alignment = MiB;
   std::vector<pinned::buffer<char>> spacers;
-  const auto aligned = [&](const pinned::buffer<Wide> &made, size_t alignment) {
-    return is_aligned(made.data(), alignment);
+  // All are kept, or one that was aligned by luck would be served again and again.
+  std::vector<pinned::buffer<Wide>> made;
+  const auto make = [&](size_t alignment, const auto &...arguments) {
+    for (int round = 0; round < 4; round++) {
+      spacers.emplace_back(68 * KiB), spacers.emplace_back(pool, 68 * KiB);
+      CHECK(is_aligned(made.emplace_back(arguments...).data(), alignment));
+    }
   };
-  for (int round = 0; round < 4; round++) {
-    spacers.emplace_back(68 * KiB), spacers.emplace_back(pool, 68 * KiB);
-    CHECK(aligned(pinned::buffer<Wide>(1), alignof(Wide)) && aligned({1, small}, alignof(Wide)));
-    CHECK(aligned({pool, 1}, alignof(Wide)) && aligned({pool, 1, {}}, alignof(Wide)) && aligned({pool, 1, large}, MiB));
-  }
+  make(alignof(Wide), 1), make(alignof(Wide), 1, small);
+  make(alignof(Wide), pool, 1), make(alignof(Wide), pool, 1, pinned_acquire_options_t{}), make(MiB, pool, 1, large);
   small.alignment = 48;
   THROWS(INVALID_ARGUMENT, "alignment is 48", pinned::buffer<Wide>(1, small));
 }
