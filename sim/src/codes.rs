@@ -15,6 +15,11 @@ macro_rules! codes {
             };
             if (*name).is_null() { INVALID_VALUE } else { 0 }
         }
+
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn cuGetErrorString(code: i32, text: *mut *const c_char) -> i32 {
+            cuGetErrorName(code, text)
+        }
     };
 }
 

@@ -95,6 +95,10 @@ driver_calls! {
         Ok(())
     }
 
+    fn cuDeviceGet(world, device: *mut i32, ordinal: i32) {
+        world.device(ordinal).map(|_| *device = ordinal)
+    }
+
     fn cuDeviceGetCount(world, count: *mut i32) {
         *count = world.devices.len() as i32;
         Ok(())
@@ -114,6 +118,7 @@ driver_calls! {
         world.device(device)?;
         *value = match attribute {
             99 | 102 | 113 => 1,
+            115 => 0,
             100 => setting("SIM_HOST_PAGE_TABLES", 0),
             134 if cfg!(feature = "modern") => device % setting("SIM_NODES", 1),
             _ => return Err(INVALID_VALUE),

@@ -31,6 +31,7 @@ pub struct Stream {
     pub capture: Option<Capture>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Event {
     context: Handle,
     /// The life of that context.
@@ -251,6 +252,15 @@ driver_calls! {
         world.check_usable(id)?;
         let (point, captured) = (world.mark(id), world.streams[&id].capture.is_some());
         world.event(handle).map(|event| (event.point, event.captured) = (Some(point), captured))
+    }
+
+    fn cuStreamWaitEvent(world, stream: Handle, handle: Handle, _flags: u32) {
+        let (id, Event { point, captured, .. }) = (world.stream(stream)?, *world.event(handle)?);
+        world.check_usable(id).and(require(!captured, CAPTURED_EVENT))?;
+        world.ruin_captures(|_, capturing| capturing == id)?;
+        world.push(id, Work::Nothing);
+        world.streams.get_mut(&id).unwrap().queue.back_mut().unwrap().0.extend(point);
+        Ok(())
     }
 
     fn cuEventQuery(world, handle: Handle) {

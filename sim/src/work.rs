@@ -24,7 +24,7 @@ pub enum Work {
         from: usize,
         len: usize,
     },
-    /// An upload of pageable memory, which the driver reads before it returns.
+    /// Bytes that are known when the call returns: those of a memset, or of an upload of pageable memory.
     Staged {
         to: usize,
         bytes: Arc<[u8]>,
@@ -168,6 +168,11 @@ driver_calls! {
 
     fn cuMemcpyDtoH_v2(world, to: usize, from: usize, len: usize) {
         download(world, to, from, len, 0, true)
+    }
+
+    fn cuMemsetD8Async(world, to: usize, value: u8, len: usize, stream: Handle) {
+        world.current().and(world.check_device_range(to, len))?;
+        submit(world, stream, Work::Staged { to, bytes: vec![value; len].into() }).map(drop)
     }
 
     fn cuLaunchHostFunc(world, stream: Handle, function: HostFunction, argument: usize) {
