@@ -66,6 +66,8 @@ ifndef PREBUILT
 	@install -D target/sim/libcuda_sim.so build/sim/old/libcuda.so.1
 	@cargo build --quiet --locked -p pinned-sim --profile sim
 	@install -D target/sim/libcuda_sim.so build/sim/modern/libcuda.so.1
+	@# cudarc tries this name first.
+	@ln -sf libcuda.so.1 build/sim/old/libcuda.so && ln -sf libcuda.so.1 build/sim/modern/libcuda.so
 endif
 
 # Only the example and its tests use NIXL. The wheel's dependencies, PyTorch among them, serve its Python API.

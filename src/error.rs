@@ -2,8 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-/// What went wrong. Each kind is one `PINNED_ERR_*` status.
+/// What went wrong. Each kind is one `PINNED_ERR_*` status, and is documented there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kind {
     InvalidArgument,
     OutOfMemory,
@@ -25,9 +26,10 @@ pub enum Kind {
     Internal,
 }
 
-/// A failure. It is boxed so that a `Result` on the warm path fits in registers.
+/// A failure. It displays as one sentence with the cause, the numbers and the remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
+// It is boxed so that a `Result` on the warm path fits in registers.
 pub struct Error(Box<Details>);
 
 #[derive(Clone, Debug)]
@@ -37,14 +39,16 @@ struct Details {
     message: String,
 }
 
+/// The result of a call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     #[cold]
-    pub fn new(kind: Kind, message: String) -> Self {
+    pub(crate) fn new(kind: Kind, message: String) -> Self {
         Self(Box::new(Details { kind, cuda_code: 0, message }))
     }
 
+    /// What a program can act on.
     pub fn kind(&self) -> Kind {
         self.0.kind
     }
@@ -54,24 +58,24 @@ impl Error {
         self.0.cuda_code
     }
 
-    pub fn with_cuda_code(mut self, code: i32) -> Self {
+    pub(crate) fn with_cuda_code(mut self, code: i32) -> Self {
         self.0.cuda_code = code;
         self
     }
 
-    pub fn with_kind(mut self, kind: Kind) -> Self {
+    pub(crate) fn with_kind(mut self, kind: Kind) -> Self {
         self.0.kind = kind;
         self
     }
 
     /// Says what was being done, in front of the cause.
-    pub fn during(mut self, work: impl std::fmt::Display) -> Self {
+    pub(crate) fn during(mut self, work: impl std::fmt::Display) -> Self {
         self.0.message = format!("{work}: {}", self.0.message);
         self
     }
 
     /// Says what to do about it, after the cause.
-    pub fn advise(mut self, remedy: impl std::fmt::Display) -> Self {
+    pub(crate) fn advise(mut self, remedy: impl std::fmt::Display) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message);
         self
     }

@@ -1,5 +1,25 @@
-//! Allocates, registers and pools CUDA page-locked host memory. [`ffi`] is the interface, and `include/pinned.h` is
-//! generated from it.
+//! Allocates, registers and pools CUDA page-locked host memory, and copies through it.
+//!
+//! ```
+//! use pinned::{Buffer, Pool};
+//!
+//! let pool = Pool::builder().name("staging").max_bytes(1 << 30).build()?;
+//! let mut batch = Buffer::<f32>::zeroed_in(4096, &pool)?;
+//! batch.as_mut_slice()?.fill(1.0);
+//! drop(batch); // back in the pool, and reused once the GPU has finished with it
+//! assert_eq!(pool.stats()?.in_use_bytes, 0);
+//! # Ok::<(), pinned::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Get typed memory, which cudarc's copies take | [`Buffer`], from a [`Pool`] or a kind of [`Memory`] |
+//! | Get raw memory, or wait for it | [`Block`], [`Pool::acquire_timeout`], [`Pool::acquire_async`] |
+//! | Pin memory that the program has | [`Registrar`] |
+//! | Copy slices, files and scattered parts | [`Copier`], [`DeviceBuffer`] |
+//! | Share regions between processes, or feed a transport | [`ffi`], from which `include/pinned.h` is generated |
+//!
+//! # The source
 //!
 //! The modules are layers. Each uses only those before it:
 //!
@@ -12,11 +32,13 @@
 //! 7. `pool`: caches, growth, trimming, waiting, statistics
 //! 8. `process`: what there is one of
 //! 9. `transfer`: staged, file and batched copies, and device buffers
-//! 10. `ffi`: the C functions
+//! 10. `buffer`: the safe Rust types
+//! 11. `ffi`: the C functions
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
+mod buffer;
 mod cuda;
 mod error;
 mod fence;
@@ -32,3 +54,10 @@ mod region;
 mod sync;
 mod transfer;
 mod units;
+
+pub use buffer::*;
+pub use error::{Error, Kind as ErrorKind, Result};
+pub use log::Level;
+pub use pool::{Stats, Tally};
+pub use region::{Backing, HugePages};
+pub use {bytemuck, bytes, cudarc};

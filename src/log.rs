@@ -9,9 +9,13 @@ use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
+/// How much a line of the log matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Level {
+    /// Memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
     Warning,
+    /// A pool grew or shrank.
     Info,
 }
 

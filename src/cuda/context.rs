@@ -149,6 +149,12 @@ impl Context {
                 .is_none_or(|id| id.zip(self.id).is_some_and(|(now, then)| now != then)))
     }
 
+    /// Runs `work` with this context current, in relaxed capture mode.
+    pub fn within<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        let _entered = self.enter()?;
+        work()
+    }
+
     pub(super) fn enter(&self) -> Result<Entered> {
         self.driver.enter(self.handle)
     }

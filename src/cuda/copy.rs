@@ -72,6 +72,15 @@ impl Stream {
         }
         .check()
     }
+
+    /// It needs a current context.
+    ///
+    /// # Safety
+    /// The GPU's range is this work's until the stream is past it.
+    pub unsafe fn zero(self, device: usize, len: usize) -> Result<()> {
+        // SAFETY: the stream is live, and the rest is passed on to the caller.
+        unsafe { self.driver.table.cuMemsetD8Async(device as _, 0, len, self.handle) }.check()
+    }
 }
 
 impl Queue {

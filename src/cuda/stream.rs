@@ -32,6 +32,14 @@ pub enum Capture {
 #[derive(Clone, Copy)]
 pub struct Event(usize);
 
+impl Event {
+    /// # Safety
+    /// `handle` is an event that is not destroyed while the result is used.
+    pub unsafe fn new(handle: CUevent) -> Self {
+        Self(handle as usize)
+    }
+}
+
 impl Stream {
     /// # Safety
     /// `handle` is a live stream or a default stream's handle, and stays so while the result is used.

@@ -167,6 +167,7 @@ table! {
     optional cuMemFree_v2(pointer: CUdeviceptr);
     optional cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, size: usize, stream: CUstream);
     optional cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, size: usize, stream: CUstream);
+    optional cuMemsetD8Async(to: CUdeviceptr, value: u8, size: usize, stream: CUstream);
     // The signature of CUDA 12.8, which later drivers keep beside that of CUDA 13.
     optional cuMemcpyBatchAsync(
         to: *mut usize, from: *mut usize, sizes: *mut usize, count: usize, attributes: *mut CopyAttributes,

@@ -16,11 +16,21 @@ pub struct Lane {
     /// Why the latest poll failed. A later poll that works is believed.
     failure: Mutex<Option<Error>>,
     failing: AtomicBool,
+    /// Keeps the lane's one event, if that is not the station's.
+    lender: Option<Box<dyn Send + Sync>>,
 }
 
 impl Lane {
     pub(super) fn new(station: Arc<Station>) -> Self {
-        Self { station, queue: Queue::new(), failure: Mutex::new(None), failing: AtomicBool::new(false) }
+        Self { station, queue: Queue::new(), failure: Mutex::new(None), failing: AtomicBool::new(false), lender: None }
+    }
+
+    /// A lane of one event that was recorded elsewhere.
+    pub(super) fn of_lent(station: Arc<Station>, event: Event, lender: Box<dyn Send + Sync>) -> Self {
+        let mut lane = Self::new(station);
+        lane.queue.push(event);
+        lane.lender = Some(lender);
+        lane
     }
 
     /// What is known of event number `count`.
@@ -72,6 +82,8 @@ impl Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.station.return_events(self.queue.take_all());
+        if self.lender.is_none() {
+            self.station.return_events(self.queue.take_all());
+        }
     }
 }

@@ -14,7 +14,8 @@ pub use pending::Pending;
 pub use stations::{drain, note_current_context, start_afresh};
 pub use uses::{Deadline, Uses};
 
-use crate::cuda::stream::{Capture, Stream};
+use crate::cuda::Context;
+use crate::cuda::stream::{Capture, Event, Stream};
 use crate::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Acquire};
@@ -65,6 +66,15 @@ impl Fence {
             Ok(Capture::Ruined) => None,
             Err(error) => Some(Self::lost(error)),
         }
+    }
+
+    /// Covers the work before an event that was recorded elsewhere. `lender` keeps the event, and may be dropped under
+    /// any lock.
+    ///
+    /// # Safety
+    /// The event is of `context`, and was not recorded in a capture.
+    pub unsafe fn of_event(context: Context, event: Event, lender: Box<dyn Send + Sync>) -> Self {
+        Self::Stream(Arc::new(Lane::of_lent(stations::Station::of(context), event, lender)), 1)
     }
 
     pub fn lost(error: Error) -> Self {

@@ -5,6 +5,9 @@ use crate::error::{Error, Result, ensure, error};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+/// The driver tells that a graph is gone a little after it is destroyed.
+const GRAPH_GRACE: Duration = Duration::from_millis(250);
+
 #[derive(Clone, Default)]
 pub struct Uses(pub(super) Vec<Fence>);
 
@@ -99,6 +102,13 @@ impl Uses {
                 }
             }
         }
+    }
+
+    /// Sleeps for as long as streams need. A graph that lives on makes it fail instead of waiting for ever.
+    pub fn outlast(&self) -> Result<()> {
+        let streams = self.0.iter().filter(|fence| !matches!(fence, Fence::Graph(_)));
+        Self(streams.cloned().collect()).wait(Deadline::after(Duration::MAX))?;
+        self.wait(Deadline::after(GRAPH_GRACE))
     }
 
     pub(super) fn failure(&self) -> Option<Error> {

@@ -8,6 +8,7 @@ use super::{Pool, advise_trim, relieve};
 use crate::error::{Kind, Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
+use std::sync::atomic::AtomicBool;
 
 /// A pool that is only short of room for its caches empties them this often before it grows, which by then has cost
 /// about as much. Once that has shown that the caches are too small, it grows more readily until the next trim.
@@ -39,7 +40,13 @@ impl Pool {
     }
 
     /// Gives the address of a block, or 0 for an empty request.
+    #[inline]
     pub fn acquire(&self, request: Request) -> Result<usize> {
+        self.acquire_unless(request, None)
+    }
+
+    /// The same, but a wait at the limit ends once [`Self::withdraw`] sets the flag.
+    pub fn acquire_unless(&self, request: Request, withdrawn: Option<&AtomicBool>) -> Result<usize> {
         request.check()?;
         if request.size == 0 {
             return Ok(0);
@@ -52,16 +59,30 @@ impl Pool {
             cached(len)
         };
         let base = needed.and_then(|len| cached(len).or_else(|| collected(len)));
-        let base = base.map_or_else(|| self.acquire_centrally(&request, fit), Ok)?;
+        let base = base.map_or_else(|| self.acquire_centrally(&request, fit, withdrawn), Ok)?;
         // SAFETY: the block is ours until we return it.
         Ok(unsafe { ready(base, &request) })
     }
 
     /// A block for a checked request, if the pool holds enough and all of it is idle.
     pub fn acquire_idle(&self, request: Request) -> Option<usize> {
+        self.acquire_held_if(request, |pool| {
+            pool.collect();
+            pool.carved.blocks == 0
+        })
+    }
+
+    /// A block for a checked request, if one is free now and nobody waits. The pool does not grow for it.
+    pub fn acquire_held(&self, request: Request) -> Option<usize> {
+        self.acquire_held_if(request, |pool| {
+            pool.open_front();
+            !pool.closed && pool.line.is_empty()
+        })
+    }
+
+    fn acquire_held_if(&self, request: Request, allowed: impl FnOnce(&mut Locked) -> bool) -> Option<usize> {
         let (fit, mut pool) = (self.config.fit(&request).ok()?, self.lock());
-        pool.collect();
-        let idle = (pool.carved.blocks == 0).then(|| pool.take(&fit))??;
+        let idle = allowed(&mut pool).then(|| pool.take(&fit))??;
         pool.tally.hits += 1;
         let base = pool.serve(idle, request.size);
         drop(pool);
@@ -69,9 +90,9 @@ impl Pool {
         Some(unsafe { ready(base, &request) })
     }
 
-    fn acquire_centrally(&self, request: &Request, fit: Result<Fit>) -> Result<usize> {
+    fn acquire_centrally(&self, request: &Request, fit: Result<Fit>, withdrawn: Option<&AtomicBool>) -> Result<usize> {
         let mut pool = self.lock();
-        match fit.and_then(|fit| pool.obtain_in_turn(&fit, request.timeout)) {
+        match fit.and_then(|fit| pool.obtain_in_turn(&fit, request, withdrawn)) {
             Ok(idle) => Ok(pool.serve(idle, request.size)),
             Err(error) => {
                 pool.tally.failures += 1;

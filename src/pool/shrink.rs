@@ -24,6 +24,10 @@ impl Released {
         self.error = self.error.take().or(other.error);
     }
 
+    pub fn into_result(self) -> Result<usize, Error> {
+        self.error.map_or(Ok(self.bytes), Err)
+    }
+
     /// For calls that succeed even if memory has to stay.
     pub fn logged(self) -> usize {
         if let Some(error) = self.error {

@@ -3,8 +3,9 @@
 use super::Pool;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// A snapshot. `pinned_stats_t` documents the fields.
+/// A snapshot. [`pinned_stats_t`](crate::ffi::pinned_stats_t) documents the fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Stats {
     pub held_bytes: usize,
     pub in_use_bytes: usize,
@@ -23,10 +24,11 @@ pub struct Stats {
     pub tally: Tally,
 }
 
-/// Counts that threads keep apart and that add up.
+/// The counts of requests, which threads keep apart and which add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Tally {
-    /// Wraps, since one thread may release what another acquired.
+    // One thread's count wraps, since it may release what another acquired.
     pub requested_bytes: usize,
     pub hits: u64,
     pub served_bytes: u64,
@@ -38,17 +40,17 @@ pub struct Tally {
 
 impl Tally {
     #[inline]
-    pub fn serve(&mut self, size: usize) {
+    pub(crate) fn serve(&mut self, size: usize) {
         self.requested_bytes = self.requested_bytes.wrapping_add(size);
         self.served_bytes = self.served_bytes.saturating_add(size as u64);
     }
 
     #[inline]
-    pub fn retire(&mut self, size: usize) {
+    pub(crate) fn retire(&mut self, size: usize) {
         self.requested_bytes = self.requested_bytes.wrapping_sub(size);
     }
 
-    pub fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         self.requested_bytes = self.requested_bytes.wrapping_add(other.requested_bytes);
         self.served_bytes = self.served_bytes.saturating_add(other.served_bytes);
         self.hits += other.hits;
@@ -61,7 +63,7 @@ impl Tally {
 
 impl Stats {
     /// Adds another pool. Peaks and limits do not add up, and are left alone.
-    pub fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         self.held_bytes += other.held_bytes;
         self.in_use_bytes += other.in_use_bytes;
         self.cached_bytes += other.cached_bytes;
@@ -75,7 +77,7 @@ impl Stats {
         self.tally.add(&other.tally);
     }
 
-    pub fn set_peaks(&mut self, held: &Gauge, in_use: &Gauge) {
+    pub(crate) fn set_peaks(&mut self, held: &Gauge, in_use: &Gauge) {
         self.peak_held_bytes = held.peak.load(Relaxed).max(self.held_bytes);
         self.peak_in_use_bytes = in_use.peak.load(Relaxed).clamp(self.in_use_bytes, self.peak_held_bytes);
     }

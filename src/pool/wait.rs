@@ -1,12 +1,14 @@
 //! Back-pressure: waiting at a pool's limit.
 
+use super::Pool;
 use super::acquire::Effort;
 use super::block::Idle;
 use super::central::Locked;
-use super::config::Fit;
+use super::config::{Fit, Request};
 use super::line::Place;
-use crate::error::{Kind, Result, error};
+use crate::error::{Kind, Result, ensure, error};
 use crate::fence::Deadline;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// Trading idle pieces for room takes milliseconds. A waiter first gives the GPU this long to hand blocks back.
@@ -14,17 +16,30 @@ const PATIENCE: Duration = Duration::from_millis(5);
 /// How often a waiter at the process's budget takes idle memory from other pools, which empties their caches.
 const RELIEF_PERIOD: Duration = Duration::from_millis(100);
 
+impl Pool {
+    /// Without `max_bytes`, slots and oversize blocks take nothing from each other, so they wait in two lines.
+    pub fn waits_apart(&self, size: usize) -> bool {
+        self.config.slots.is_some_and(|slots| size > slots.size) && self.config.max_bytes.is_none()
+    }
+
+    /// Ends the wait of [`Self::acquire_unless`] as soon as it would hold anyone up.
+    pub fn withdraw(&self, withdrawn: &AtomicBool) {
+        let mut pool = self.lock();
+        withdrawn.store(true, Relaxed);
+        pool.line.stir();
+    }
+}
+
 impl Locked<'_> {
-    pub fn obtain_in_turn(&mut self, fit: &Fit, timeout: Duration) -> Result<Idle> {
-        // Without `max_bytes`, slots and oversize blocks take nothing from each other.
-        let apart = fit.oversize && self.pool.config.max_bytes.is_none();
+    pub fn obtain_in_turn(&mut self, fit: &Fit, request: &Request, withdrawn: Option<&AtomicBool>) -> Result<Idle> {
+        let (apart, timeout) = (self.pool.waits_apart(request.size), request.timeout);
         self.serve_sleepers();
         let first = self.attempt(fit, None, apart, Effort { trade: timeout.is_zero(), relieve: true });
         if timeout.is_zero() || !first.as_ref().is_err_and(|error| self.may_pass(error, fit)) {
             return first;
         }
         let (place, deadline) = (self.line.join(apart), Deadline::after(timeout));
-        let outcome = self.wait_in_line(fit, &place, apart, deadline);
+        let outcome = self.wait_in_line(fit, &place, apart, deadline, withdrawn);
         self.line.leave(&place);
         self.serve_sleepers();
         outcome
@@ -55,7 +70,14 @@ impl Locked<'_> {
         }
     }
 
-    fn wait_in_line(&mut self, fit: &Fit, place: &Place, apart: bool, deadline: Deadline) -> Result<Idle> {
+    fn wait_in_line(
+        &mut self,
+        fit: &Fit,
+        place: &Place,
+        apart: bool,
+        deadline: Deadline,
+        withdrawn: Option<&AtomicBool>,
+    ) -> Result<Idle> {
         let (mut counted, mut faulted, mut next_relief) = (false, false, PATIENCE);
         loop {
             let waited = deadline.waited();
@@ -84,6 +106,7 @@ impl Locked<'_> {
             if deadline.left().is_none() && effort.trade && !unrelieved {
                 return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", deadline.allowed)));
             }
+            ensure!(!withdrawn.is_some_and(|flag| flag.load(Relaxed)), Cancelled, "the request was withdrawn");
             self.tally.waits += u64::from(!std::mem::replace(&mut counted, true));
             // Nothing rings when the GPU moves on, or when another pool leaves room in the budget.
             let unheralded = first && (!effort.trade || !self.pending.is_empty() || error.kind() == Kind::OutOfMemory);

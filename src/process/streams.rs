@@ -13,7 +13,7 @@ pub enum Owner {
 }
 
 impl Owner {
-    fn of(address: usize) -> Result<Self> {
+    pub fn of(address: usize) -> Result<Self> {
         let registered = || registrations::with_uses(address, |_| Self::Registration(address));
         block::around(address).map(Self::Block).or_else(registered).ok_or_else(|| query::unknown(address))
     }
@@ -49,7 +49,11 @@ pub fn record_use(address: usize, stream: Option<Stream>) -> Result<()> {
     record_with(address, stream, |fence| owner.add_use(fence))
 }
 
+/// The uses that are recorded so far.
+pub fn uses(address: usize) -> Result<Uses> {
+    Owner::of(address)?.with_uses(|uses| uses.clone()).ok_or_else(|| query::unknown(address))
+}
+
 pub fn wait(address: usize, deadline: Deadline) -> Result<()> {
-    let uses = Owner::of(address)?.with_uses(|uses| uses.clone()).ok_or_else(|| query::unknown(address))?;
-    uses.wait(deadline).map_err(|error| error.during(format_args!("{address:#x} is not free to write")))
+    uses(address)?.wait(deadline).map_err(|error| error.during(format_args!("{address:#x} is not free to write")))
 }

@@ -10,15 +10,22 @@ use std::sync::Arc;
 
 /// How memory is pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Backing {
+    /// Made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread.
     Mapped,
+    /// Given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
     Registered,
+    /// From `cuMemHostAlloc`. Returning it waits for running kernels.
     HostAlloc,
+    /// Locked with `mlock`, and unknown to CUDA. The default with no GPU.
     OsLocked,
+    /// Not pinned at all.
     Pageable,
 }
 
 impl Backing {
+    /// Whether it is CUDA that pins it.
     pub fn needs_cuda(self) -> bool {
         matches!(self, Self::Mapped | Self::Registered | Self::HostAlloc)
     }
@@ -28,6 +35,7 @@ impl Backing {
         !matches!(self, Self::Registered | Self::HostAlloc)
     }
 
+    /// Its name in messages, such as "host-alloc".
     pub fn name(self) -> &'static str {
         match self {
             Self::Mapped => "mapped",

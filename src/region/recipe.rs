@@ -16,15 +16,20 @@ pub enum Numa {
     Anywhere,
 }
 
+/// Which huge pages memory must have. Where it cannot have them, the request fails as out of memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum HugePages {
     /// Transparent ones, as far as the system gives them.
     #[default]
     Prefer,
     /// Reserved ones if there are enough, and else transparent ones.
     Any,
+    /// Transparent ones.
     Transparent,
+    /// Those that `vm.nr_hugepages` reserves.
     Reserved,
+    /// None.
     Off,
 }
 

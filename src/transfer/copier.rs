@@ -21,6 +21,7 @@ const LEAST_STAGING: usize = MIB;
 const THREADS: usize = 16;
 const MOST_THREADS: usize = 256;
 
+#[derive(Clone, Debug)]
 pub struct Config {
     pub gpu: Option<Device>,
     pub threads: Option<usize>,
@@ -124,8 +125,27 @@ impl Copier {
             self.copy_whole(Move { direction, device, host, len }, stream)
                 .unwrap_or_else(|| Call::new(self, stream)?.run(1, |survey| survey.add(to, from, len, Some(direction))))
         };
-        let verb = if direction == Direction::Up { "upload" } else { "download" };
-        outcome.map_err(|error| error.during(format_args!("cannot {verb} {}", Bytes(len))))
+        outcome.map_err(|error| refusal(error, direction, len))
+    }
+
+    /// A copy that is over, at the host's end, when this returns. If that is pinned, `lost` is told when the wait for
+    /// the stream fails, since the copy may then still be running.
+    ///
+    /// # Safety
+    /// The host range is the copy's until this returns, and the GPU's until the stream is past it.
+    pub unsafe fn copy_now(&self, copy: Move, stream: Stream, lost: impl FnOnce(&Error)) -> Result<()> {
+        let (Move { direction, len, .. }, (to, from), mut pinned) = (copy, copy.ends(), false);
+        let attempt = || {
+            let call = Call::new(self, stream)?;
+            ensure!(!call.capturing, Unsupported, "a graph would outlive the borrow of a slice; copy a whole Buffer");
+            let add = |survey: &mut Survey| {
+                survey.add(to, from, len, Some(direction)).map(|()| pinned = !survey.pinned.is_empty())
+            };
+            // SAFETY: pinned parts are waited for below, and the rest is passed on to the caller.
+            let outcome = unsafe { call.run(1, add) };
+            outcome.and(if pinned { call.queue.synchronize().inspect_err(lost) } else { Ok(()) })
+        };
+        if len == 0 { Ok(()) } else { attempt().map_err(|error| refusal(error, direction, len)) }
     }
 
     /// `copy` gives the destination, source and size of each of `count` copies.
@@ -173,6 +193,11 @@ impl Copier {
             waits: self.waits.load(Relaxed),
         }
     }
+}
+
+fn refusal(error: Error, direction: Direction, len: usize) -> Error {
+    let verb = if direction == Direction::Up { "upload" } else { "download" };
+    error.during(format_args!("cannot {verb} {}", Bytes(len)))
 }
 
 impl<'a> Call<'a> {

@@ -6,7 +6,7 @@ mod refusal;
 pub use pinning::Options;
 
 use crate::error::{Kind, Result, ensure, error};
-use crate::fence::{self, Deadline, State, Uses};
+use crate::fence::{self, State, Uses};
 use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
 use crate::pool::{self, Stats};
 use crate::region::budget::Charge;
@@ -20,10 +20,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
-
-/// The driver tells that a graph is gone a little after it is destroyed.
-const GRAPH_GRACE: Duration = Duration::from_millis(250);
+use std::time::Instant;
 
 struct Registration {
     facts: Facts,
@@ -216,7 +213,7 @@ fn outlast(mut uses: Uses) -> Result<()> {
         fence::drain()?;
         uses.keep_graphs();
     }
-    uses.wait(Deadline::after(GRAPH_GRACE))
+    uses.outlast()
 }
 
 /// `mlock` does not count, so a page at either end stays locked while another registration lies on it.

@@ -1,0 +1,90 @@
+//! Kinds of memory, and what blocks can come from.
+
+#![forbid(unsafe_code)]
+
+use crate::error::Result;
+use crate::pool::Request;
+use crate::process::builtin;
+use crate::region::{Backing, HugePages, Numa, Recipe, Startup};
+
+/// What blocks and buffers come from: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait Source: Serve {}
+
+pub(super) trait Serve {
+    /// The address of a new block, or 0 for an empty request.
+    fn serve(&self, request: Request) -> Result<usize>;
+}
+
+/// A kind of memory, and its place.
+///
+/// As a [`Source`] it is `pinned_alloc_with`: below 256 MiB a block comes from a pool that the process shares, and from
+/// there on it gets a dedicated region.
+///
+/// ```
+/// use pinned::{Buffer, Memory};
+///
+/// let buffer = Buffer::<f32>::zeroed_in(1024, &Memory::new().gpu(0))?;
+/// assert_eq!(buffer.as_slice()?, [0.0; 1024]);
+/// # Ok::<(), pinned::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Memory {
+    pub(super) recipe: Recipe,
+}
+
+/// An ordinal or a node as CUDA counts it. One that is too large stays one that does not exist.
+pub(super) fn number(of: usize) -> i32 {
+    of.try_into().unwrap_or(i32::MAX)
+}
+
+impl Memory {
+    /// The best backing, near the thread's current GPU. With no GPU it is locked by the OS, or else pageable.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Pins it in this GPU's context, and near that GPU. Every GPU can use it.
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self { recipe: Recipe { gpu: Some(number(ordinal)), ..self.recipe } }
+    }
+
+    /// Puts it on this NUMA node and no other, or with `None` wherever the system does.
+    pub fn numa_node(self, node: Option<usize>) -> Self {
+        Self { recipe: Recipe { numa: node.map(number).map_or(Numa::Anywhere, Numa::Only), ..self.recipe } }
+    }
+
+    /// Names the backing.
+    pub fn backing(self, backing: Backing) -> Self {
+        Self { recipe: Recipe { backing: Some(backing), ..self.recipe } }
+    }
+
+    /// Requires or forbids huge pages, either of which makes it registered memory.
+    pub fn huge_pages(self, huge_pages: HugePages) -> Self {
+        Self { recipe: Recipe { huge_pages, ..self.recipe } }
+    }
+
+    /// Makes it write-combined, which the CPU reads very slowly.
+    pub fn write_combined(self) -> Self {
+        Self { recipe: Recipe { write_combined: true, ..self.recipe } }
+    }
+
+    /// If pinning fails, gives pageable memory instead of an error.
+    pub fn allow_pageable(self) -> Self {
+        Self { recipe: Recipe { allow_pageable: true, ..self.recipe } }
+    }
+
+    /// With no GPU, fails instead of giving OS-locked or pageable memory.
+    pub fn require_cuda(self) -> Self {
+        Self { recipe: Recipe { require_cuda: true, ..self.recipe } }
+    }
+}
+
+impl Source for Memory {}
+
+impl Serve for Memory {
+    fn serve(&self, request: Request) -> Result<usize> {
+        builtin::allocate(request, self.recipe, None, Startup::default())
+    }
+}

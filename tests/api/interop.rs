@@ -1,0 +1,234 @@
+//! cudarc's own copies of our buffers.
+
+use crate::support::*;
+use pinned::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
+use pinned::{Buffer, ErrorKind::*, Pool};
+use std::sync::Arc;
+use std::time::Duration;
+
+const LEN: usize = MIB / 4;
+
+fn setting(stream: &Arc<CudaStream>) -> (Pool, Buffer<u32>, CudaSlice<u32>) {
+    let pool = Pool::builder().slots(MIB).max_blocks(1).build().unwrap();
+    let buffer = Buffer::from_slice_in(&pattern(LEN, 1), &pool).unwrap();
+    (pool, buffer, stream.alloc_zeros(LEN).unwrap())
+}
+
+/// Neither the copy nor the drop waits, and the block is not to be had until the copy has ended.
+fn check_that_an_upload_is_recorded(stream: &Arc<CudaStream>) -> Outcome {
+    let (pool, buffer, mut on_gpu) = setting(stream);
+    let hold = HoldUp::new(stream);
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    assert_eq!(buffer.as_slice()?[1], pattern(2, 1)[1]);
+    assert_fails(buffer.wait(Duration::ZERO), Timeout, "the GPU still uses it");
+    drop(buffer);
+    assert_eq!(pool.stats()?.pending_bytes, MIB);
+    assert_fails(pool.acquire(MIB), Exhausted, "waiting on the GPU");
+    hold.end_soon();
+    pool.acquire_timeout(MIB, Duration::MAX)?.into_zeroed::<u32>()?;
+    assert_eq!(stream.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn an_upload_is_recorded_on_every_kind_of_stream() -> Outcome {
+    let context = CudaContext::new(0)?;
+    check_that_an_upload_is_recorded(&context.default_stream())?;
+    check_that_an_upload_is_recorded(&context.per_thread_stream())?;
+    check_that_an_upload_is_recorded(&context.new_stream()?)?;
+    // SAFETY: the test uses one stream at a time.
+    unsafe { context.disable_event_tracking() };
+    check_that_an_upload_is_recorded(&context.new_stream()?)
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_cpu_waits_for_the_copies_that_it_would_clash_with() -> Outcome {
+    let stream = new_stream();
+    let (_pool, mut buffer, mut on_gpu) = setting(&stream);
+    HoldUp::new(&stream).end_soon();
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    buffer.as_mut_slice()?.fill(0);
+    HoldUp::new(&stream).end_soon();
+    stream.memcpy_dtoh(&on_gpu, &mut buffer)?;
+    assert_eq!(buffer.as_slice()?, pattern(LEN, 1));
+    buffer.as_mut_slice()?.fill(0);
+    HoldUp::new(&stream).end_soon();
+    stream.memcpy_dtoh(&on_gpu, &mut buffer)?;
+    assert_eq!(buffer.into_bytes()?, pinned::bytemuck::cast_slice::<u32, u8>(&pattern(LEN, 1)));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn copies_of_one_buffer_on_two_streams_keep_their_order() -> Outcome {
+    let first = new_stream();
+    let second = first.context().new_stream()?;
+    let (_pool, mut buffer, mut target) = setting(&second);
+    let source = first.clone_htod(&pattern(LEN, 2))?;
+    HoldUp::new(&first).end_soon();
+    first.memcpy_dtoh(&source, &mut buffer)?;
+    second.memcpy_htod(&buffer, &mut target)?;
+    assert_eq!(second.clone_dtoh(&target)?, pattern(LEN, 2));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_use_outlasts_its_stream() -> Outcome {
+    let lasting = new_stream();
+    // SAFETY: the test orders the two streams itself.
+    unsafe { lasting.context().disable_event_tracking() };
+    let (pool, buffer, mut on_gpu) = setting(&lasting);
+    lasting.synchronize()?;
+    let brief = lasting.context().new_stream()?;
+    let hold = HoldUp::new(&brief);
+    brief.memcpy_htod(&buffer, &mut on_gpu)?;
+    drop(brief);
+    drop(buffer);
+    assert_eq!(pool.stats()?.pending_bytes, MIB);
+    drop(hold);
+    pool.acquire_timeout(MIB, Duration::MAX)?.into_zeroed::<u32>()?;
+    assert_eq!(lasting.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn each_threads_default_stream_is_followed_apart() -> Outcome {
+    let context = CudaContext::new(0)?;
+    let stream = context.per_thread_stream();
+    let (_pool, buffer, mut mine) = setting(&stream);
+    let mut theirs = stream.alloc_zeros::<u32>(LEN)?;
+    stream.synchronize()?;
+    let hold = HoldUp::new(&stream);
+    stream.memcpy_htod(&buffer, &mut mine)?;
+    let elsewhere = || stream.memcpy_htod(&buffer, &mut theirs).and_then(|()| stream.synchronize());
+    std::thread::scope(|scope| scope.spawn(elsewhere).join().unwrap())?;
+    assert_fails(buffer.wait(Duration::ZERO), Timeout, "the GPU still uses it");
+    drop(hold);
+    Ok(buffer.wait(Duration::MAX)?)
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_copy_on_more_streams_than_are_followed_is_waited_for() -> Outcome {
+    let first = new_stream();
+    let (_pool, mut buffer, mut on_gpu) = setting(&first);
+    for _ in 0..70 {
+        first.context().new_stream()?.memcpy_htod(&buffer, &mut on_gpu)?;
+    }
+    first.memset_zeros(&mut on_gpu)?;
+    HoldUp::new(&first).end_soon();
+    first.memcpy_htod(&buffer, &mut on_gpu)?;
+    buffer.as_mut_slice()?.fill(0);
+    assert_eq!(first.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_captured_copy_keeps_the_block_for_as_long_as_the_graph() -> Outcome {
+    let stream = new_stream();
+    // SAFETY: the test uses one stream.
+    unsafe { stream.context().disable_event_tracking() };
+    let (pool, mut buffer, mut on_gpu) = setting(&stream);
+    begin_capture(&stream);
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    let graph = end_capture(&stream);
+    assert_eq!(buffer.as_slice()?, pattern(LEN, 1));
+    assert_fails(buffer.as_mut_slice().map(drop), Timeout, "a CUDA graph uses it");
+    drop(buffer);
+    assert_eq!(pool.stats()?.graph_bytes, MIB);
+    graph.launch()?;
+    assert_eq!(stream.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    drop(graph);
+    eventually(|| pool.acquire(MIB).is_ok());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_first_copy_leaves_another_streams_capture_and_the_context_as_they_were() -> Outcome {
+    let stream = new_stream();
+    let captured = stream.context().new_stream()?;
+    // SAFETY: the streams share no memory.
+    unsafe { stream.context().disable_event_tracking() };
+    let ((_pool, mut buffer, mut on_gpu), mut other) = (setting(&stream), captured.alloc_zeros::<u32>(1)?);
+    begin_capture(&captured);
+    captured.memset_zeros(&mut other)?;
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    buffer.as_mut_slice()?.fill(0);
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    let dropped = std::thread::spawn(move || {
+        drop(buffer);
+        has_context()
+    });
+    assert!(!dropped.join().unwrap());
+    end_capture(&captured).launch()?;
+    Ok(captured.synchronize()?)
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_stream_of_a_context_that_is_not_primary_is_waited_for_or_refused() -> Outcome {
+    let stream = other_context().new_stream()?;
+    let (pool, mut buffer, mut on_gpu) = setting(&stream);
+    HoldUp::new(&stream).end_soon();
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    buffer.as_mut_slice()?.fill(0);
+    assert_eq!(stream.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    assert_fails(buffer.release_after(&stream), Unsupported, "not of a primary context");
+    assert_eq!(pool.stats()?.quarantined_bytes, MIB);
+    pinned::invalidate()?;
+    assert_eq!(pool.stats()?.quarantined_bytes, 0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn work_of_the_programs_own_can_be_recorded() -> Outcome {
+    let stream = new_stream();
+    let (pool, mut buffer, _on_gpu) = setting(&stream);
+    let hold = HoldUp::new(&stream);
+    buffer.record_read(&stream)?;
+    assert!(buffer.as_slice().is_ok() && buffer.wait(Duration::ZERO).is_err());
+    buffer.record_write(&stream)?;
+    hold.end_soon();
+    assert!(buffer.as_slice().is_ok() && buffer.wait(Duration::ZERO).is_ok());
+    let _hold = HoldUp::new(&stream);
+    buffer.release_after(&stream)?;
+    assert_eq!(pool.stats()?.pending_bytes, MIB);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_copy_whose_event_is_not_recorded_is_quarantined_and_the_next_is_followed() -> Outcome {
+    let stream = new_stream();
+    // SAFETY: the test uses one stream.
+    unsafe { stream.context().disable_event_tracking() };
+    let (pool, mut buffer, mut on_gpu) = setting(&stream);
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    fail(c"cuEventRecord", 1, 999);
+    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    assert_fails(buffer.as_mut_slice().map(drop), Cuda, "cannot be followed");
+    drop(buffer);
+    assert_eq!(pool.stats()?.quarantined_bytes, MIB);
+    check_that_an_upload_is_recorded(&stream)
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn events_are_reused() -> Outcome {
+    let stream = new_stream();
+    let (pool, buffer, mut on_gpu) = setting(&stream);
+    drop(buffer);
+    for _ in 0..200 {
+        let buffer = pool.acquire_timeout(4, Duration::MAX)?.into_zeroed()?;
+        stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    }
+    assert!(count(c"events") < 10, "{}", count(c"events"));
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! The safe API, as a program sees it.
+//!
+//! A test that needs a driver is ignored here. `c_tests/rust` runs every test, each in a process of its own, on the
+//! machines that its `ignore` allows.
+
+mod buffers;
+mod copier;
+mod futures;
+mod interop;
+mod pools;
+mod registration;
+mod support;

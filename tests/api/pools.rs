@@ -1,0 +1,91 @@
+use crate::support::*;
+use pinned::{Buffer, ErrorKind::*, Level, Pool};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+#[test]
+fn a_pool_counts_trims_and_closes() -> Outcome {
+    let pool = Pool::builder().name("loader").initial_bytes(2 * MIB).max_bytes(4 * MIB).build()?;
+    assert_eq!((pool.stats()?.held_bytes, format!("{pool:?}")), (2 * MIB, r#"pool "loader""#.into()));
+    assert_fails(pool.acquire(5 * MIB), TooLarge, "loader");
+    drop(pool.acquire(1000)?);
+    let stats = pool.stats()?;
+    assert_eq!((stats.tally.hits, stats.tally.failures, stats.tally.served_bytes), (1, 1, 1000));
+    pool.reset_peaks()?;
+    pool.reserve(4 * MIB)?;
+    assert_eq!((stats.peak_in_use_bytes, pool.stats()?.peak_in_use_bytes, pool.trim(0)?), (1024, 0, 4 * MIB));
+    pool.close();
+    assert_fails(pool.acquire(1), Cancelled, "closed");
+    Ok(())
+}
+
+#[test]
+fn settings_that_cannot_be_right_are_refused() {
+    assert_fails(Pool::builder().max_blocks(4).build(), InvalidArgument, "call slots too");
+    assert_fails(Pool::builder().no_oversize().build(), InvalidArgument, "call slots too");
+    assert_fails(Pool::builder().slots(0).build(), InvalidArgument, "0 bytes");
+    assert_fails(Pool::builder().slots(1).max_blocks(0).build(), InvalidArgument, "max_blocks is 0");
+    assert_fails(Pool::builder().max_bytes(0).build(), InvalidArgument, "less than one page");
+    assert_fails(Pool::builder().slots(usize::MAX).build(), InvalidArgument, "more than any machine has");
+    assert_fails(Pool::builder().slots(64).no_oversize().build().unwrap().acquire(65), TooLarge, "64 bytes");
+}
+
+#[test]
+fn a_buffer_outlives_its_pool() -> Outcome {
+    let mut buffer = Buffer::from_slice_in(&pattern(MIB, 1), &Pool::new()?)?;
+    buffer.as_mut_slice()?[0] = 1;
+    assert_eq!(buffer.as_slice()?, pattern(MIB, 1));
+    Ok(())
+}
+
+#[test]
+fn a_wait_ends_with_a_release_or_at_its_deadline() -> Outcome {
+    let pool = Pool::builder().slots(4096).max_blocks(1).build()?;
+    let held = pool.acquire(1)?;
+    assert_fails(pool.acquire_timeout(1, Duration::from_millis(20)), Timeout, "all 1 slots are taken");
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.acquire_timeout(7, Duration::MAX));
+        eventually(|| pool.stats().unwrap().tally.waits == 2);
+        drop(held);
+        assert_eq!(waiter.join().unwrap()?.len(), 7);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a process of its own"]
+fn the_process_is_counted_limited_logged_and_trimmed() -> Outcome {
+    let lines = Arc::new(Mutex::new(Vec::new()));
+    let heard = lines.clone();
+    pinned::set_log(move |level, line| heard.lock().unwrap().push((level, line.to_owned())))?;
+    pinned::set_limit(Some(8 * MIB))?;
+    let buffer = Buffer::<u8>::zeroed(4 * MIB)?;
+    assert!(lines.lock().unwrap().iter().any(|(level, line)| *level == Level::Info && line.contains("default")));
+    assert_fails(Buffer::<u8>::zeroed(6 * MIB), OutOfMemory, "8 MiB");
+    drop(Pool::builder().initial_bytes(2 * MIB).build()?);
+    assert_eq!(pinned::stats()?.held_bytes, 4 * MIB);
+    drop(buffer);
+    assert_eq!((pinned::trim(0)?, pinned::stats()?.held_bytes), (4 * MIB, 0));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a process of its own"]
+fn a_forked_child_is_refused_and_its_drops_do_nothing() -> Outcome {
+    let pool = Pool::new()?;
+    let buffer = Buffer::from_slice_in(&[1u8], &pool)?;
+    let registered = pinned::Registrar::new().register(vec![0u8; 100])?;
+    // SAFETY: the child only drops, and leaves without unwinding.
+    unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            drop((buffer, registered));
+            let refused = pool.acquire(1).is_err_and(|error| error.kind() == Forked);
+            drop(pool);
+            libc::_exit(i32::from(!refused));
+        }
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
+    assert_eq!(buffer.as_slice()?, [1]);
+    Ok(())
+}
