@@ -1,0 +1,104 @@
+// Part of pinned/torch.hpp: a pool's statistics in PyTorch's terms. docs/pytorch.md says what each one means.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+#pragma once
+
+#include "pool.hpp"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <pinned.h>
+
+namespace pinned::pytorch::detail {
+
+// A pool reports levels, and counters that never restart. PyTorch's totals restart, so they are summed from the changes
+// between readings.
+class Statistics {
+public:
+  // What `replaced` still holds is counted as held. Its active figures are left out: it does not lower them at a free.
+  Statistics(const Pool &pool, at::HostAllocator &replaced)
+      : pool_(pool), replaced_(replaced), totals_(replaced.get_stats()) {
+    totals_.active_requests = totals_.active_bytes = {};
+  }
+
+  void count_allocation() {
+    const int64_t live = live_.fetch_add(1, std::memory_order_relaxed) + 1;
+    int64_t peak = peak_live_.load(std::memory_order_relaxed);
+    while (live > peak && !peak_live_.compare_exchange_weak(peak, live, std::memory_order_relaxed)) {
+    }
+  }
+
+  void count_free() { live_.fetch_sub(1, std::memory_order_relaxed); }
+
+  at::HostStats read() {
+    const std::lock_guard lock(mutex_);
+    update(totals_.host_alloc_time);
+    return totals_;
+  }
+
+  // Reads after memory was given back, so that the driver's time since the last reading counts as freeing.
+  void read_after_trim() {
+    const std::lock_guard lock(mutex_);
+    update(totals_.host_free_time);
+  }
+
+  void reset_accumulated() {
+    const std::lock_guard lock(mutex_);
+    update(totals_.host_alloc_time);
+    for_each([](auto &figure) { figure.reset_accumulated(); });
+    totals_.num_host_alloc = totals_.num_host_free = 0;
+  }
+
+  void reset_peaks() {
+    const std::lock_guard lock(mutex_);
+    update(totals_.host_alloc_time);
+    if (pinned_pool_t *pool = pool_.if_made()) pinned_pool_reset_peaks(pool);
+    peak_live_ = live_.load();
+    for_each([](auto &figure) { figure.reset_peak(); });
+  }
+
+private:
+  template <class Work> void for_each(const Work &work) {
+    work(totals_.active_requests), work(totals_.active_bytes), work(totals_.allocations), work(totals_.allocated_bytes);
+    work(totals_.host_alloc_time), work(totals_.host_free_time);
+  }
+
+  // Moves a figure to `level`. It is known to have reached `peak`, and to have been raised by `added` on the way.
+  static void follow(at::Stat &figure, int64_t level, int64_t peak, int64_t added) {
+    const int64_t highest = peak > figure.peak ? std::max(peak, level) : level;
+    const int64_t rise = std::max(added, highest - figure.current);
+    figure.allocated += rise;
+    figure.freed += figure.current + rise - level;
+    figure.current = level;
+    figure.peak = std::max(figure.peak, highest);
+  }
+
+  void update(at::DurationStat &time) {
+    pinned_stats_t now = PINNED_INIT(pinned_stats_t);
+    if (pinned_pool_t *pool = pool_.if_made()) Pool::check(pinned_pool_stats(pool, &now));
+    const at::HostStats old = replaced_.get_stats();
+    const int64_t grown = now.misses - last_.misses, freed_before = totals_.allocated_bytes.freed;
+    const int64_t old_bytes = old.allocated_bytes.current;
+    follow(totals_.active_requests, live_, peak_live_, now.hits - last_.hits + grown);
+    follow(totals_.active_bytes, now.held_bytes - now.cached_bytes, now.peak_in_use_bytes,
+           now.served_bytes - last_.served_bytes);
+    follow(totals_.allocations, now.in_use_blocks + now.free_blocks + old.allocations.current, peak_live_, 0);
+    follow(totals_.allocated_bytes, now.held_bytes + old_bytes, now.peak_held_bytes + old_bytes, 0);
+    const int64_t shrunk = totals_.allocated_bytes.freed > freed_before;
+    totals_.num_host_alloc += grown, totals_.host_alloc_time.count += grown;
+    totals_.num_host_free += shrunk, totals_.host_free_time.count += shrunk;
+    time.total += now.driver_ns / 1000 - last_.driver_ns / 1000;
+    last_ = now;
+  }
+
+  const Pool &pool_;
+  at::HostAllocator &replaced_;
+  std::mutex mutex_;
+  at::HostStats totals_;
+  pinned_stats_t last_ = PINNED_INIT(pinned_stats_t);
+  alignas(64) std::atomic<int64_t> live_{0};
+  std::atomic<int64_t> peak_live_{0};
+};
+
+} // namespace pinned::pytorch::detail
