@@ -1,0 +1,109 @@
+"""A pool for a framework that does not say which streams use a block, so that its caller names them at the release."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import time
+from ctypes import byref, c_void_p
+from typing import NamedTuple
+
+from . import _library
+from ._library import c
+
+SHORTAGES = ("PINNED_ERR_EXHAUSTED", "PINNED_ERR_TIMEOUT", "PINNED_ERR_OUT_OF_MEMORY")
+# The driver's answers in a stream callback, and for the default stream beside a blocking stream's capture.
+NOT_NOW = (800, 906)
+
+
+class Stream(NamedTuple):
+    """A default stream's handle means nothing without its context. `owner` keeps the stream from being destroyed."""
+
+    handle: int
+    context: int
+    owner: object
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cuStreamIsCapturing.argtypes = (c_void_p, c_void_p)
+    return cuda
+
+
+def current_context() -> int:
+    context = c_void_p()
+    driver().cuCtxGetCurrent(byref(context))
+    return context.value or 0
+
+
+class Pool:
+    """It is made at the first request. It takes no lock, since the garbage collector may release a block anywhere."""
+
+    def __init__(self, name: str, limits: tuple[int, int]) -> None:
+        self.limits = limits
+        self._config = _library.PoolConfig(ctypes.sizeof(_library.PoolConfig), 0, *limits)
+        self._config.name = name.encode()
+        self._config.flags = _library.INHERIT | _library.REQUIRE_CUDA
+        self._made: dict[None, c_void_p] = {}
+        self._held: collections.deque[tuple[int, list[Stream]]] = collections.deque()
+
+    def acquire(self, size: int) -> int:
+        if self._held:
+            self._release_held()
+        pool, block = self._made.get(None) or self._make(), c_void_p()
+        status = c.pinned_pool_acquire(pool, size, byref(block))
+        if status and _library.status_name(status) in SHORTAGES:
+            self._wait_at_limit(pool, size, block)
+            status = 0 if block else c.pinned_pool_acquire(pool, size, byref(block))
+        _library.check(status)
+        return block.value or 0
+
+    def release(self, block: int, streams: list[Stream], again: bool = False) -> None:
+        """The block is reused after what is queued on `streams`. If a use cannot be recorded, it is quarantined."""
+        later = [stream for stream in streams if not record(block, stream, tie_to_graph=not again)]
+        if later:
+            self._held.append((block, later))
+        else:
+            c.pinned_free(block)
+
+    def _release_held(self) -> None:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._held)):
+                self.release(*self._held.popleft(), again=True)
+
+    def _make(self) -> c_void_p:
+        pool = c_void_p()
+        _library.check(c.pinned_pool_create(byref(self._config), byref(pool)))
+        first = self._made.setdefault(None, pool)
+        if first is not pool:
+            c.pinned_pool_destroy(pool)
+        return first
+
+    @staticmethod
+    def _wait_at_limit(pool: c_void_p, size: int, block: c_void_p) -> None:
+        """Waits for blocks that only the GPU still has. Live buffers may be the caller's own."""
+        briefly = _library.AcquireOptions(ctypes.sizeof(_library.AcquireOptions), timeout_us=20_000)
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline:
+            before = _library.read_stats(pool)
+            status = c.pinned_pool_acquire_with(pool, size, byref(briefly), byref(block))
+            if _library.status_name(status) != "PINNED_ERR_TIMEOUT" or before.pending_bytes <= before.graph_bytes:
+                return
+
+
+def record(block: int, stream: Stream, tie_to_graph: bool) -> bool:
+    """Gives false if the work that is queued cannot be covered yet. In a capture only the graph can be."""
+    cuda, capturing = driver(), ctypes.c_int()
+    elsewhere = stream.context != current_context()
+    if elsewhere and cuda.cuCtxPushCurrent_v2(c_void_p(stream.context)):
+        return False
+    try:
+        if cuda.cuStreamIsCapturing(stream.handle, byref(capturing)) in NOT_NOW:
+            return False
+        if tie_to_graph or not capturing:
+            c.pinned_record_use(block, stream.handle)
+        return not capturing
+    finally:
+        if elsewhere:
+            cuda.cuCtxPopCurrent_v2(byref(c_void_p()))

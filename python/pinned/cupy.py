@@ -1,0 +1,96 @@
+"""Serves CuPy's pinned memory from a pool. docs/cupy.md says how it behaves."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from . import _library, _pool
+
+__all__ = ["install", "record_use"]
+
+_installed: _pool.Pool | None = None
+# By block, the stream that was current when it was taken. The block's own object cannot hold it: in a cycle of garbage
+# the stream could be destroyed first.
+_first_streams: dict[int, _pool.Stream] = {}
+
+
+def install(*, max_bytes: int | None = None, keep_bytes: int | None = None) -> None:
+    """From now on CuPy's pinned memory comes from a pool. Buffers that were pinned before stay valid.
+
+    The pool holds at most `max_bytes`, and gives back idle memory beyond `keep_bytes`. None is no limit.
+
+    CUDA is not started. A second call with the same settings keeps the pool, and one with others raises RuntimeError.
+    """
+    global _installed
+    limits = _library.limits(max_bytes, keep_bytes)
+    pool = _installed = _installed or _pool.Pool("cupy", limits)
+    if pool.limits != limits:
+        raise RuntimeError("pinned is installed in CuPy already, with other settings; give them to the first call")
+    cupy.cuda.set_pinned_memory_allocator(lambda size: cupy.cuda.PinnedMemoryPointer(_Memory(pool, size), 0))
+
+
+def record_use(buffer: Any, stream: Any = None) -> None:
+    """Keeps a buffer's memory from being reused before the work queued on `stream` so far has ended.
+
+    Call it after queuing a copy. `buffer` is a NumPy array in the pool's memory, or a `PinnedMemoryPointer`. `stream`
+    defaults to the current one. While that is being captured, the memory lasts as long as the graph.
+    """
+    if isinstance(buffer, cupy.cuda.PinnedMemoryPointer):
+        address, size = buffer.ptr, buffer.size()
+    elif hasattr(buffer, "__array_interface__"):
+        address, size = buffer.__array_interface__["data"][0], buffer.size
+    else:
+        raise TypeError(f"buffer must be a NumPy array or a PinnedMemoryPointer, not {type(buffer).__name__}")
+    stream = cupy.cuda.get_current_stream() if stream is None else stream
+    if not isinstance(stream, (cupy.cuda.Stream, cupy.cuda.ExternalStream)):
+        raise TypeError(f"stream must be a CuPy stream, not {type(stream).__name__}")
+    if size:
+        _start_context()
+        _library.check(_library.c.pinned_record_use(address, stream.ptr))
+
+
+def _start_context() -> int:
+    """The thread's context. The runtime gives a new thread one only when a call needs it."""
+    if context := _pool.current_context():
+        return context
+    cupy.cuda.runtime.free(0)
+    return _pool.current_context()
+
+
+class _Memory:
+    """One block, with the attributes that CuPy reads from a `PinnedMemory`."""
+
+    def __init__(self, pool: _pool.Pool, size: int) -> None:
+        self.ptr, self.size, self._pool, self._process = 0, size, pool, os.getpid()
+        stream = cupy.cuda.get_current_stream()
+        context = _start_context()
+        try:
+            self.ptr = pool.acquire(size)
+        except _library.Error as error:
+            if error.status not in (*_pool.SHORTAGES, "PINNED_ERR_TOO_LARGE"):
+                raise
+            # On this error, and no other, cupy.asarray falls back to a pageable copy.
+            shortage = cupy.cuda.runtime.CUDARuntimeError(2)
+            shortage.args = (f"pinned: out of pinned host memory: {error}",)
+            raise shortage from None
+        # The owner of an external stream may destroy it while the block lives.
+        if self.ptr and not isinstance(stream, cupy.cuda.ExternalStream):
+            _first_streams[self.ptr] = _pool.Stream(stream.ptr, context, stream)
+
+    def __int__(self) -> int:
+        return self.ptr
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or not self.ptr or self._process != os.getpid():
+            return
+        first = _first_streams.pop(self.ptr, None)
+        streams = [first] if first else []
+        # A thread with no context has queued nothing.
+        if context := _pool.current_context():
+            stream = cupy.cuda.get_current_stream()
+            if not first or first[:2] != (stream.ptr, context):
+                streams.append(_pool.Stream(stream.ptr, context, stream))
+        self._pool.release(self.ptr, streams)

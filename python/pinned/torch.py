@@ -1,0 +1,30 @@
+"""Serves PyTorch's pinned tensors from a pool. docs/pytorch.md says how it behaves."""
+
+import ctypes
+from pathlib import Path
+
+import torch
+
+from . import _library, _shim
+
+__all__ = ["install"]
+
+
+def install(*, max_bytes: int | None = None, keep_bytes: int | None = None) -> None:
+    """From now on PyTorch's pinned memory comes from a pool. Tensors that were pinned before stay valid.
+
+    The pool holds at most `max_bytes`, and gives back idle memory beyond `keep_bytes`. None is no limit.
+
+    The first call on a machine compiles an adapter, which needs a C++ compiler. CUDA is not started. A second call
+    with the same settings does nothing, and one with others raises RuntimeError.
+    """
+    limits = _library.limits(max_bytes, keep_bytes)
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+        raise RuntimeError(f"pinned.torch needs PyTorch 2.11 or later, and this is {torch.__version__}")
+    if torch.version.cuda is None:
+        raise RuntimeError(f"pinned.torch needs a CUDA build of PyTorch, which this {torch.__version__} is not")
+    build = f"{torch.__version__} {torch.version.git_version}"
+    shim = _shim.load(Path(torch.__file__).parent, build, torch.compiled_with_cxx11_abi())
+    shim.install.restype = ctypes.c_char_p
+    if failure := shim.install(*map(ctypes.c_size_t, limits)):
+        raise RuntimeError(failure.decode(errors="replace"))
