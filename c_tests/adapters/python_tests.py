@@ -1,0 +1,135 @@
+"""The Python package on the simulated driver, with neither PyTorch nor CuPy."""
+
+import ctypes
+import json
+import re
+import shutil
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pinned
+from harness import ROOT, MiB, eventually, held_up, on_new_thread, raises, run
+from pinned import _library, _pool
+
+
+def new_pool(max_bytes: int | None = None, keep_bytes: int | None = None) -> _pool.Pool:
+    return _pool.Pool("test", _library.limits(max_bytes, keep_bytes))
+
+
+def new_stream() -> _pool.Stream:
+    """A blocking stream, as CuPy's are by default."""
+    cuda, context, handle = _pool.driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert cuda.cuCtxSetCurrent(context) == cuda.cuStreamCreate(ctypes.byref(handle), 0) == 0
+    return _pool.Stream(handle.value or 0, context.value or 0, None)
+
+
+def test_structs_and_constants_are_those_of_the_header() -> None:
+    header = (ROOT / "include/pinned.h").read_text()
+    mirrors = {
+        "stats": _library.RawStats,
+        "pool_config": _library.PoolConfig,
+        "acquire_options": _library.AcquireOptions,
+    }
+    for name, mirror in mirrors.items():
+        body = header.split(f"typedef struct pinned_{name}_t {{")[1].split("\n}")[0]
+        declared = [(field, 4 if "32" in kind else 8) for kind, field in re.findall(r"\n  (\w.*\W)(\w+);", body)]
+        mirrored = [(field[0], ctypes.sizeof(field[1])) for field in mirror._fields_]
+        assert mirrored == declared[: len(mirrored)], (mirrored, declared)
+    for name in "REQUIRE_CUDA", "INHERIT", "KEEP_NONE":
+        assert f"#define PINNED_{name} {getattr(_library, name)}\n" in header
+
+
+def test_statistics_and_trim_cover_the_process() -> None:
+    pool = new_pool()
+    block = pool.acquire(8 * MiB)
+    assert (pinned.stats().in_use_bytes, pinned.stats().in_use_blocks, pinned.trim()) == (8 * MiB, 1, 0)
+    pool.release(block, [])
+    assert pinned.trim(keep_bytes=8 * MiB) == 0
+    assert pinned.trim() == 8 * MiB
+    assert (pinned.stats().held_bytes, pinned.stats().peak_held_bytes) == (0, 8 * MiB)
+
+
+def test_dump_writes_json_or_says_why_not() -> None:
+    new_pool().acquire(MiB)
+    with tempfile.TemporaryDirectory() as folder:
+        pinned.dump(Path(folder, "größe.json"))
+        assert '"test"' in json.dumps(json.loads(Path(folder, "größe.json").read_text()))
+        with raises(pinned.Error, "missing"):
+            pinned.dump(f"{folder}/missing/dump.json")
+        with raises(ValueError, "null character"):
+            pinned.dump(f"{folder}/a\0b")
+
+
+def test_sizes_that_c_would_wrap_are_refused() -> None:
+    for size in -1, 1 << 64:
+        with raises(ValueError, "keep_bytes must be from 0"):
+            pinned.trim(size)
+    with raises(ValueError, "max_bytes must be from 1"):
+        new_pool(max_bytes=0)
+    with raises(TypeError, "max_bytes must be a whole number"):
+        new_pool(max_bytes=1e9)  # type: ignore[arg-type]
+
+
+def test_keep_bytes_of_zero_keeps_nothing() -> None:
+    pool = new_pool(keep_bytes=0)
+    pool.release(pool.acquire(32 * MiB), [])
+    assert pinned.stats().held_bytes == 0
+
+
+def test_an_error_has_its_status_and_cause() -> None:
+    try:
+        new_pool(max_bytes=4 * MiB).acquire(5 * MiB)
+    except pinned.Error as error:
+        assert error.status == "PINNED_ERR_TOO_LARGE" and "max_bytes" in str(error), error
+    else:
+        raise AssertionError("the pool passed its limit")
+
+
+def test_a_thread_with_no_context_releases_on_the_default_stream() -> None:
+    default, pool = new_stream()._replace(handle=0), new_pool()
+    block = pool.acquire(MiB)
+    with held_up(default.handle):
+        on_new_thread(lambda: pool.release(block, [default]))
+        assert pinned.stats().pending_bytes == MiB
+    assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
+
+
+def test_a_release_in_a_capture_waits_for_the_graph_and_for_earlier_work() -> None:
+    cuda, stream, pool, graph = _pool.driver(), new_stream(), new_pool(), ctypes.c_void_p()
+    blocks = pool.acquire(MiB), pool.acquire(MiB)
+    with held_up(stream.handle):
+        assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
+        pool.release(blocks[0], [stream])
+        pool.release(blocks[1], [stream._replace(handle=0)])
+        assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
+        pool.acquire(0)
+        assert pinned.stats().graph_bytes == MiB
+        assert cuda.cuGraphDestroy(graph) == 0
+        assert eventually(lambda: pinned.stats().graph_bytes == 0)
+        assert pinned.stats().pending_bytes == 2 * MiB
+    assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
+
+
+def test_a_full_pool_waits_for_the_gpu_but_not_for_live_buffers() -> None:
+    stream, pool, got = new_stream(), new_pool(max_bytes=4 * MiB), []
+    block = pool.acquire(4 * MiB)
+    with raises(pinned.Error, "raise max_bytes"):
+        pool.acquire(MiB)
+    waiter = threading.Thread(target=lambda: got.append(pool.acquire(4 * MiB)))
+    with held_up(stream.handle):
+        pool.release(block, [stream])
+        waiter.start()
+        waiter.join(0.2)
+        assert waiter.is_alive()
+    waiter.join()
+    assert got == [block]
+
+
+def test_a_package_that_is_taken_from_its_library_says_so() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(_library.PACKAGE, f"{folder}/python/pinned")
+        code = "try: import pinned\nexcept ImportError as error: print(error)"
+        assert "put LIBDIR/python" in run(sys.executable, "-c", code, PYTHONPATH=f"{folder}/python")

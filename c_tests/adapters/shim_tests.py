@@ -1,0 +1,69 @@
+"""How pinned.torch builds and caches its adapter. PyTorch is its real headers, and stand_in.cpp."""
+
+import ctypes
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+from typing import Any
+
+from harness import raises, run, skip
+
+
+def adapter(version: str = "2.11.0+cu130", cuda: str | None = "13.0") -> Any:
+    folder = os.environ["STAND_IN"] or skip("PyTorch's headers are not here")
+    ctypes.CDLL(f"{folder}/lib/libtorch_cpu.so")
+    torch = sys.modules.setdefault("torch", types.ModuleType("torch"))
+    vars(torch).update(__file__=f"{folder}/__init__.py", __version__=version, compiled_with_cxx11_abi=lambda: True)
+    vars(torch).update(version=types.SimpleNamespace(cuda=cuda, git_version="0"))
+    return importlib.import_module("pinned.torch")
+
+
+def test_is_built_once_for_each_pytorch_even_by_ranks_that_start_together() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        counting = Path(folder, "counting compiler")
+        counting.write_text(f'#!/bin/sh\necho >>{folder}/calls\nexec c++ "$@"\n')
+        counting.chmod(0o755)
+        os.environ.update(XDG_CACHE_HOME=folder, CXX=f"'{counting}' -O0")
+        install = adapter().install
+        rank = [sys.executable, "-c", "import shim_tests; shim_tests.adapter().install()"]
+        ranks = [subprocess.Popen(rank, cwd=Path(__file__).parent) for _ in range(3)]
+        assert [rank.wait() for rank in ranks] == [0, 0, 0]
+        assert Path(folder, "calls").read_text() == "\n"
+
+        os.environ["CXX"] = "no-such-compiler"
+        install(max_bytes=1 << 30)
+        install(max_bytes=1 << 30)
+        with raises(RuntimeError, "already, with other settings"):
+            install()
+        with raises(RuntimeError, "needs a C++ compiler once"):
+            adapter(version="2.11.1").install()
+
+
+def test_says_why_it_cannot_be_built() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(XDG_CACHE_HOME=folder, CXX="sh -c 'echo bad flag >&2; exit 1'")
+        with raises(RuntimeError, "\nbad flag"):
+            adapter().install()
+        assert [path.suffix for path in Path(folder, "pinned").iterdir()] == [".lock"]
+        # This one writes a file that is no library.
+        os.environ["CXX"] = "sh -c 'for last; do :; done; echo >\"$last\"'"
+        with raises(RuntimeError, "to build it anew"):
+            adapter().install()
+        run("touch", f"{folder}/file")
+        os.environ["XDG_CACHE_HOME"] = f"{folder}/file"
+        with raises(RuntimeError, "set XDG_CACHE_HOME"):
+            adapter().install()
+        os.environ.update(CXX="", PATH=folder)
+        with raises(RuntimeError, "found none (tried c++, g++, clang++)"):
+            adapter().install()
+
+
+def test_refuses_a_pytorch_that_cannot_take_it() -> None:
+    with raises(RuntimeError, "2.11 or later, and this is 2.9.1"):
+        adapter(version="2.9.1").install()
+    with raises(RuntimeError, "needs a CUDA build"):
+        adapter(cuda=None).install()
