@@ -22,6 +22,7 @@ public:
     totals_.active_requests = totals_.active_bytes = {};
   }
 
+  // The pool has no peak of its count of blocks, so one is kept here.
   void count_allocation() {
     const int64_t live = live_.fetch_add(1, std::memory_order_relaxed) + 1;
     int64_t peak = peak_live_.load(std::memory_order_relaxed);
@@ -80,7 +81,7 @@ private:
     const at::HostStats old = replaced_.get_stats();
     const int64_t grown = now.misses - last_.misses, freed_before = totals_.allocated_bytes.freed;
     const int64_t old_bytes = old.allocated_bytes.current;
-    follow(totals_.active_requests, live_, peak_live_, now.hits - last_.hits + grown);
+    follow(totals_.active_requests, now.in_use_blocks, peak_live_, now.hits - last_.hits + grown);
     follow(totals_.active_bytes, now.held_bytes - now.cached_bytes, now.peak_in_use_bytes,
            now.served_bytes - last_.served_bytes);
     follow(totals_.allocations, now.in_use_blocks + now.free_blocks + old.allocations.current, peak_live_, 0);
