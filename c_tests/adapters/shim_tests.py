@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from harness import raises, run, skip
+from harness import raises, skip
 
 
 def adapter(version: str = "2.11.0+cu130", cuda: str | None = "13.0") -> Any:
@@ -53,7 +53,7 @@ def test_says_why_it_cannot_be_built() -> None:
         os.environ["CXX"] = "sh -c 'for last; do :; done; echo >\"$last\"'"
         with raises(RuntimeError, "to build it anew"):
             adapter().install()
-        run("touch", f"{folder}/file")
+        Path(folder, "file").touch()
         os.environ["XDG_CACHE_HOME"] = f"{folder}/file"
         with raises(RuntimeError, "set XDG_CACHE_HOME"):
             adapter().install()

@@ -32,6 +32,12 @@ struct Graph {
   cu::Handle graph = nullptr;
 };
 
+at::DataPtr used_on(at::HostAllocator &allocator, cu::Stream stream, size_t size = MiB) {
+  at::DataPtr data = allocator.allocate(size);
+  CHECK(record(allocator, data, stream));
+  return data;
+}
+
 } // namespace
 
 TEST(a_stream_may_be_named_before_its_copy_is_queued, CUDA) {
@@ -140,8 +146,7 @@ TEST(a_stream_callback_may_free, CUDA) {
   CHECK(cu::use_gpu());
   Lane lane;
   auto &allocator = installed();
-  at::DataPtr data = allocator.allocate(MiB);
-  CHECK(record(allocator, data, lane));
+  at::DataPtr data = used_on(allocator, lane);
   CU(LaunchHostFunc(lane, [](void *freed) { static_cast<at::DataPtr *>(freed)->clear(); }, &data));
   CU(StreamSynchronize(lane));
   CHECK(becomes_idle(allocator));
@@ -202,8 +207,7 @@ TEST(the_default_stream_is_left_alone_beside_a_blocking_capture, CUDA) {
   CHECK(cu::use_gpu());
   Lane blocking(MiB, 0);
   auto &allocator = installed();
-  at::DataPtr data = allocator.allocate(MiB);
-  CHECK(record(allocator, data, nullptr));
+  at::DataPtr data = used_on(allocator, nullptr);
   Graph graph(allocator, blocking);
   data.clear();
   graph.end();
@@ -214,8 +218,7 @@ TEST(blocks_come_back_after_a_capture_that_never_ends_for_pytorch, CUDA) {
   CHECK(cu::use_gpu());
   Lane lane;
   auto &allocator = installed();
-  at::DataPtr data = allocator.allocate(MiB);
-  CHECK(record(allocator, data, lane));
+  at::DataPtr data = used_on(allocator, lane);
   Graph graph(allocator, lane);
   CHECK(cu::StreamSynchronize(lane) != 0);
   data.clear();
@@ -229,7 +232,7 @@ TEST(frees_on_another_thread_ruin_no_capture, CUDA) {
   auto &allocator = installed();
   for (int round = 0; round < 100; round++) {
     std::vector<at::DataPtr> blocks(50);
-    for (at::DataPtr &data : blocks) data = allocator.allocate(KiB), CHECK(record(allocator, data, lane));
+    for (at::DataPtr &data : blocks) data = used_on(allocator, lane, KiB);
     std::atomic<bool> started = false;
     std::thread freeing([&] {
       for (at::DataPtr &data : blocks) data.clear(), started = true;
@@ -248,8 +251,7 @@ TEST(a_use_that_cannot_be_recorded_quarantines_its_block, SIMS) {
   CHECK(cu::use_gpu());
   Lane lane;
   auto &allocator = installed();
-  at::DataPtr data = allocator.allocate(MiB);
-  CHECK(record(allocator, data, lane));
+  at::DataPtr data = used_on(allocator, lane);
   sim::fail("cuEventRecord", cu::unknown);
   data.clear();
   CHECK_EQ(process_stats().quarantined_bytes, MiB);
