@@ -61,3 +61,7 @@ pub use log::Level;
 pub use pool::{Stats, Tally};
 pub use region::{Backing, HugePages};
 pub use {bytemuck, bytes, cudarc};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;

@@ -30,7 +30,9 @@ thread_local! {
 }
 
 pub fn set_sink(sink: Option<Sink>) {
-    *SINK.write().unpoisoned() = sink;
+    let old = std::mem::replace(&mut *SINK.write().unpoisoned(), sink);
+    // It may own something whose drop logs.
+    drop(old);
 }
 
 fn sink() -> Option<Sink> {

@@ -16,7 +16,7 @@ thread_local! {
 
 #[derive(Clone, Copy)]
 pub struct Capture {
-    graph: Handle,
+    pub graph: Handle,
     mode: i32,
     thread: libc::pthread_t,
     ruined: bool,
@@ -106,6 +106,7 @@ driver_calls! {
     fn cuStreamEndCapture(world, stream: Handle, graph: *mut Handle) {
         let id = world.stream(stream)?;
         let capture = world.streams.get_mut(&id).unwrap().capture.take().ok_or(ILLEGAL_STATE)?;
+        world.streams.values_mut().for_each(|joined| _ = joined.capture.take_if(|it| it.graph == capture.graph));
         *graph = if capture.ruined { 0 } else { capture.graph };
         if capture.ruined {
             world.graphs.remove(&capture.graph);

@@ -37,7 +37,8 @@ pub struct Event {
     /// The life of that context.
     context_id: u64,
     point: Option<Point>,
-    captured: bool,
+    /// The capture in which it was last recorded.
+    captured: Option<Capture>,
 }
 
 impl World {
@@ -132,7 +133,9 @@ impl World {
     /// What a query or a wait has to see pass.
     fn event_point(&mut self, handle: Handle) -> Result<(Handle, Option<Point>)> {
         let Event { context, point, captured, .. } = *self.event(handle)?;
-        self.check_healthy(context).and(self.forbid_under_capture()).and(require(!captured, CAPTURED_EVENT))?;
+        self.check_healthy(context)
+            .and(self.forbid_under_capture())
+            .and(require(captured.is_none(), CAPTURED_EVENT))?;
         Ok((context, point))
     }
 }
@@ -234,7 +237,7 @@ driver_calls! {
 
     fn cuEventCreate(world, handle: *mut Handle, _flags: u32) {
         let context = world.current()?;
-        let event = Event { context, context_id: world.context(context)?.id, point: None, captured: false };
+        let event = Event { context, context_id: world.context(context)?.id, point: None, captured: None };
         *handle = world.new_handle();
         world.events.insert(*handle, event);
         Ok(())
@@ -250,14 +253,19 @@ driver_calls! {
         let id = world.stream(stream)?;
         require(world.event(handle)?.context == world.streams[&id].context, INVALID_HANDLE)?;
         world.check_usable(id)?;
-        let (point, captured) = (world.mark(id), world.streams[&id].capture.is_some());
+        let (point, captured) = (world.mark(id), world.streams[&id].capture);
         world.event(handle).map(|event| (event.point, event.captured) = (Some(point), captured))
     }
 
     fn cuStreamWaitEvent(world, stream: Handle, handle: Handle, _flags: u32) {
         let (id, Event { point, captured, .. }) = (world.stream(stream)?, *world.event(handle)?);
-        world.check_usable(id).and(require(!captured, CAPTURED_EVENT))?;
-        world.ruin_captures(|_, capturing| capturing == id)?;
+        world.check_usable(id)?;
+        if let Some(capture) = captured {
+            require(world.streams.values().any(|it| it.capture.is_some_and(|it| it.graph == capture.graph)), CAPTURED_EVENT)?;
+            world.streams.get_mut(&id).unwrap().capture.get_or_insert(capture);
+            return Ok(());
+        }
+        world.ruin_captures(|_, capturing| capturing == id && point.is_some())?;
         world.push(id, Work::Nothing);
         world.streams.get_mut(&id).unwrap().queue.back_mut().unwrap().0.extend(point);
         Ok(())

@@ -3,6 +3,7 @@
 use super::entry::{call, give_back};
 use super::{Block, Pool};
 use crate::error::{Result, error};
+use crate::os::fork;
 use crate::pool::Request;
 use crate::sync::Unpoisoned;
 use std::collections::BTreeMap;
@@ -74,9 +75,12 @@ impl Acquire {
         request.check()?;
         let may_pass = || !queue.lock().unpoisoned().has_thread;
         let held = || core.acquire_cached(size).or_else(|| core.acquire_held(request));
-        if let Some(address) = if size == 0 { Some(0) } else { may_pass().then(held).flatten() } {
+        if let Some(address) = (size > 0 && may_pass()).then(held).flatten() {
             // SAFETY: the pool has just served it.
             return Ok(Some(unsafe { Block::adopt(address, size) }));
+        }
+        if size == 0 || core.could_never_serve(&request) {
+            return self.pool.acquire(size).map(Some);
         }
         let wish = Arc::new(Wish { size, withdrawn: false.into(), answer: Answer::Awaited(waker.clone()).into() });
         let mut wishes = queue.lock().unpoisoned();
@@ -111,9 +115,13 @@ fn serve(pool: &Pool, queue: &Queue) {
         let outcome = catch_unwind(AssertUnwindSafe(|| call(acquire)));
         let outcome = outcome.unwrap_or_else(|_| Err(error!(Internal, "the thread that waited for it panicked")));
         let before = std::mem::replace(&mut *wish.answer.lock().unpoisoned(), Answer::Given(outcome));
-        if let Answer::Awaited(waker) = before {
-            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
-        }
+        let _ = catch_unwind(AssertUnwindSafe(move || {
+            // If its future is gone, this releases the block.
+            drop(wish);
+            if let Answer::Awaited(waker) = before {
+                waker.wake();
+            }
+        }));
     }
 }
 
@@ -124,6 +132,7 @@ impl Future for Acquire {
         let Some((_, wish)) = &self.queued else {
             return call(|| self.start(context.waker())).transpose().map_or(Poll::Pending, Poll::Ready);
         };
+        fork::check()?;
         let awaited = Answer::Awaited(context.waker().clone());
         let before = std::mem::replace(&mut *wish.answer.lock().unpoisoned(), awaited);
         let Answer::Given(outcome) = before else { return Poll::Pending };

@@ -2,13 +2,14 @@
 
 use super::block::{bytes_of, request};
 use super::device::Span;
-use super::entry::{call, finish_or_abort, give_back, on_stream};
+use super::entry::{call, finish_or_abort, give_back, on_stream, refuse_capture};
+use super::marks::Copying;
 use super::memory::number;
 use super::{Block, Buffer, DeviceSource, DeviceTarget, Source, Storage, Writable};
 use crate::cuda::copy::Direction::{self, Down, Up};
 use crate::cuda::copy::Move;
-use crate::cuda::stream::Capture;
 use crate::error::{Result, ensure, error};
+use crate::fence::Station;
 use crate::transfer::{self, Config};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
@@ -18,7 +19,8 @@ use std::os::fd::{AsFd, AsRawFd};
 
 /// Copies between the host and a GPU, in the order of a stream. Any number of threads may share one.
 ///
-/// A [`Buffer`] is copied asynchronously, and the use is recorded. A slice, of any memory, is the caller's again when
+/// A [`Buffer`] is copied asynchronously, and the use is recorded. It comes after any whole copy of that buffer, on any
+/// stream, that it could clash with. A slice, of any memory, is the caller's again when
 /// the call returns. Both ends must have the same length. Streams must be of a primary context, as
 /// `CudaContext::new` gives.
 ///
@@ -109,12 +111,14 @@ impl Copier {
         source: &impl Source,
         stream: &CudaStream,
     ) -> Result<Buffer<T>> {
-        let capture = on_stream(stream, |_, stream| stream.capture())?;
-        ensure!(capture == Capture::None, Unsupported, "a graph cannot fill a new buffer; download into a zeroed one");
+        let uncaptured = || on_stream(stream, |_, stream| refuse_capture(stream, "download into a zeroed one"));
+        uncaptured()?;
         let block = Block::serve(source, request(bytes_of::<T>(from.count())?, align_of::<T>()))?;
         // SAFETY: it was made for these elements, and is seen only if a copy of all of them is queued and recorded.
         let mut buffer = unsafe { block.into_buffer(from.count()) };
-        self.download(from, &mut buffer, stream).map(|()| buffer)
+        self.download(from, &mut buffer, stream)?;
+        // Waiting for the source's last writer may have drawn the stream into a capture.
+        uncaptured().map(|()| buffer)
     }
 
     /// Copies a slice, which is consumed before this returns. It waits for the stream if the slice is pinned, or else
@@ -180,18 +184,19 @@ impl Copier {
         parts: Option<&[Part]>,
         stream: &CudaStream,
     ) -> Result<()> {
-        on_stream(stream, |_, stream| {
+        on_stream(stream, |context, ours| {
             let (host, (device, _queued)) = (Span { address: buffer.tracker.address(), len: buffer.len() }, device());
             let (from, to) = if direction == Up { (host, device) } else { (device, host) };
             parts.map_or_else(|| check_lengths(from.len, to.len), |parts| check_parts(parts, from.len, to.len))?;
-            buffer.tracker.admit(stream)?;
+            let copying = Copying { stream, station: Some(&Station::of(context)), writes: direction == Down };
+            let _marked = buffer.tracker.open(copying, ours, parts.is_none())?;
             let size = size_of::<T>();
             let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];
             // SAFETY: the ranges are checked, and both owners are told of the use. The CPU's access waits for it.
             unsafe {
                 match parts {
-                    None => self.0.copy(to.address, from.address, from.len * size, direction, stream),
-                    Some(parts) => self.0.copy_batch(parts.len(), |index| bytes(parts[index]), stream),
+                    None => self.0.copy(to.address, from.address, from.len * size, direction, ours),
+                    Some(parts) => self.0.copy_batch(parts.len(), |index| bytes(parts[index]), ours),
                 }
             }
         })
@@ -252,7 +257,7 @@ impl CopierBuilder {
 
     /// The threads that work on one copy, the caller's among them.
     pub fn threads(self, count: usize) -> Self {
-        Self(Config { threads: Some(count.max(1)), ..self.0 })
+        Self(Config { threads: Some(count), ..self.0 })
     }
 
     /// The pinned memory that pageable memory and files pass through: 1 MiB at least.
@@ -267,6 +272,7 @@ impl CopierBuilder {
 
     /// Makes the copier. It needs a GPU.
     pub fn build(self) -> Result<Copier> {
+        ensure!(self.0.threads != Some(0), InvalidArgument, "threads is 0; 1 copies on the caller's thread alone");
         call(|| transfer::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(copier))))
     }
 }

@@ -1,7 +1,7 @@
 //! Typed buffers on a GPU, and views of them.
 
 use super::block::{bytes_of, elements};
-use super::entry::{follow, give_back, on_stream};
+use super::entry::{follow, give_back, on_stream, refuse_capture};
 use crate::error::{Result, ensure};
 use crate::transfer::device;
 use bytemuck::Pod;
@@ -12,7 +12,8 @@ use std::ops::{Bound, RangeBounds};
 /// Elements on a GPU, from a cache that all of the process shares.
 ///
 /// A drop never waits. The memory is reused after the recorded uses, which include every copy by a
-/// [`Copier`](crate::Copier). As in CUDA, nothing orders work on two streams but the program.
+/// [`Copier`](crate::Copier), whose example shows one. As in CUDA, only the program orders its uses on two streams,
+/// the zeroing among them. cudarc's own copies take only its own slices.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
     span: Span,
@@ -84,11 +85,13 @@ impl Span {
 impl<T: Pod> DeviceBuffer<T> {
     /// `len` elements on the stream's GPU, zeroed in the order of the stream. `T` may need up to 256 bytes of alignment.
     ///
-    /// It waits for running kernels only to give idle buffers back: at a limit, or when the GPU is out of memory.
+    /// It is refused on a stream that is being captured. It waits for running kernels only to give idle buffers back: at
+    /// a limit, or when the GPU is out of memory.
     pub fn zeroed(len: usize, stream: &CudaStream) -> Result<Self> {
         const { assert!(align_of::<T>() <= 256, "device buffers are aligned to 256 bytes") };
         let (bytes, owner) = (bytes_of::<T>(len)?, stream.context());
         on_stream(stream, |_, stream| {
+            refuse_capture(stream, "make it before the capture")?;
             let address = device::allocate(owner.cu_device(), bytes)?.range.start;
             let buffer = Self { span: Span { address, len }, gpu: owner.ordinal(), element: PhantomData };
             if bytes > 0 {
@@ -134,8 +137,8 @@ impl<'a, T: Pod> DeviceViewMut<'a, T> {
 }
 
 macro_rules! readable {
-    ($($name:ty),*) => {$(
-        impl<T: Pod> $name {
+    ($(<$($life:lifetime)?> $name:ty => $view:lifetime),*) => {$(
+        impl<$($life,)? T: Pod> $name {
             /// Its elements.
             pub fn len(&self) -> usize {
                 self.span.len
@@ -152,13 +155,13 @@ macro_rules! readable {
             }
 
             /// A range of its elements. It fails if that passes the end.
-            pub fn view(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<'_, T>> {
+            pub fn view(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<$view, T>> {
                 Ok(DeviceView { span: self.span.part::<T>(range)?, element: PhantomData })
             }
         }
 
-        impl<T: Pod> DeviceSource<T> for $name {}
-        impl<T: Pod> Read<T> for $name {
+        impl<$($life,)? T: Pod> DeviceSource<T> for $name {}
+        impl<$($life,)? T: Pod> Read<T> for $name {
             fn count(&self) -> usize {
                 self.span.len
             }
@@ -215,6 +218,6 @@ macro_rules! of_cudarc {
     };
 }
 
-readable!(DeviceBuffer<T>, DeviceView<'_, T>, DeviceViewMut<'_, T>);
+readable!(<> DeviceBuffer<T> => '_, <'whole> DeviceView<'whole, T> => 'whole, <> DeviceViewMut<'_, T> => '_);
 writable!(DeviceBuffer<T>, DeviceViewMut<'_, T>);
 of_cudarc!(readable: CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; writable: CudaSlice<T>, CudaViewMut<'_, T>);

@@ -1,6 +1,6 @@
 //! What every safe call does on its way into the library and out of it.
 
-use crate::cuda::stream::Stream;
+use crate::cuda::stream::{Capture, Stream};
 use crate::cuda::{self, Context, code};
 use crate::error::{Error, Result, ensure};
 use crate::fence::{self, Fence};
@@ -21,17 +21,22 @@ pub fn give_back(work: impl FnOnce() -> Result<()>) {
     }
 }
 
+/// The result is for the length of the borrow.
+pub(super) fn our_stream(stream: &CudaStream) -> Result<Stream> {
+    // SAFETY: a `CudaStream` is live while it is borrowed.
+    Ok(unsafe { Stream::new(cuda::driver()?, stream.cu_stream().cast()) })
+}
+
 /// Runs `work` with the stream's context current, which the default streams need.
 ///
 /// Only primary contexts are taken. We retain those for good, while safe code can destroy any other one just as we ask
 /// about its events.
 pub fn on_stream<R>(stream: &CudaStream, work: impl FnOnce(Context, Stream) -> Result<R>) -> Result<R> {
     call(|| {
-        let (driver, owner) = (cuda::driver()?, stream.context());
+        let (owner, stream) = (stream.context(), our_stream(stream)?);
         ensure!(owner.is_primary(), Unsupported, "the stream is not of a primary context; use CudaContext::new");
-        let context = driver.primary(owner.cu_device())?;
-        // SAFETY: a `CudaStream` is live while it is borrowed.
-        context.within(|| work(context, unsafe { Stream::new(driver, stream.cu_stream().cast()) }))
+        let context = cuda::driver()?.primary(owner.cu_device())?;
+        context.within(|| work(context, stream))
     })
 }
 
@@ -46,11 +51,26 @@ pub fn follow(stream: &CudaStream, record: impl FnOnce(Stream) -> Result<()>, lo
     })
 }
 
+/// New memory is not initialised by work that a graph may never run, or may run again.
+pub fn refuse_capture(stream: Stream, remedy: &str) -> Result<()> {
+    ensure!(stream.capture()? == Capture::None, Unsupported, "a graph cannot fill a new buffer; {remedy}");
+    Ok(())
+}
+
 /// For when a wait for copies of borrowed memory has failed. Such memory cannot be quarantined, so this returns only
 /// if the GPU is known to have stopped, or to have finished.
 pub fn finish_or_abort(cause: &Error) {
-    let has_stopped = |error: &Error| code::is_sticky(error.cuda_code());
-    if !has_stopped(cause) && fence::drain().is_err_and(|error| !has_stopped(&error)) {
+    // A stream can join a capture within one of cudarc's calls, and no wait outlasts a graph.
+    let outcome = match cause.cuda_code() {
+        code if code == code::CAPTURED_EVENT || code::is_sticky(code) => Err(cause.clone()),
+        _ => fence::drain(),
+    };
+    outcome.unwrap_or_else(|error| abort_unless_faulted(&error));
+}
+
+/// For when the GPU may still reach borrowed memory. One that has faulted for good reaches nothing.
+pub fn abort_unless_faulted(cause: &Error) {
+    if !code::is_sticky(cause.cuda_code()) {
         log::report(format_args!("aborting, since the GPU may still use memory whose borrow ends: {cause}"));
         std::process::abort();
     }

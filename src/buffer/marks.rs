@@ -1,140 +1,169 @@
-//! Following cudarc's copies.
+//! Following cudarc's copies, and ordering the copies of one buffer across streams.
 //!
 //! cudarc asks for a buffer's slice before it queues the copy, and lends its stream for no longer than the call. All
-//! that it does afterwards is record an event of our choice, and only if the stream's `CudaContext` tracks events and
-//! has a stream of its own. So we name the stream through a `CudaContext` of ours, for which both always hold.
+//! that it does afterwards is record an event of our choice, or wait for the stream. It records only if the stream's
+//! `CudaContext` tracks events and has a stream of its own, does neither if that holds an error, and leaves a failure
+//! there. So each mark names the stream through a `CudaContext` that nothing else uses.
 
-use crate::cuda::Context;
-use crate::cuda::stream::{Event, Stream};
-use crate::error::{Error, Result, error};
-use crate::fence::Fence;
-use crate::os::fork;
+use crate::cuda::stream::Event;
+use crate::error::{Error, Result, ensure, error};
+use crate::fence::{Fence, Standing, Station};
+use crate::os::{self, fork};
 use crate::sync::Unpoisoned;
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, SyncOnDrop};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, SyncOnDrop, result};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-/// The streams that are followed between two writes by the CPU. A copy on a further one is waited for.
-const MOST_MARKS: usize = 64;
-
-/// Our own `CudaContext` for one life of a primary context. It is never dropped, and nor are its events: that would
-/// call the driver, and change the thread's context.
+/// A `CudaContext` of ours that does not own its context, with an event if that is a primary one. It is reused and
+/// never dropped, which would destroy the context.
 struct Proxy {
-    life: Context,
     context: Arc<CudaContext>,
-    spare: Mutex<Vec<CudaEvent>>,
-    /// cudarc skips the next call on a context after one has failed, so from then on no event is believed.
-    failure: Mutex<Option<Error>>,
+    event: Option<(CudaEvent, Arc<Station>)>,
 }
 
-static PROXIES: Mutex<Vec<&'static Proxy>> = Mutex::new(Vec::new());
+static SPARE: Mutex<Vec<&'static Proxy>> = Mutex::new(Vec::new());
 
-/// An event that goes back to its proxy on drop.
+/// A proxy that becomes spare again on drop, unless it has failed.
 struct Loan {
     proxy: &'static Proxy,
-    event: ManuallyDrop<CudaEvent>,
+    /// The use that its failure has lost.
+    lost: Mutex<Option<Fence>>,
 }
 
-/// The latest copy of a buffer on one stream.
+/// The latest copy of a buffer that one thread has queued on one stream.
 struct Mark {
-    identity: (u64, u64),
     stream: Arc<CudaStream>,
     loan: Arc<Loan>,
+    thread: usize,
+    writes: bool,
+    /// Whether a copy of its is not among the buffer's recorded uses.
+    unrecorded: bool,
 }
 
-/// Each mark comes with whether a copy of its writes the buffer. None leaves while the list is shared.
+/// None leaves while the list is shared. The driver reuses handles and the system threads, which bounds its length.
 #[derive(Default)]
-pub struct Marks(Mutex<Vec<(Arc<Mark>, bool)>>);
+pub struct Marks(Mutex<Vec<Mark>>);
+
+/// A copy that is about to be queued.
+#[derive(Clone, Copy)]
+pub struct Copying<'a, 'b> {
+    pub stream: &'a CudaStream,
+    /// That of the stream's context, which is current, if that is a primary one.
+    pub station: Option<&'b Arc<Station>>,
+    pub writes: bool,
+}
 
 fn translate(cause: DriverError) -> Error {
     let code = cause.0 as i32;
-    error!(Cuda, "cudarc could not mark a copy, with CUDA error {code}").with_cuda_code(code)
+    error!(Cuda, "cudarc could not follow a copy, with CUDA error {code}").with_cuda_code(code)
 }
 
 impl Proxy {
-    /// The context is current, and `stream` is of it.
-    fn of(life: Context, stream: &CudaStream) -> Result<&'static Self> {
-        let usable = |proxy: &&Self| proxy.life.is_same(&life) && proxy.failure().is_none();
-        if let Some(known) = PROXIES.lock().unpoisoned().iter().copied().find(usable) {
-            return Ok(known);
+    fn new(Copying { stream, station, .. }: Copying) -> Result<Self, DriverError> {
+        let theirs = stream.context();
+        // SAFETY: the context is live, and is not destroyed by a `CudaContext` that is never dropped.
+        let context = unsafe { CudaContext::from_raw_context(theirs.ordinal(), theirs.cu_device(), theirs.cu_ctx()) }?;
+        std::mem::forget(context.clone());
+        let Some(station) = station else { return Ok(Self { context, event: None }) };
+        // cudarc counts a stream until it is dropped. With tracking on, making the first would wait for the whole GPU.
+        // SAFETY: no memory is allocated through this context, and the stream is not used again.
+        unsafe {
+            context.disable_event_tracking();
+            result::stream::destroy(ManuallyDrop::new(context.new_stream()?).cu_stream())?;
+            context.enable_event_tracking();
         }
-        let context = CudaContext::new(stream.context().ordinal()).map_err(translate)?;
-        // `new_stream` would wait for the whole GPU.
-        // SAFETY: the stream is of this context, and outlives the wrapper.
-        std::mem::forget(unsafe { context.wrap_borrowed_stream(stream.cu_stream()) }.fork().map_err(translate)?);
-        let made = Box::leak(Box::new(Self { life, context, spare: Mutex::default(), failure: Mutex::default() }));
-        PROXIES.lock().unpoisoned().push(made);
-        Ok(made)
+        Ok(Self { event: Some((context.new_event(None)?, station.clone())), context })
     }
 
-    fn failure(&self) -> Option<Error> {
-        let mut failure = self.failure.lock().unpoisoned();
-        *failure = failure.take().or_else(|| self.context.check_err().err().map(translate));
-        failure.clone()
+    fn serves(&self, Copying { stream, station, .. }: Copying) -> bool {
+        let (ours, theirs) = (&self.context, stream.context());
+        let own_station = self.event.as_ref().map(|(_, station)| Arc::as_ptr(station));
+        ours == theirs && own_station == station.map(Arc::as_ptr)
+    }
+}
+
+impl Loan {
+    fn take(copying: Copying) -> Result<Self> {
+        let mut spare = SPARE.lock().unpoisoned();
+        let known = spare.iter().rposition(|proxy| proxy.serves(copying)).map(|place| spare.swap_remove(place));
+        drop(spare);
+        let proxy = known.map_or_else(|| Proxy::new(copying).map(|made| &*Box::leak(Box::new(made))), Ok);
+        let proxy = proxy.map_err(translate)?;
+        let records = proxy.event.is_none() || proxy.context.is_managing_stream_synchronization();
+        ensure!(records, Unsupported, "this release of cudarc would not record a copy; use 0.19.10");
+        Ok(Self { proxy, lost: Mutex::default() })
     }
 
-    fn lend(&'static self) -> Result<Loan> {
-        let spare = self.spare.lock().unpoisoned().pop();
-        let event = spare.map_or_else(|| self.context.new_event(None), Ok).map_err(translate);
-        // The error may be that of another thread's record, which cudarc has now forgotten.
-        let event = event.inspect_err(|error| *self.failure.lock().unpoisoned() = Some(error.clone()))?;
-        Ok(Loan { proxy: self, event: ManuallyDrop::new(event) })
+    fn lost(&self) -> Option<Fence> {
+        let mut lost = self.lost.lock().unpoisoned();
+        *lost = lost.take().or_else(|| self.proxy.context.check_err().err().map(translate).map(Fence::lost));
+        lost.clone()
+    }
+
+    fn fence(self: Arc<Self>) -> Option<Fence> {
+        let event = self.proxy.event.as_ref();
+        self.lost().or_else(|| {
+            // SAFETY: the loan keeps the event, which is of this station.
+            event
+                .map(|(event, at)| unsafe { Fence::of_event(at.clone(), Event::new(event.cu_event()), Box::new(self)) })
+        })
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if !fork::is_child() {
-            // SAFETY: the field is not used again.
-            self.proxy.spare.lock().unpoisoned().push(unsafe { ManuallyDrop::take(&mut self.event) });
+        if !fork::is_child() && self.lost().is_none() {
+            SPARE.lock().unpoisoned().push(self.proxy);
         }
     }
 }
 
+impl Mark {
+    /// A handle may by now be another stream's, so a copy is ordered after its own mark too.
+    fn is_for(&self, copying: Copying) -> bool {
+        (self.stream.cu_stream(), self.thread) == (copying.stream.cu_stream(), os::thread::identity())
+            && self.loan.proxy.serves(copying)
+            && self.loan.lost().is_none()
+    }
+}
+
 impl Marks {
-    /// Orders a copy after those that it could clash with, and gives the guard that marks it, if one can. `ours` is
-    /// `stream`, whose `context` is current.
-    pub fn lend<'a>(
-        &'a self,
-        context: Context,
-        ours: Stream,
-        stream: &'a CudaStream,
-        writes: bool,
-    ) -> Result<Option<SyncOnDrop<'a>>> {
-        // A driver before 12.0 cannot name a stream, so there each copy has a mark of its own.
-        let identity = ours.identity()?;
-        let proxy = Proxy::of(context, stream)?;
-        let mut marks = self.0.lock().unpoisoned();
-        let is_own = |mark: &Mark| Some(mark.identity) == identity && std::ptr::eq(mark.loan.proxy, proxy);
-        for (other, _) in marks.iter().filter(|(mark, wrote)| (writes || *wrote) && !is_own(mark)) {
-            if !other.loan.proxy.life.is_gone()? {
-                stream.context().record_err(stream.wait(&other.loan.event));
+    /// Has the stream wait for the marked copies that this one could clash with.
+    pub fn order(&self, copying: Copying) -> Result<()> {
+        let marks = self.0.lock().unpoisoned();
+        let clashing = marks.iter().filter(|mark| copying.writes || mark.writes || mark.is_for(copying));
+        for (event, station) in clashing.filter_map(|mark| mark.loan.proxy.event.as_ref()) {
+            if station.standing()? == Standing::Alive {
+                copying.stream.wait(event).map_err(translate)?;
             }
         }
-        let place = marks.iter().position(|(mark, _)| is_own(mark)).unwrap_or(marks.len());
-        if place == MOST_MARKS || !proxy.context.is_managing_stream_synchronization() {
-            return Ok(None);
-        }
-        if place == marks.len() {
-            // SAFETY: the stream is of this context. The wrapper is used only in guards, which borrow the stream.
-            let stream = unsafe { proxy.context.wrap_borrowed_stream(stream.cu_stream()) };
-            let mark = Mark { identity: identity.unwrap_or_default(), stream, loan: Arc::new(proxy.lend()?) };
-            marks.push((Arc::new(mark), false));
-        }
-        marks[place].1 |= writes;
-        // SAFETY: the mark stays in the list, and at its address, for as long as `self` is borrowed.
-        let mark: &'a Mark = unsafe { &*Arc::as_ptr(&marks[place].0) };
-        Ok(Some(SyncOnDrop::Record(Some((&mark.loan.event, &mark.stream)))))
+        Ok(())
     }
 
-    /// They cover the copies whose guards have been dropped.
+    /// Gives the guard that marks a copy once it is queued, or waits for it if its context is not primary. `recorded`
+    /// tells that it will also be among the buffer's recorded uses.
+    pub fn mark<'a>(&'a self, copying: Copying<'a, '_>, recorded: bool) -> Result<SyncOnDrop<'a>> {
+        let mut marks = self.0.lock().unpoisoned();
+        let place = marks.iter().position(|mark| mark.is_for(copying)).unwrap_or(marks.len());
+        if place == marks.len() {
+            let (loan, thread) = (Arc::new(Loan::take(copying)?), os::thread::identity());
+            // SAFETY: the stream is of this context. The wrapper is used only in guards, which borrow the stream.
+            let stream = unsafe { loan.proxy.context.wrap_borrowed_stream(copying.stream.cu_stream()) };
+            marks.push(Mark { stream, loan, thread, writes: false, unrecorded: false });
+        }
+        let mark = &mut marks[place];
+        (mark.writes, mark.unrecorded) = (mark.writes || copying.writes, mark.unrecorded || !recorded);
+        // SAFETY: the mark stays in the list, and keeps the wrapper, for as long as `self` is borrowed.
+        let wrapper: &'a CudaStream = unsafe { &*Arc::as_ptr(&mark.stream) };
+        Ok(match &mark.loan.proxy.event {
+            Some((event, _)) => SyncOnDrop::Record(Some((event, wrapper))),
+            None => SyncOnDrop::sync_stream(wrapper),
+        })
+    }
+
+    /// They cover the unrecorded copies whose guards have been dropped.
     pub fn fences(&self) -> Vec<Fence> {
-        let loans: Vec<_> = self.0.lock().unpoisoned().iter().map(|(mark, _)| mark.loan.clone()).collect();
-        let fence = |loan: Arc<Loan>| match loan.proxy.failure() {
-            Some(error) => Fence::lost(error),
-            // SAFETY: the loan keeps the event, which is of this context and is never lent to a capture.
-            None => unsafe { Fence::of_event(loan.proxy.life, Event::new(loan.event.cu_event()), Box::new(loan)) },
-        };
-        loans.into_iter().map(fence).collect()
+        let marks = self.0.lock().unpoisoned();
+        marks.iter().filter(|mark| mark.unrecorded).filter_map(|mark| mark.loan.clone().fence()).collect()
     }
 }

@@ -19,7 +19,7 @@ pub(super) trait Serve {
 /// A kind of memory, and its place.
 ///
 /// As a [`Source`] it is `pinned_alloc_with`: below 256 MiB a block comes from a pool that the process shares, and from
-/// there on it gets a dedicated region.
+/// there on it gets a dedicated region, whose drop waits for running kernels.
 ///
 /// ```
 /// use pinned::{Buffer, Memory};

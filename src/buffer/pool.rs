@@ -88,11 +88,11 @@ impl Pool {
     }
 
     /// Makes every waiting and later acquire fail as cancelled.
-    pub fn close(&self) {
-        give_back(|| {
+    pub fn close(&self) -> Result<()> {
+        call(|| {
             self.core().close();
             Ok(())
-        });
+        })
     }
 
     /// An exact snapshot, the caches of all threads included.

@@ -1,10 +1,10 @@
 //! Pinning memory that the program has, where it is.
 
-use super::entry::{call, give_back};
+use super::entry::{abort_unless_faulted, call, give_back};
 use super::memory::number;
 use super::typed::Keeps;
 use super::{Buffer, Refused, Storage, Writable};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::process::registrations::{self, Options};
 use crate::region::Recipe;
 use bytemuck::Pod;
@@ -54,7 +54,7 @@ pub struct ReadOnly<O>(Owned<O>);
 /// let registrar = pinned::Registrar::new();
 /// registrar.scoped(&mut [0u8; 8], |outer| registrar.scoped(&mut [1u8; 8], |inner| std::mem::swap(outer, inner)));
 /// ```
-pub struct Borrowed<'scope>(PhantomData<fn(&'scope ()) -> &'scope ()>);
+pub struct Borrowed<'scope>(Registration, PhantomData<fn(&'scope ()) -> &'scope ()>);
 
 /// Its address, or 0 if nothing is pinned. A drop unpins it.
 struct Registration(usize);
@@ -103,7 +103,7 @@ impl Registrar {
     /// Pins in chunks that end on multiples of `bytes`, which holds other threads' launches up for milliseconds at a
     /// time. A [`Copier`](crate::Copier) splits a copy at their ends, and cudarc's copy across one fails.
     pub fn block_size(self, bytes: usize) -> Self {
-        Self { block_size: (bytes != 0).then_some(bytes), ..self }
+        Self { block_size: Some(bytes), ..self }
     }
 
     /// Pins the elements of a `Vec`, a box, a writable mapping or the like, and keeps that for as long as they are.
@@ -123,8 +123,8 @@ impl Registrar {
 
     /// Pins `slice` for the length of `work`, and waits for its copies afterwards, even after a panic.
     ///
-    /// Borrowed memory cannot be quarantined. So if neither that wait nor one for the whole GPU works, and the GPU has
-    /// not faulted for good, the process aborts.
+    /// Borrowed memory cannot be quarantined. So the process aborts if neither that wait nor one for the whole GPU
+    /// works, or if unpinning fails twice, unless the GPU has faulted for good.
     pub fn scoped<T: Pod, R>(
         self,
         slice: &mut [T],
@@ -148,6 +148,7 @@ impl Registrar {
     /// The elements stay until they are unpinned.
     unsafe fn pin<T>(self, elements: NonNull<[T]>, read_only: bool) -> Result<Registration> {
         let (start, size) = (elements.cast::<T>().as_ptr() as usize, elements.len() * size_of::<T>());
+        ensure!(self.block_size != Some(0), InvalidArgument, "block_size is 0; leave it out for one chunk");
         let options = Options { read_only, recipe: self.recipe, block_size: self.block_size, ..Options::default() };
         // SAFETY: passed on to the caller.
         call(|| unsafe { registrations::register(start, size, options) }.map(|()| Registration(start * size.min(1))))
@@ -181,14 +182,11 @@ impl Registrar {
         work: impl for<'scope> FnOnce(&mut Buffer<T, Borrowed<'scope>>) -> R,
     ) -> Result<R> {
         // SAFETY: `work` cannot keep or forget the buffer, whose drop waits for its uses and comes before the unpinning.
-        let (mut registration, mut buffer) = unsafe {
+        let mut buffer = unsafe {
             let registration = self.pin(elements, read_only)?;
-            let buffer = Buffer::over(registration.0, elements.len(), Borrowed(PhantomData));
-            (registration, buffer)
+            Buffer::over(registration.0, elements.len(), Borrowed(registration, PhantomData))
         };
-        let result = work(&mut buffer);
-        drop(buffer);
-        registration.unpin().map(|()| result)
+        Ok(work(&mut buffer))
     }
 }
 
@@ -225,6 +223,14 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         let mut storage = ManuallyDrop::new(Refused::unless(unpinned, self)?.1.storage);
         // SAFETY: the buffer is gone, and the storage will not drop the owner.
         Ok(*unsafe { Box::from_raw(owned(&mut storage).owner.as_ptr()) })
+    }
+}
+
+impl Drop for Borrowed<'_> {
+    fn drop(&mut self) {
+        // Once the addresses were used again, a pin that stayed would give the GPU the old pages.
+        give_back(|| self.0.unpin().or_else(|_| self.0.unpin()).inspect_err(abort_unless_faulted));
+        self.0.0 = 0;
     }
 }
 

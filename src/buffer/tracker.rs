@@ -1,14 +1,18 @@
 //! What the GPU is doing with one buffer, and the CPU's waits for it.
 
-use super::entry::{call, finish_or_abort, follow, give_back, on_stream};
-use super::marks::Marks;
+use super::entry::{call, finish_or_abort, follow, give_back, on_stream, our_stream};
+use super::marks::{Copying, Marks};
 use crate::cuda::stream::{Capture, Stream};
 use crate::error::{Result, ensure};
-use crate::fence::{Deadline, Uses};
+use crate::fence::{Deadline, Fence, Station, Uses};
+use crate::os::fork;
 use crate::process::streams::{self, Owner};
 use cudarc::driver::{CudaStream, SyncOnDrop};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
+
+const BORROWED_IN_GRAPH: &str = "a graph would outlive the borrow of a registered slice; register memory that is owned";
 
 pub struct Tracker {
     /// That of a block or a registration, or 0 if there are no bytes.
@@ -18,7 +22,7 @@ pub struct Tracker {
     used: AtomicBool,
     /// Whether a use may write. It is set only through `&mut self`, so a reader that has waited may clear it.
     written: AtomicBool,
-    /// The uses by cudarc, until they join the recorded ones.
+    /// The latest copies. Those by cudarc join the recorded uses only at the end.
     marks: Marks,
 }
 
@@ -37,47 +41,61 @@ impl Tracker {
         (self.used, self.written) = (has_bytes.into(), has_bytes.into());
     }
 
-    /// Comes before work on `stream` is recorded as a use.
-    pub fn admit(&self, stream: Stream) -> Result<()> {
-        ensure!(
-            self.outlives_graphs || stream.capture()? != Capture::Active,
-            Unsupported,
-            "a graph would outlive the borrow of a registered slice; register memory that is owned"
-        );
-        self.used.store(self.address != 0, Relaxed);
-        Ok(())
+    /// Comes before work on `stream` is recorded as a use. Gives whether the stream is being captured.
+    fn admit(&self, stream: Stream) -> Result<bool> {
+        let capture = stream.capture()?;
+        ensure!(self.outlives_graphs || capture != Capture::Active, Unsupported, "{BORROWED_IN_GRAPH}");
+        self.used.store(true, Relaxed);
+        Ok(capture != Capture::None)
+    }
+
+    fn lose(&self, lost: &Fence) {
+        self.used.store(true, Relaxed);
+        let _ = Owner::of(self.address).map(|owner| owner.add_use(lost));
     }
 
     pub fn record(&self, stream: &CudaStream) -> Result<()> {
-        if self.address == 0 {
-            return Ok(());
-        }
-        self.used.store(true, Relaxed);
-        let record = |stream| self.admit(stream).and_then(|()| streams::record_use(self.address, Some(stream)));
-        follow(stream, record, |lost| _ = Owner::of(self.address).map(|owner| owner.add_use(lost)))
+        let record = |stream| self.admit(stream).and_then(|_| streams::record_use(self.address, Some(stream)));
+        if self.address == 0 { Ok(()) } else { follow(stream, record, |lost| self.lose(lost)) }
     }
 
-    /// Gives what cudarc drops once it has queued a copy on `stream`. Where that cannot be followed, it waits for it.
+    /// Comes before a copy by a copier, which records it. The guard is dropped once that is queued. Copies of parts
+    /// leave no mark, so that those on two streams can run at once.
+    pub fn open<'a>(&'a self, copying: Copying<'a, '_>, stream: Stream, whole: bool) -> Result<SyncOnDrop<'a>> {
+        if self.address == 0 || self.admit(stream)? {
+            return Ok(SyncOnDrop::Sync(None));
+        }
+        self.marks.order(copying)?;
+        if whole { self.marks.mark(copying, true) } else { Ok(SyncOnDrop::Sync(None)) }
+    }
+
+    /// Gives what cudarc drops once it has queued a copy on `stream`. A copy that cannot be followed is a lost use.
     pub fn lend<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
+        let lend = |ours: Stream, station: Option<&Arc<Station>>| {
+            if ours.capture()? != Capture::None {
+                assert!(self.outlives_graphs, "{BORROWED_IN_GRAPH}");
+                // This use is tied to the graph, so it can be recorded beforehand. A failure leaves a lost use.
+                let _ = streams::record_use(self.address, Some(ours));
+                return Ok(SyncOnDrop::Sync(None));
+            }
+            let copying = Copying { stream, station, writes };
+            self.marks.order(copying).and_then(|()| self.marks.mark(copying, false))
+        };
         if self.address == 0 {
             return SyncOnDrop::Sync(None);
         }
-        let mut captured = false;
-        let followed = on_stream(stream, |context, ours| {
-            captured = ours.capture()? != Capture::None;
-            self.admit(ours)?;
-            if captured {
-                // This use is tied to the graph, so it can be recorded beforehand. If it fails, it is a lost use.
-                let _ = streams::record_use(self.address, Some(ours));
-                return Ok(Some(SyncOnDrop::Sync(None)));
-            }
-            self.marks.lend(context, ours, stream, writes)
-        });
-        match followed {
-            Err(error) if captured => panic!("{error}"),
-            // Waiting for a stream also ruins any capture that could not be seen.
-            followed => followed.ok().flatten().unwrap_or_else(|| SyncOnDrop::sync_stream(stream)),
-        }
+        self.used.store(true, Relaxed);
+        let guard = match stream.context().is_primary() {
+            true => on_stream(stream, |context, ours| lend(ours, Some(&Station::of(context)))),
+            false => call(|| lend(our_stream(stream)?, None)),
+        };
+        guard.unwrap_or_else(|error| {
+            give_back(|| {
+                self.lose(&Fence::lost(error.clone()));
+                Err(error.during("a copy cannot be followed, so its buffer is marked for quarantine"))
+            });
+            SyncOnDrop::sync_stream(stream)
+        })
     }
 
     /// Every use so far, but for a copy that another thread is just queuing.
@@ -88,7 +106,11 @@ impl Tracker {
     }
 
     pub fn wait(&self, timeout: Duration) -> Result<()> {
-        if self.address == 0 { Ok(()) } else { call(|| self.uses()?.wait(Deadline::after(timeout))) }
+        if self.address != 0 {
+            call(|| self.uses()?.wait(Deadline::after(timeout)))?;
+            self.written.store(false, Release);
+        }
+        Ok(())
     }
 
     fn outlast(&self) -> Result<()> {
@@ -98,6 +120,7 @@ impl Tracker {
 
     #[inline]
     pub fn await_writes(&self) -> Result<()> {
+        fork::check()?;
         if self.written.load(Acquire) {
             self.outlast()?;
             self.written.store(false, Release);
@@ -107,6 +130,7 @@ impl Tracker {
 
     #[inline]
     pub fn await_all(&mut self) -> Result<()> {
+        fork::check()?;
         if *self.used.get_mut() {
             self.outlast()?;
             (self.used, self.written, self.marks) = Default::default();

@@ -35,8 +35,9 @@ impl Keeps for Block {}
 /// Pinned, initialised elements, which know what the GPU is doing with them.
 ///
 /// Copies of a whole buffer, by a [`Copier`](crate::Copier) or by cudarc, are asynchronous and recorded. The CPU's
-/// access waits for them, which is why it is a call and not a `Deref`. A drop does not wait: the block returns to its
-/// pool, and is reused when they have ended.
+/// access waits for them, which is why it is a call and not a `Deref`. A drop does not wait for them: the block returns
+/// to its pool, and is reused when they have ended. But where a drop unpins memory, it waits for running kernels. That is
+/// for a [`Registrar`](crate::Registrar)'s buffer, and for a dedicated region, which [`Self::release_after`] keeps.
 ///
 /// **A bare slice escapes this.** Given `buffer.as_slice()?`, cudarc takes it for pageable memory and starts a copy
 /// that nothing records. Give it `&buffer`. A [`Copier`](crate::Copier) is safe with either.
@@ -111,8 +112,7 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         self.len == 0
     }
 
-    /// The elements. It waits, asleep, if the GPU may be writing them. It fails if a live graph writes them, or if a
-    /// use cannot be followed.
+    /// The elements. If the GPU was given them to write since the last wait, it waits as [`Self::as_mut_slice`] does.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.tracker.await_writes()?;
         // SAFETY: the GPU has finished writing, and a new write needs `&mut self`.
@@ -157,7 +157,7 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         Ok(Buffer { tracker, storage, len, element: PhantomData })
     }
 
-    /// Its bytes, with no copy. They stay pinned until the last clone is dropped. It waits as [`Self::as_slice`] does.
+    /// Its bytes, with no copy. The drop of the last clone is the buffer's. It waits as [`Self::as_slice`] does.
     pub fn into_bytes(self) -> Result<Bytes, Refused<Self>>
     where
         Self: Send + 'static,
@@ -197,7 +197,8 @@ impl<T: Pod, S: Storage> AsRef<[u8]> for Frozen<T, S> {
     }
 }
 
-/// cudarc's copies take a whole buffer, and the use is recorded. They are ordered among themselves across streams.
+/// cudarc's copies take a whole buffer, and the use is recorded. Each comes after any whole copy of the buffer, on
+/// any stream, that it could clash with. In a context that is not primary, the call waits for the copy.
 ///
 /// # Panics
 /// cudarc lets no error out of here. So a download into read-only memory panics, and so does capturing a copy of

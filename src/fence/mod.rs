@@ -11,10 +11,9 @@ mod uses;
 
 pub use lane::Lane;
 pub use pending::Pending;
-pub use stations::{drain, note_current_context, start_afresh};
+pub use stations::{Standing, Station, drain, note_current_context, start_afresh};
 pub use uses::{Deadline, Uses};
 
-use crate::cuda::Context;
 use crate::cuda::stream::{Capture, Event, Stream};
 use crate::error::Error;
 use std::sync::Arc;
@@ -72,9 +71,9 @@ impl Fence {
     /// any lock.
     ///
     /// # Safety
-    /// The event is of `context`, and was not recorded in a capture.
-    pub unsafe fn of_event(context: Context, event: Event, lender: Box<dyn Send + Sync>) -> Self {
-        Self::Stream(Arc::new(Lane::of_lent(stations::Station::of(context), event, lender)), 1)
+    /// The event is of the station's context.
+    pub unsafe fn of_event(station: Arc<Station>, event: Event, lender: Box<dyn Send + Sync>) -> Self {
+        Self::Stream(Arc::new(Lane::of_lent(station, event, lender)), 1)
     }
 
     pub fn lost(error: Error) -> Self {

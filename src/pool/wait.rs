@@ -22,6 +22,11 @@ impl Pool {
         self.config.slots.is_some_and(|slots| size > slots.size) && self.config.max_bytes.is_none()
     }
 
+    /// Whether a checked request would fail however long it waited.
+    pub fn could_never_serve(&self, request: &Request) -> bool {
+        self.config.fit(request).map_or(true, |fit| self.lock().could_never_hold(&fit))
+    }
+
     /// Ends the wait of [`Self::acquire_unless`] as soon as it would hold anyone up.
     pub fn withdraw(&self, withdrawn: &AtomicBool) {
         let mut pool = self.lock();

@@ -128,8 +128,8 @@ impl Copier {
         outcome.map_err(|error| refusal(error, direction, len))
     }
 
-    /// A copy that is over, at the host's end, when this returns. If that is pinned, `lost` is told when the wait for
-    /// the stream fails, since the copy may then still be running.
+    /// A copy that is over, at the host's end, when this returns. `lost` is told if a wait for the stream
+    /// fails, since the copy may then still be running.
     ///
     /// # Safety
     /// The host range is the copy's until this returns, and the GPU's until the stream is past it.
@@ -143,7 +143,9 @@ impl Copier {
             };
             // SAFETY: pinned parts are waited for below, and the rest is passed on to the caller.
             let outcome = unsafe { call.run(1, add) };
-            outcome.and(if pinned { call.queue.synchronize().inspect_err(lost) } else { Ok(()) })
+            // The driver may still be copying pageable memory, if it was a wait for that which failed.
+            let may_run = pinned || outcome.as_ref().is_err_and(|error| error.kind() == Kind::Cuda);
+            outcome.and(if may_run { call.queue.synchronize().inspect_err(lost) } else { Ok(()) })
         };
         if len == 0 { Ok(()) } else { attempt().map_err(|error| refusal(error, direction, len)) }
     }

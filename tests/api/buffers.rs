@@ -132,3 +132,20 @@ fn a_buffer_is_pinned_on_the_chosen_gpu() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn only_the_chosen_gpu_gets_a_context() -> Outcome {
+    // SAFETY: the process has one test, and has not loaded the driver.
+    unsafe { std::env::set_var("SIM_DEVICES", "3") };
+    let _buffer = Buffer::<u8>::zeroed_in(1, &Memory::new().gpu(1).backing(Backing::Registered))?;
+    let _registered = pinned::Registrar::new().gpu(1).register([0u8; 8])?;
+    let is_active = |gpu| {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        unsafe { pinned::cudarc::driver::sys::cuDevicePrimaryCtxGetState(gpu, &mut flags, &mut active) };
+        active != 0
+    };
+    assert_eq!([0, 1, 2].map(is_active), [false, true, false]);
+    Ok(())
+}

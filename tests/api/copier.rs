@@ -118,6 +118,8 @@ fn parts_are_scattered_and_gathered_or_none_is() -> Outcome {
     assert_eq!(copier.download_vec(&on_gpu.view(..1024)?, &stream)?, elements[63 * 1024..]);
     parts.push(Part { from: 0, to: usize::MAX, len: 2 });
     assert_fails(copier.download_parts(&on_gpu, &mut back, &parts, &stream), InvalidArgument, "parts[64]");
+    let beyond = [Part { from: elements.len(), to: 0, len: 1 }];
+    assert_fails(copier.upload_parts(&cache, &mut on_gpu, &beyond, &stream), InvalidArgument, "parts[0]");
     assert!(back.as_slice()?.iter().all(|&element| element == 0));
     HoldUp::new(&stream).end_soon();
     copier.download_parts(&on_gpu, &mut back, &parts[..64], &stream)?;
@@ -158,6 +160,7 @@ fn a_graph_captures_whole_buffers_only() -> Outcome {
     begin_capture(&stream);
     assert_fails(copier.download_slice(&on_gpu, buffer.as_mut_slice()?, &stream), Unsupported, "outlive the borrow");
     assert_fails(copier.download_new(&on_gpu, &Memory::new(), &stream), Unsupported, "cannot fill a new buffer");
+    assert_fails(DeviceBuffer::<u8>::zeroed(1, &stream), Unsupported, "cannot fill a new buffer");
     copier.download(&on_gpu, &mut buffer, &stream)?;
     let graph = end_capture(&stream);
     graph.launch()?;
@@ -165,5 +168,48 @@ fn a_graph_captures_whole_buffers_only() -> Outcome {
     stream.synchronize()?;
     drop(graph);
     assert_eq!(buffer.as_slice()?, vec![0; LEN]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_cpu_writes_only_after_an_upload_of_all_or_part() -> Outcome {
+    let (stream, copier, mut on_gpu) = setting(LEN);
+    for whole in [true, false] {
+        let mut buffer = Buffer::from_slice(&pattern(LEN, whole.into()))?;
+        HoldUp::new(&stream).end_soon();
+        match whole {
+            true => copier.upload(&buffer, &mut on_gpu, &stream)?,
+            false => copier.upload_parts(&buffer, &mut on_gpu, &[Part { from: 0, to: 0, len: LEN }], &stream)?,
+        }
+        buffer.as_mut_slice()?.fill(0);
+        assert_eq!(copier.download_vec(&on_gpu, &stream)?, pattern(LEN, whole.into()));
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn cudarc_orders_its_own_work_after_a_copiers() -> Outcome {
+    let (stream, copier, _) = setting(0);
+    let (other, buffer) = (stream.context().new_stream()?, Buffer::from_slice(&pattern(LEN, 1))?);
+    let mut on_gpu = stream.alloc_zeros(LEN)?;
+    HoldUp::new(&stream).end_soon();
+    copier.upload(&buffer, &mut on_gpu, &stream)?;
+    assert_eq!(other.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_device_buffer_is_not_reused_under_its_zeroing_or_a_recorded_use() -> Outcome {
+    let (stream, _copier, used) = setting(LEN);
+    drop(DeviceBuffer::<u32>::zeroed(LEN, &stream)?);
+    stream.synchronize()?;
+    let _hold = HoldUp::new(&stream);
+    drop(DeviceBuffer::<u32>::zeroed(LEN, &stream)?);
+    used.record_use(&stream)?;
+    drop(used);
+    assert_eq!(pinned::device_stats(0)?.pending_bytes, 2 * MIB);
     Ok(())
 }

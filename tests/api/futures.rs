@@ -45,11 +45,12 @@ fn growth_is_left_to_the_thread() -> Outcome {
 #[test]
 fn a_future_fails_where_a_wait_would() {
     let pool = Pool::builder().max_bytes(MIB).build().unwrap();
+    let _stuck = (pool.acquire(MIB), waiting(&pool, 1));
     assert_fails(block_on(pool.acquire_async(2 * MIB)), TooLarge, "max_bytes");
     assert_fails(block_on(pool.acquire_async(usize::MAX)), TooLarge, "more than any machine has");
     let (pool, _held) = one_slot();
     let futures = [waiting(&pool, 1), waiting(&pool, 1)];
-    pool.close();
+    pool.close().unwrap();
     futures.into_iter().for_each(|future| assert_fails(block_on(future), Cancelled, "closed"));
 }
 
@@ -90,7 +91,6 @@ fn a_future_that_is_dropped_at_any_moment_loses_no_block() -> Outcome {
         (0..round * 100).for_each(|_| std::hint::spin_loop());
         drop(future);
         held = block_on(pool.acquire_async(1))?;
-        // The thread may not have ended yet, which makes no difference to the next round.
     }
     assert_eq!(pool.stats()?.in_use_blocks, 1);
     Ok(())

@@ -1,8 +1,8 @@
 //! cudarc's own copies of our buffers.
 
 use crate::support::*;
-use pinned::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
-use pinned::{Buffer, ErrorKind::*, Pool};
+use pinned::cudarc::driver::{CudaContext, CudaSlice, CudaStream, sys};
+use pinned::{Buffer, Copier, ErrorKind::*, Pool};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -63,14 +63,55 @@ fn the_cpu_waits_for_the_copies_that_it_would_clash_with() -> Outcome {
 #[test]
 #[ignore = "needs CUDA"]
 fn copies_of_one_buffer_on_two_streams_keep_their_order() -> Outcome {
-    let first = new_stream();
+    let (first, copier) = (new_stream(), Copier::new()?);
     let second = first.context().new_stream()?;
     let (_pool, mut buffer, mut target) = setting(&second);
-    let source = first.clone_htod(&pattern(LEN, 2))?;
-    HoldUp::new(&first).end_soon();
-    first.memcpy_dtoh(&source, &mut buffer)?;
-    second.memcpy_htod(&buffer, &mut target)?;
-    assert_eq!(second.clone_dtoh(&target)?, pattern(LEN, 2));
+    let (mut source, mut spare) = (first.alloc_zeros(LEN)?, first.alloc_zeros(LEN)?);
+    for (seed, copier_writes, copier_reads) in [(2, false, false), (3, true, false), (4, false, true), (5, true, true)]
+    {
+        let write = |from: &CudaSlice<u32>, buffer: &mut Buffer<u32>| match copier_writes {
+            true => copier.download(from, buffer, &first).unwrap(),
+            false => first.memcpy_dtoh(from, buffer).unwrap(),
+        };
+        first.memcpy_htod(&pattern(LEN, seed), &mut source)?;
+        HoldUp::new(&first).end_soon();
+        write(&source, &mut buffer);
+        first.memcpy_htod(&buffer, &mut spare)?;
+        first.memset_zeros(&mut source)?;
+        // The read comes after the write. It is held up for longer, and the next write comes after it.
+        for hold in [false, true] {
+            hold.then(|| (second.synchronize().unwrap(), HoldUp::new(&second).end_soon()));
+            match copier_reads {
+                true => copier.upload(&buffer, &mut target, &second)?,
+                false => second.memcpy_htod(&buffer, &mut target)?,
+            }
+            hold.then(|| write(&source, &mut buffer));
+            assert_eq!(second.clone_dtoh(&target)?, pattern(LEN, seed));
+        }
+        buffer.as_mut_slice()?;
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_stream_that_joins_a_capture_within_a_copy_frees_nothing_under_the_graph() -> Outcome {
+    let (origin, copier) = (new_stream(), Copier::new()?);
+    let joiners = [origin.context().new_stream()?, origin.context().new_stream()?];
+    let (pool, buffer, _) = setting(&origin);
+    // SAFETY: it is zeroed before it is read. It is never dropped, which would wait for its captured events.
+    let on_gpu = Box::leak(Box::new(unsafe { origin.alloc::<u32>(LEN) }?));
+    let other_pool = Pool::builder().initial_bytes(2 * MIB).build()?;
+    origin.synchronize()?;
+    begin_capture(&origin);
+    origin.memset_zeros(on_gpu)?;
+    assert_fails(copier.download_new(on_gpu, &other_pool, &joiners[0]), Unsupported, "cannot fill a new buffer");
+    joiners[1].memcpy_htod(&buffer, on_gpu)?;
+    joiners.iter().try_for_each(|joiner| origin.join(joiner))?;
+    let _graph = end_capture(&origin);
+    assert_eq!(buffer.wait(Duration::ZERO).unwrap_err().cuda_code(), 907);
+    drop(buffer);
+    assert_eq!((pool.stats()?.quarantined_bytes, other_pool.stats()?.graph_bytes), (MIB, MIB));
     Ok(())
 }
 
@@ -113,15 +154,17 @@ fn each_threads_default_stream_is_followed_apart() -> Outcome {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn a_copy_on_more_streams_than_are_followed_is_waited_for() -> Outcome {
+fn no_number_of_copies_or_streams_makes_one_wait() -> Outcome {
     let first = new_stream();
     let (_pool, mut buffer, mut on_gpu) = setting(&first);
-    for _ in 0..70 {
-        first.context().new_stream()?.memcpy_htod(&buffer, &mut on_gpu)?;
+    let others: Vec<_> = (0..100).map(|_| first.context().new_stream()).collect::<Result<_, _>>()?;
+    for stream in others.iter().chain([&first; 100]) {
+        stream.memcpy_htod(&buffer, &mut on_gpu)?;
     }
     first.memset_zeros(&mut on_gpu)?;
-    HoldUp::new(&first).end_soon();
+    let hold = HoldUp::new(&first);
     first.memcpy_htod(&buffer, &mut on_gpu)?;
+    hold.end_soon();
     buffer.as_mut_slice()?.fill(0);
     assert_eq!(first.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
     Ok(())
@@ -181,8 +224,11 @@ fn a_stream_of_a_context_that_is_not_primary_is_waited_for_or_refused() -> Outco
     assert_eq!(stream.clone_dtoh(&on_gpu)?, pattern(LEN, 1));
     assert_fails(buffer.release_after(&stream), Unsupported, "not of a primary context");
     assert_eq!(pool.stats()?.quarantined_bytes, MIB);
+    let mut other = Buffer::<u8>::zeroed(1)?;
+    assert_fails(other.record_read(&stream), Unsupported, "marked for quarantine");
+    assert_fails(other.as_mut_slice().map(drop), Unsupported, "cannot be followed");
     pinned::invalidate()?;
-    assert_eq!(pool.stats()?.quarantined_bytes, 0);
+    assert_eq!((pool.stats()?.quarantined_bytes, other.as_mut_slice()?.len()), (0, 1));
     Ok(())
 }
 
@@ -210,12 +256,13 @@ fn a_copy_whose_event_is_not_recorded_is_quarantined_and_the_next_is_followed() 
     // SAFETY: the test uses one stream.
     unsafe { stream.context().disable_event_tracking() };
     let (pool, mut buffer, mut on_gpu) = setting(&stream);
-    stream.memcpy_htod(&buffer, &mut on_gpu)?;
+    let mut bystander = Buffer::zeroed(LEN)?;
+    stream.memcpy_dtoh(&on_gpu, &mut bystander)?;
     fail(c"cuEventRecord", 1, 999);
     stream.memcpy_htod(&buffer, &mut on_gpu)?;
     assert_fails(buffer.as_mut_slice().map(drop), Cuda, "cannot be followed");
     drop(buffer);
-    assert_eq!(pool.stats()?.quarantined_bytes, MIB);
+    assert_eq!((pool.stats()?.quarantined_bytes, bystander.as_slice()?[0]), (MIB, 0));
     check_that_an_upload_is_recorded(&stream)
 }
 
@@ -231,4 +278,27 @@ fn events_are_reused() -> Outcome {
     }
     assert!(count(c"events") < 10, "{}", count(c"events"));
     Ok(())
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_copy_that_cannot_be_marked_or_waited_for_is_quarantined() -> Outcome {
+    for (stream, call) in [(new_stream(), c"cuEventCreate"), (other_context().new_stream()?, c"cuStreamSynchronize")] {
+        let (pool, mut buffer, on_gpu) = setting(&stream);
+        fail(call, 1, 999);
+        stream.memcpy_dtoh(&on_gpu, &mut buffer)?;
+        drop(buffer);
+        assert_eq!(pool.stats()?.quarantined_bytes, MIB);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn no_event_from_before_a_reset_is_used() -> Outcome {
+    check_that_an_upload_is_recorded(&new_stream())?;
+    // SAFETY: nothing of the context is left.
+    unsafe { sys::cuDevicePrimaryCtxReset_v2(0) }.result()?;
+    pinned::invalidate()?;
+    check_that_an_upload_is_recorded(&new_stream())
 }

@@ -1,4 +1,5 @@
 use crate::support::*;
+use futures_lite::future::{block_on, poll_once};
 use pinned::{Buffer, ErrorKind::*, Level, Pool};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -14,7 +15,7 @@ fn a_pool_counts_trims_and_closes() -> Outcome {
     pool.reset_peaks()?;
     pool.reserve(4 * MIB)?;
     assert_eq!((stats.peak_in_use_bytes, pool.stats()?.peak_in_use_bytes, pool.trim(0)?), (1024, 0, 4 * MIB));
-    pool.close();
+    pool.close()?;
     assert_fails(pool.acquire(1), Cancelled, "closed");
     Ok(())
 }
@@ -71,16 +72,28 @@ fn the_process_is_counted_limited_logged_and_trimmed() -> Outcome {
 
 #[test]
 #[ignore = "needs a process of its own"]
+fn a_log_sink_may_own_a_pool() -> Outcome {
+    let pool = Pool::builder().initial_bytes(2 * MIB).build()?;
+    pinned::set_log(move |_, _| _ = pool.as_raw())?;
+    pinned::set_log(|_, _| ())?;
+    assert_eq!(pinned::stats()?.held_bytes, 0);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a process of its own"]
 fn a_forked_child_is_refused_and_its_drops_do_nothing() -> Outcome {
-    let pool = Pool::new()?;
-    let buffer = Buffer::from_slice_in(&[1u8], &pool)?;
+    let pool = Pool::builder().slots(64).max_blocks(1).build()?;
+    let (buffer, mut future) = (Buffer::from_slice_in(&[1u8], &pool)?, pool.acquire_async(1));
+    assert!(block_on(poll_once(&mut future)).is_none());
     let registered = pinned::Registrar::new().register(vec![0u8; 100])?;
     // SAFETY: the child only drops, and leaves without unwinding.
     unsafe {
         let (child, mut status) = (libc::fork(), -1);
         if child == 0 {
+            let failures = [pool.acquire(1).err(), buffer.as_slice().err(), block_on(future).err()];
+            let refused = failures.iter().all(|error| error.as_ref().is_some_and(|error| error.kind() == Forked));
             drop((buffer, registered));
-            let refused = pool.acquire(1).is_err_and(|error| error.kind() == Forked);
             drop(pool);
             libc::_exit(i32::from(!refused));
         }

@@ -1,6 +1,8 @@
 use crate::support::*;
 use pinned::{Backing, Buffer, Copier, DeviceBuffer, ErrorKind::*, Registrar};
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 use std::sync::Arc;
 
 const LEN: usize = MIB / 4;
@@ -52,6 +54,7 @@ fn memory_that_is_pinned_already_is_refused_and_given_back() -> Outcome {
     let refused = Registrar::new().register_read_only(shared.clone()).unwrap_err();
     assert!(refused.error.kind() == AlreadyPinned && Arc::ptr_eq(&refused.value, &shared));
     assert_fails(Registrar::new().scoped(Buffer::<u8>::zeroed(10)?.as_mut_slice()?, |_| ()), AlreadyPinned, "");
+    assert_fails(Registrar::new().block_size(0).register([0u8; 10]), InvalidArgument, "block_size is 0");
     assert_fails(Registrar::new().block_size(11).register([0u8; 10]), InvalidArgument, "block_size is 11");
     Ok(())
 }
@@ -158,5 +161,20 @@ fn a_scope_whose_use_is_lost_waits_for_the_whole_gpu() -> Outcome {
         assert_fails(copier.download(&source, buffer, &stream), Cuda, "cannot be recorded");
     })?;
     assert_eq!(elements, pattern(LEN, 1));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_scope_never_ends_with_its_memory_pinned() -> Outcome {
+    const NAME: &str = "registration::a_scope_never_ends_with_its_memory_pinned";
+    if std::env::var_os("FAIL_FOR_GOOD").is_some() {
+        return Ok(Registrar::new().scoped(&mut [0u8; 8], |_| fail(c"cuMemHostUnregister", u64::MAX, 999))?);
+    }
+    Registrar::new().scoped(&mut [0u8; 8], |_| fail(c"cuMemHostUnregister", 1, 999))?;
+    assert_eq!(registered_bytes(), 0);
+    let child = Command::new(std::env::current_exe()?).args(["--ignored", NAME]).env("FAIL_FOR_GOOD", "1").output()?;
+    assert_eq!(child.status.signal(), Some(libc::SIGABRT));
+    assert!(String::from_utf8(child.stderr)?.contains("the GPU may still use memory whose borrow ends"));
     Ok(())
 }
