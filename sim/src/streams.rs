@@ -261,7 +261,7 @@ driver_calls! {
         let (id, Event { point, captured, .. }) = (world.stream(stream)?, *world.event(handle)?);
         world.check_usable(id)?;
         if let Some(capture) = captured {
-            require(world.streams.values().any(|it| it.capture.is_some_and(|it| it.graph == capture.graph)), CAPTURED_EVENT)?;
+            require(world.is_open(capture), INVALID_VALUE)?;
             world.streams.get_mut(&id).unwrap().capture.get_or_insert(capture);
             return Ok(());
         }

@@ -60,9 +60,12 @@ pub fn refuse_capture(stream: Stream, remedy: &str) -> Result<()> {
 /// For when a wait for copies of borrowed memory has failed. Such memory cannot be quarantined, so this returns only
 /// if the GPU is known to have stopped, or to have finished.
 pub fn finish_or_abort(cause: &Error) {
-    // A stream can join a capture within one of cudarc's calls, and no wait outlasts a graph.
+    // A stream can join a capture within one of cudarc's calls, and no wait outlasts a graph. The event that was then
+    // captured gives the first code during the capture, and the second after it.
     let outcome = match cause.cuda_code() {
-        code if code == code::CAPTURED_EVENT || code::is_sticky(code) => Err(cause.clone()),
+        code if matches!(code, code::CAPTURED_EVENT | code::INVALID_VALUE) || code::is_sticky(code) => {
+            Err(cause.clone())
+        }
         _ => fence::drain(),
     };
     outcome.unwrap_or_else(|error| abort_unless_faulted(&error));

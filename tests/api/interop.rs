@@ -109,7 +109,7 @@ fn a_stream_that_joins_a_capture_within_a_copy_frees_nothing_under_the_graph() -
     joiners[1].memcpy_htod(&buffer, on_gpu)?;
     joiners.iter().try_for_each(|joiner| origin.join(joiner))?;
     let _graph = end_capture(&origin);
-    assert_eq!(buffer.wait(Duration::ZERO).unwrap_err().cuda_code(), 907);
+    assert_eq!(buffer.wait(Duration::ZERO).unwrap_err().cuda_code(), sys::CUresult::CUDA_ERROR_INVALID_VALUE as i32);
     drop(buffer);
     assert_eq!((pool.stats()?.quarantined_bytes, other_pool.stats()?.graph_bytes), (MIB, MIB));
     Ok(())
