@@ -1,12 +1,17 @@
 """The Python package on the simulated driver, with neither PyTorch nor CuPy."""
 
+import concurrent.futures
 import ctypes
+import importlib
 import json
 import re
 import shutil
 import sys
 import tempfile
 import threading
+import time
+import unittest.mock
+from collections.abc import Callable
 from pathlib import Path
 
 import pinned
@@ -126,6 +131,68 @@ def test_a_full_pool_waits_for_the_gpu_but_not_for_live_buffers() -> None:
         assert waiter.is_alive()
     waiter.join()
     assert got == [block]
+
+
+def test_a_full_pool_waits_for_a_buffer_that_is_dropped_meanwhile() -> None:
+    stream, pool = new_stream(), new_pool(max_bytes=4 * MiB)
+
+    def is_served() -> bool:
+        block, waits = pool.acquire(4 * MiB), pinned.stats().waits
+        with concurrent.futures.ThreadPoolExecutor() as threads, held_up(stream.handle):
+            request = threads.submit(pool.acquire, 4 * MiB)
+            assert eventually(lambda: pinned.stats().waits > waits)
+            pool.release(block, [stream])
+            time.sleep(0.1)
+        return request.exception() is None
+
+    # The drop has to fall in the request's first short wait, which a busy machine can miss.
+    assert eventually(is_served)
+
+
+def test_idle_registered_memory_is_given_back_only_if_that_makes_room() -> None:
+    pool = new_pool(max_bytes=64 * MiB)
+    pool._config.backing = 2 << 24  # PINNED_BACKING_REGISTERED, as where the driver has no mapped memory
+    kept = pool.acquire(32 * MiB)
+    pool.release(pool.acquire(30 * MiB), [])
+    held = pinned.stats().held_bytes
+    with raises(pinned.Error, "max_bytes"):
+        pool.acquire(40 * MiB)
+    assert pinned.stats().held_bytes == held
+    pool.release(kept, [])
+    assert pool.acquire(60 * MiB)
+
+
+def test_statistics_and_trim_see_a_block_that_was_released_beside_a_capture() -> None:
+    cuda, stream, pool, graph = _pool.driver(), new_stream(), new_pool(), ctypes.c_void_p()
+    ways: list[Callable[[], bool]] = [lambda: pinned.trim() == 8 * MiB, lambda: pinned.stats().in_use_bytes == 0]
+    for is_free in ways:
+        block = pool.acquire(8 * MiB)
+        assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
+        pool.release(block, [stream._replace(handle=0)])
+        assert not is_free()
+        assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
+        assert eventually(is_free)
+
+
+def test_starting_a_threads_context_for_cupy_ruins_no_capture() -> None:
+    cuda, stream, graph = _pool.driver(), new_stream(), ctypes.c_void_p()
+    seen: list[int] = []
+
+    def free(address: int) -> None:
+        """Like the runtime's, it gives the thread a context, and is forbidden beside a capture in global mode."""
+        cuda.cuCtxSetCurrent(ctypes.c_void_p(stream.context))
+        cuda.cuMemHostAlloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1), 0)
+
+    def start() -> None:
+        context, mode = importlib.import_module("pinned.cupy")._start_context(), ctypes.c_int()
+        cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        seen.extend((context, mode.value))
+
+    sys.modules["cupy"] = unittest.mock.Mock(**{"cuda.runtime.free": free})
+    assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
+    on_new_thread(start)
+    assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
+    assert seen == [stream.context, 0]
 
 
 def test_a_package_that_is_taken_from_its_library_says_so() -> None:

@@ -29,6 +29,11 @@ TEST(a_refused_installation_changes_nothing, CUDA) {
   CHECK_EQ(process_stats().held_bytes, 0);
 }
 
+TEST(a_pytorch_without_cuda_is_refused, ANY) {
+  at::setHostAllocator(at::kCUDA, nullptr, 0);
+  CHECK(throws<c10::Error>([] { installed(); }, "libtorch_cuda"));
+}
+
 TEST(installing_does_not_start_cuda, SIMS) {
   auto &allocator = installed();
   CHECK_EQ(allocator.get_stats().allocated_bytes.current, 0);
@@ -62,6 +67,39 @@ TEST(a_full_pool_waits_for_the_gpu_but_not_for_live_tensors, CUDA) {
   data.clear();
   const ResumeSoon resume(lane);
   CHECK(allocator.allocate(12 * MiB) && resume.happened());
+}
+
+TEST(a_full_pool_waits_for_a_tensor_that_is_dropped_meanwhile, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  auto &allocator = installed([](auto &config) { config.max_bytes = 16 * MiB; });
+  // The drop has to fall in the request's first short wait, which a busy machine can miss.
+  CHECK(eventually([&] {
+    at::DataPtr data = allocator.allocate(12 * MiB);
+    CHECK(record(allocator, data, lane));
+    lane.hold_up();
+    const uint64_t waits = process_stats().waits;
+    auto refused =
+        std::async(std::launch::async, throws<c10::OutOfMemoryError>, [&] { allocator.allocate(12 * MiB); }, "pinned");
+    CHECK(eventually([&] { return process_stats().waits > waits; }));
+    data.clear();
+    std::this_thread::sleep_for(100ms);
+    lane.finish();
+    return !refused.get();
+  }));
+}
+
+// Giving registered memory back would wait for running kernels.
+TEST(idle_memory_stays_if_it_cannot_make_room, CUDA) {
+  auto &allocator = installed([](auto &config) {
+    config.max_bytes = 64 * MiB;
+    config.backing = PINNED_BACKING_REGISTERED;
+  });
+  const at::DataPtr kept = allocator.allocate(32 * MiB);
+  allocator.allocate(30 * MiB);
+  const uint64_t held = process_stats().held_bytes;
+  CHECK(throws<c10::OutOfMemoryError>([&] { allocator.allocate(40 * MiB); }, "out of pinned host memory"));
+  CHECK_EQ(process_stats().held_bytes, held);
 }
 
 TEST(idle_registered_memory_makes_room_for_a_larger_tensor, CUDA) {

@@ -203,6 +203,28 @@ TEST(a_free_in_a_capture_still_waits_for_the_work_before_it, CUDA) {
   }
 }
 
+TEST(a_full_pool_waits_for_another_threads_capture_but_not_for_its_own, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane copying, capturing;
+  auto &allocator = installed([](auto &config) { config.max_bytes = 16 * MiB; });
+  const auto is_served = [&] {
+    try {
+      return bool(allocator.allocate(12 * MiB));
+    } catch (const c10::OutOfMemoryError &) {
+      return false;
+    }
+  };
+  at::DataPtr data = used_on(allocator, copying, 12 * MiB);
+  Graph graph(allocator, capturing);
+  data.clear();
+  const auto start = std::chrono::steady_clock::now();
+  CHECK(!is_served() && std::chrono::steady_clock::now() - start < 10s);
+  auto elsewhere = std::async(std::launch::async, is_served);
+  std::this_thread::sleep_for(200ms);
+  graph.end();
+  CHECK(elsewhere.get());
+}
+
 TEST(the_default_stream_is_left_alone_beside_a_blocking_capture, CUDA) {
   CHECK(cu::use_gpu());
   Lane blocking(MiB, 0);

@@ -28,6 +28,8 @@ public:
                   "pinned is installed in PyTorch already, with other settings; give them to the first call");
       return;
     }
+    TORCH_CHECK(at::getHostAllocator(at::kCUDA),
+                "pinned: this program has no CUDA part of PyTorch; link libtorch_cuda, of a CUDA build");
     std::unique_ptr<Allocator> made(new Allocator(config));
     TORCH_CHECK(pthread_atfork(nullptr, nullptr, [] { forked_ = used_ || readers_; }) == 0,
                 "pinned: pthread_atfork failed");
@@ -47,7 +49,7 @@ public:
     if (size == 0) return {nullptr, nullptr, release, at::kCPU};
     enter();
     blocks_.release_held();
-    void *const block = pool_.acquire(size);
+    void *const block = pool_.acquire(size, [this] { return held_blocks_may_return(); });
     statistics_.count_allocation();
     at::DataPtr owned(block, block, release, at::kCPU);
     blocks_.add(block);
@@ -143,6 +145,14 @@ private:
     Reading(const Reading &) = delete;
     ~Reading() { --readers_; }
   };
+
+  // Releases the held blocks that it can. The others wait for a capture to end, which the capturing thread cannot.
+  bool held_blocks_may_return() {
+    blocks_.release_held();
+    if (!blocks_.holds_any()) return false;
+    const Stream stream = current_stream();
+    return !stream.handle || Visit(stream).state() == Visit::running;
+  }
 
   static void release(void *block) {
     if (!block || forked_) return;

@@ -7,7 +7,7 @@ process. Each counts as a use of the library, so a child that is forked afterwar
 import ctypes
 import os
 
-from . import _library
+from . import _library, _pool
 from ._library import Error, Stats
 
 __all__ = ["Error", "Stats", "dump", "stats", "trim"]
@@ -15,11 +15,16 @@ __all__ = ["Error", "Stats", "dump", "stats", "trim"]
 
 def stats() -> Stats:
     """What all pools hold and have done. It never waits for the GPU."""
+    _pool.release_held()
     return _library.read_stats(None)
 
 
 def trim(keep_bytes: int = 0) -> int:
-    """Gives idle memory back to the system until at most `keep_bytes` of it is left. Returns how much it gave."""
+    """Gives idle memory back to the system until at most `keep_bytes` of it is left. Returns how much it gave.
+
+    It waits for running kernels if it gives back registered or host-alloc memory.
+    """
+    _pool.release_held()
     released = ctypes.c_size_t()
     _library.check(_library.c.pinned_trim(_library.byte_count("keep_bytes", keep_bytes), ctypes.byref(released)))
     return released.value
@@ -30,4 +35,5 @@ def dump(path: str | os.PathLike[str]) -> None:
     name = os.fsencode(path)
     if b"\0" in name:
         raise ValueError(f"the path {path!r} has a null character")
+    _pool.release_held()
     _library.check(_library.c.pinned_dump(name))

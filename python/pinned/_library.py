@@ -93,7 +93,7 @@ except OSError as cause:
 
 c.pinned_last_error.restype = c.pinned_status_name.restype = c_char_p
 c.pinned_trim.argtypes = (c_size_t, c_void_p)
-c.pinned_pool_acquire.argtypes = (c_void_p, c_size_t, c_void_p)
+c.pinned_pool_acquire.argtypes = c.pinned_pool_trim.argtypes = (c_void_p, c_size_t, c_void_p)
 c.pinned_pool_acquire_with.argtypes = (c_void_p, c_size_t, c_void_p, c_void_p)
 c.pinned_free.argtypes = (c_void_p,)
 c.pinned_free_after.argtypes = c.pinned_record_use.argtypes = (c_void_p, c_void_p)

@@ -4,7 +4,9 @@ import collections
 import contextlib
 import ctypes
 import functools
+import os
 import time
+from collections.abc import Iterator
 from ctypes import byref, c_void_p
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from ._library import c
 SHORTAGES = ("PINNED_ERR_EXHAUSTED", "PINNED_ERR_TIMEOUT", "PINNED_ERR_OUT_OF_MEMORY")
 # The driver's answers in a stream callback, and for the default stream beside a blocking stream's capture.
 NOT_NOW = (800, 906)
+RELAXED = 2
 
 
 class Stream(NamedTuple):
@@ -22,6 +25,11 @@ class Stream(NamedTuple):
     handle: int
     context: int
     owner: object
+
+
+# By process, the blocks that were released when a stream of theirs could take no event. A forked child leaves its
+# parent's alone.
+_held: dict[int, collections.deque[tuple[int, list[Stream]]]] = collections.defaultdict(collections.deque)
 
 
 @functools.cache
@@ -37,6 +45,18 @@ def current_context() -> int:
     return context.value or 0
 
 
+@contextlib.contextmanager
+def relaxed() -> Iterator[None]:
+    """In it, the thread's calls leave other threads' captures alone. Before CUDA has started there is no mode."""
+    exchange, mode = driver().cuThreadExchangeStreamCaptureMode, ctypes.c_int(RELAXED)
+    changed = exchange(byref(mode)) == 0
+    try:
+        yield
+    finally:
+        if changed:
+            exchange(byref(mode))
+
+
 class Pool:
     """It is made at the first request. It takes no lock, since the garbage collector may release a block anywhere."""
 
@@ -46,31 +66,25 @@ class Pool:
         self._config.name = name.encode()
         self._config.flags = _library.INHERIT | _library.REQUIRE_CUDA
         self._made: dict[None, c_void_p] = {}
-        self._held: collections.deque[tuple[int, list[Stream]]] = collections.deque()
 
     def acquire(self, size: int) -> int:
-        if self._held:
-            self._release_held()
+        release_held()
         pool, block = self._made.get(None) or self._make(), c_void_p()
         status = c.pinned_pool_acquire(pool, size, byref(block))
         if status and _library.status_name(status) in SHORTAGES:
-            self._wait_at_limit(pool, size, block)
+            self._make_room(pool, size, block)
             status = 0 if block else c.pinned_pool_acquire(pool, size, byref(block))
         _library.check(status)
         return block.value or 0
 
-    def release(self, block: int, streams: list[Stream], again: bool = False) -> None:
+    @staticmethod
+    def release(block: int, streams: list[Stream], again: bool = False) -> None:
         """The block is reused after what is queued on `streams`. If a use cannot be recorded, it is quarantined."""
         later = [stream for stream in streams if not record(block, stream, tie_to_graph=not again)]
         if later:
-            self._held.append((block, later))
+            _held[os.getpid()].append((block, later))
         else:
             c.pinned_free(block)
-
-    def _release_held(self) -> None:
-        with contextlib.suppress(IndexError):
-            for _ in range(len(self._held)):
-                self.release(*self._held.popleft(), again=True)
 
     def _make(self) -> c_void_p:
         pool = c_void_p()
@@ -81,15 +95,30 @@ class Pool:
         return first
 
     @staticmethod
-    def _wait_at_limit(pool: c_void_p, size: int, block: c_void_p) -> None:
+    def _make_room(pool: c_void_p, size: int, block: c_void_p) -> None:
         """Waits for blocks that only the GPU still has. Live buffers may be the caller's own."""
         briefly = _library.AcquireOptions(ctypes.sizeof(_library.AcquireOptions), timeout_us=20_000)
         deadline = time.monotonic() + 30
+        now = _library.read_stats(pool)
         while time.monotonic() < deadline:
-            before = _library.read_stats(pool)
             status = c.pinned_pool_acquire_with(pool, size, byref(briefly), byref(block))
-            if _library.status_name(status) != "PINNED_ERR_TIMEOUT" or before.pending_bytes <= before.graph_bytes:
+            if block:
                 return
+            # It looks on both sides of a wait: during one, the GPU may finish, or another thread may drop a buffer.
+            before, now = now, _library.read_stats(pool)
+            expected = any(stats.pending_bytes > stats.graph_bytes for stats in (before, now))
+            if _library.status_name(status) != "PINNED_ERR_TIMEOUT" or not expected:
+                break
+        # Idle registered memory makes room for a larger block only through a trim, which waits for running kernels.
+        if not now.limit_bytes or size <= now.limit_bytes - (now.held_bytes - now.cached_bytes):
+            _library.check(c.pinned_pool_trim(pool, 0, None))
+
+
+def release_held() -> None:
+    if _held and (held := _held.get(os.getpid())):
+        with contextlib.suppress(IndexError):
+            for _ in range(len(held)):
+                Pool.release(*held.popleft(), again=True)
 
 
 def record(block: int, stream: Stream, tie_to_graph: bool) -> bool:

@@ -56,7 +56,8 @@ def _start_context() -> int:
     """The thread's context. The runtime gives a new thread one only when a call needs it."""
     if context := _pool.current_context():
         return context
-    cupy.cuda.runtime.free(0)
+    with _pool.relaxed():
+        cupy.cuda.runtime.free(0)
     return _pool.current_context()
 
 

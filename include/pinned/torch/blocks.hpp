@@ -60,6 +60,8 @@ public:
     for (Freed &freed : held) release_or_hold(std::move(freed));
   }
 
+  bool holds_any() const { return holds_any_; }
+
 private:
   using Streams = std::vector<Stream>;
   struct Freed {

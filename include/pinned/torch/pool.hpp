@@ -9,6 +9,7 @@
 #include <mutex>
 #include <pinned.h>
 #include <string>
+#include <utility>
 
 namespace pinned::pytorch::detail {
 
@@ -41,10 +42,12 @@ public:
     return pool;
   }
 
-  void *acquire(size_t size) {
+  // `may_return` is asked at the limit whether blocks of freed tensors, which the pool counts as in use, will come
+  // back.
+  template <class Question> void *acquire(size_t size, const Question &may_return) {
     void *block = nullptr;
     pinned_status_t status = pinned_pool_acquire(get(), size, &block);
-    if (is_shortage(status)) status = acquire_at_limit(size, &block);
+    if (is_shortage(status)) status = acquire_at_limit(size, may_return, &block);
     check(status);
     return block;
   }
@@ -63,20 +66,27 @@ private:
 
   // A CPU that runs ahead of the GPU is slowed down, not failed. Live tensors are not waited for: they may be the
   // caller's own.
-  pinned_status_t acquire_at_limit(size_t size, void **block) {
+  template <class Question> pinned_status_t acquire_at_limit(size_t size, const Question &may_return, void **block) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
     pinned_acquire_options_t briefly = PINNED_INIT(pinned_acquire_options_t);
     briefly.timeout_us = 20'000;
-    pinned_stats_t before = PINNED_INIT(pinned_stats_t);
+    pinned_stats_t now = PINNED_INIT(pinned_stats_t);
+    const auto expects_memory = [&] {
+      const bool outside = may_return();
+      check(pinned_pool_stats(get(), &now));
+      return outside || now.pending_bytes > now.graph_bytes;
+    };
+    // It looks on both sides of a wait: during one, the GPU may finish, or another thread may free a tensor.
+    bool before, after = expects_memory();
     pinned_status_t status;
     do {
-      check(pinned_pool_stats(get(), &before));
       status = pinned_pool_acquire_with(get(), size, &briefly, block);
-    } while (status == PINNED_ERR_TIMEOUT && before.pending_bytes > before.graph_bytes &&
-             std::chrono::steady_clock::now() < deadline);
-    if (!is_shortage(status)) return status;
-    // Idle registered memory makes room for a larger block only through a trim.
-    check(pinned_pool_trim(get(), 0, nullptr));
+      if (!is_shortage(status)) return status;
+      before = std::exchange(after, expects_memory());
+    } while (status == PINNED_ERR_TIMEOUT && (before || after) && std::chrono::steady_clock::now() < deadline);
+    // Idle registered memory makes room for a larger block only through a trim, which WAITS for running kernels.
+    if (!now.limit_bytes || size <= now.limit_bytes - (now.held_bytes - now.cached_bytes))
+      check(pinned_pool_trim(get(), 0, nullptr));
     return pinned_pool_acquire(get(), size, block);
   }
 
