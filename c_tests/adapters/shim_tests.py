@@ -62,6 +62,39 @@ def test_says_why_it_cannot_be_built() -> None:
             adapter().install()
 
 
+def test_is_not_loaded_from_where_another_user_can_write() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        # This one writes a file that is no library, so the error tells whether it was loaded.
+        os.environ.update(XDG_CACHE_HOME=folder, CXX="sh -c 'for last; do :; done; echo >\"$last\"'")
+        os.umask(0)
+        with raises(RuntimeError, "to build it anew"):
+            adapter().install()
+        shim = next(Path(folder).glob("pinned/*.so"))
+        for path in shim, shim.parent:
+            path.chmod(0o777)
+            with raises(RuntimeError, f"another user can change {path};"):
+                adapter().install()
+            path.chmod(0o755)
+            if os.geteuid() == 0:
+                os.chown(path, 54321, -1)
+                with raises(RuntimeError, f"another user can change {path};"):
+                    adapter().install()
+                os.chown(path, 0, -1)
+
+
+def test_is_never_kept_in_the_working_directory() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        install = adapter().install
+        os.chdir(folder)
+        os.environ.update(XDG_CACHE_HOME="relative", HOME=f"{folder}/home", CXX="false")
+        with raises(RuntimeError, "could not build"):
+            install()
+        os.environ["HOME"] = "relative"
+        with raises(RuntimeError, "set XDG_CACHE_HOME"):
+            install()
+        assert os.listdir() == ["home"]
+
+
 def test_refuses_a_pytorch_that_cannot_take_it() -> None:
     with raises(RuntimeError, "2.11 or later, and this is 2.9.1"):
         adapter(version="2.9.1").install()
