@@ -16,7 +16,7 @@ thread_local! {
 
 #[derive(Clone, Copy)]
 pub struct Capture {
-    pub graph: Handle,
+    graph: Handle,
     mode: i32,
     thread: libc::pthread_t,
     ruined: bool,
@@ -63,6 +63,10 @@ impl World {
             }
         };
         self.ruin_captures(|stream, _| stream.capture.is_some_and(forbids))
+    }
+
+    pub fn is_open(&self, capture: Capture) -> bool {
+        self.streams.values().any(|stream| stream.capture.is_some_and(|open| open.graph == capture.graph))
     }
 
     pub fn capture_work(&mut self, capture: Capture, work: Work) -> Result {

@@ -133,6 +133,7 @@ impl World {
     /// What a query or a wait has to see pass.
     fn event_point(&mut self, handle: Handle) -> Result<(Handle, Option<Point>)> {
         let Event { context, point, captured, .. } = *self.event(handle)?;
+        require(captured.is_none_or(|capture| self.is_open(capture)), INVALID_VALUE)?;
         self.check_healthy(context)
             .and(self.forbid_under_capture())
             .and(require(captured.is_none(), CAPTURED_EVENT))?;
