@@ -6,10 +6,12 @@
 JOBS ?= $(shell nproc)
 PREFIX := $(CURDIR)/build/prefix
 TOOLS := $(CURDIR)/.tools
+RELEASE := pinned-$(shell sed -n '/^version = /{s/.*"\(.*\)"/\1/p;q}' Cargo.toml)-linux-$(shell uname -m)
+ARCHIVE := build/dist/$(RELEASE).tar.gz
 export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test rust-test c-test bench package sim nixl stage-nixl safetensors header ptx lint cmake clean
+.PHONY: demo test rust-test c-test bench package dist sim nixl stage-nixl safetensors header ptx lint cmake clean
 .NOTPARALLEL:
 
 # $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
@@ -43,8 +45,9 @@ endif
 include $(wildcard c_tests/*/tools.mk)
 
 # Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
-c-test: package sim nixl safetensors $(TEST_TOOLS)
+c-test: dist sim nixl safetensors $(TEST_TOOLS)
 	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target" \
+		-DARCHIVE="$(CURDIR)/$(ARCHIVE)" \
 		-DNIXL_DIR="$(NIXL_DIR)" -DSAFETENSORS_DIR="$(if $(PREBUILT),,$(TOOLS)/safetensors)" $(TEST_OPTIONS))
 	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
 
@@ -59,6 +62,12 @@ ifndef PREBUILT
 		cmake --build build/library -- --quiet && rm -rf "$(PREFIX)" && \
 		cmake --install build/library --prefix build/staging >/dev/null && mv build/staging "$(PREFIX)"
 endif
+
+# The same files always give the same archive.
+dist: package
+	@mkdir -p build/dist && tar --create --gzip --file "$(ARCHIVE)" --directory "$(PREFIX)" --transform 's|^\.|$(RELEASE)|S' \
+		--exclude __pycache__ --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX --mtime=@$${SOURCE_DATE_EPOCH:-0} .
+	@cd build/dist && sha256sum "$(RELEASE).tar.gz" >"$(RELEASE).tar.gz.sha256" && echo "Made $(ARCHIVE)"
 
 sim:
 ifndef PREBUILT
@@ -106,13 +115,14 @@ lint:
 	@$(call fetch,python-lint,ruff mypy)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --quiet --locked --no-deps -p pinned
 	cargo clippy --locked -p pinned-sim --no-default-features -- -D warnings
-	find bench c_tests examples kernels -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' | \
+	find bench c_tests examples include kernels python ! -name pinned.h -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' | \
 		xargs "$(TOOLS)/clang-format/clang_format/data/bin/clang-format" $(if $(FIX),-i,--dry-run --Werror)
 	"$(TOOLS)/python-lint/bin/ruff" check --no-cache .
 	"$(TOOLS)/python-lint/bin/ruff" format --no-cache $(if $(FIX),,--check) .
 	PYTHONPATH="$(TOOLS)/python-lint" python3 -m mypy --strict --ignore-missing-imports --cache-dir build/mypy \
-		$$(find bench c_tests examples kernels -name '*.py')
+		$$(find bench c_tests examples kernels python -name '*.py')
 	@$(compile_kernel)
 	@cmp -s build/gather.ptx kernels/gather.ptx || { echo 'kernels/gather.ptx is stale; run `make ptx`'; false; }
 

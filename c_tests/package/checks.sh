@@ -1,26 +1,13 @@
 #!/usr/bin/env bash
 # Checks of the installed package in $LIB and $INCLUDE. CMakeLists.txt makes a test of each check_ function.
 set -euo pipefail
-here=$(cd "$(dirname "$0")" && pwd)
+source "$(dirname "$0")/scratch.sh"
 prefix=$(dirname "$INCLUDE")
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-cd "$scratch"
-
-need() { command -v "$1" >/dev/null || { echo "skipped: there is no $1"; exit 77; }; }
 
 declared() { "$CC" -E -P "$INCLUDE/pinned.h" | grep -oE 'pinned_[a-z_]+\(' | tr -d '(' | sort; }
 
 # Prints the first block of a language from the README.
 readme() { awk -v fence='```'"$1" '$0 == fence {on = 1; next} on && /^```/ {exit} on' "$SOURCE/README.md"; }
-
-embed() {
-  need cargo
-  "$CMAKE" -S "$here/embedded" -B build -DWAY="$1" -DSOURCE="$SOURCE" -DPINNED_CARGO_TARGET_DIR="$CARGO_TARGET_DIR"
-  "$CMAKE" --build build
-  build/uses_pinned
-  build/uses_static
-}
 
 check_the_libraries_export_exactly_the_header() {
   test "$(declared | wc -l)" -gt 20
@@ -74,9 +61,13 @@ check_the_archive_keeps_the_report_at_exit() {
   PINNED_CHECK=1 ./leak 2>&1 | grep 'leak at exit'
 }
 
-check_add_subdirectory_builds_it() { embed subdirectory; }
-
-check_fetch_content_builds_it() { embed fetch; }
+check_add_subdirectory_builds_it() {
+  need cargo
+  "$CMAKE" -S "$here/embedded" -B build -DSOURCE="$SOURCE" -DPINNED_CARGO_TARGET_DIR="$CARGO_TARGET_DIR"
+  "$CMAKE" --build build
+  build/uses_pinned
+  build/uses_static
+}
 
 check_the_readme_example_works_as_written() {
   readme c >app.c
