@@ -1,5 +1,5 @@
-// Runs the code of docs/releasing.md and docs/regions.md, with the runtime's calls put on the driver's.
-#include "support/gpu.hpp"
+// Runs the code of the manual's pages on the C API, with the runtime's calls put on the driver's.
+#include "support/copier.hpp"
 
 #include <unistd.h>
 
@@ -28,8 +28,11 @@ void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
 void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
-#include "regions.inc"
-#include "releasing.inc"
+#include "kv-cache.inc"
+#include "migrating.inc"
+#include "staging.inc"
+#include "troubleshooting.inc"
+#include "weights.inc"
 
 } // namespace
 
@@ -76,4 +79,48 @@ TEST(the_manuals_cache_is_made_and_attached, ANY) {
   OK(pinned_export(cache, &sent));
   round_trip(attach(sent) + 60 * MiB, 5 * MiB);
   CHECK(percent == 100 && holds(cache + 60 * MiB, 5 * MiB, 5 * MiB));
+}
+
+TEST(the_manuals_cache_blocks_land_in_their_places, CUDA) {
+  constexpr size_t size = 16 * KiB, count = 32;
+  const Copier copier;
+  const Lane lane(count * size);
+  char *cache = allocate(count * size);
+  std::vector<std::pair<size_t, size_t>> moves;
+  for (size_t block = 0; block < count; block++) {
+    fill(cache + block * size, size, block);
+    moves.emplace_back(block, block * 5 % count);
+  }
+  restore(copier, on_gpu(lane), cache, size, moves, lane);
+  for (const auto &[from, to] : moves) CHECK(lane.received(size, from, to * size));
+}
+
+TEST(the_manuals_drop_in_waits_and_its_successor_does_not, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane(2 * MiB);
+  lane.hold_up();
+  send(on_gpu(lane), pattern_of(MiB, 1).data(), MiB, lane);
+  CHECK(lane.is_busy());
+  const ResumeSoon resume(lane);
+  send_and_wait(on_gpu(lane) + MiB, pattern_of(MiB, 2).data(), MiB, lane);
+  CHECK(resume.happened() && lane.received(MiB, 1) && lane.received(MiB, 2, MiB));
+}
+
+TEST(the_manuals_loader_fills_each_tensor, CUDA) {
+  constexpr size_t size = 3 * MiB + 1;
+  CHECK(cu::use_gpu());
+  const Lane lane(2 * size);
+  FILE *file = std::tmpfile();
+  for (int seed : {1, 2}) CHECK(write(fileno(file), pattern_of(size, seed).data(), size) == size);
+  load(fileno(file), {{on_gpu(lane), size, size}, {on_gpu(lane) + size, 0, size}}, lane);
+  CHECK(!lane.is_busy() && lane.received(size, 2) && lane.received(size, 1, size));
+}
+
+TEST(the_manuals_failure_leaves_a_dump, ANY) {
+  const Pool pool([](auto &config) { config.name = "small", config.max_bytes = MiB; });
+  const std::string path = "manual-" + std::to_string(getpid()) + ".json";
+  std::string why;
+  CHECK(acquire_or_dump(pool, MiB, path.c_str(), &why) && why.empty());
+  CHECK(!acquire_or_dump(pool, MiB, path.c_str(), &why));
+  CHECK(why.find("\"small\" cannot serve 1 MiB") != why.npos && why.find(path) != why.npos && !unlink(path.c_str()));
 }
