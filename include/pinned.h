@@ -1399,6 +1399,24 @@ pinned_status_t pinned_trim(size_t keep_bytes, size_t *released);
  */
 pinned_status_t pinned_stats(struct pinned_stats_t *out);
 
+/**
+ * Writes every pool, region, block and registration, with their statistics and those of the device buffers, to a file
+ * as versioned JSON. `pinnedctl report` draws it. A file that is there is replaced in one step, or stays as it was if
+ * this fails, so its folder has to be writable. A pipe, a device or a name such as /dev/stderr is appended to.
+ *
+ * Other threads' calls on a pool wait while its blocks are listed, but not while the file is written. It blocks for
+ * the file, and never waits for the GPU.
+ */
+pinned_status_t pinned_dump(const char *path);
+
+/**
+ * `pinned_dump` to a descriptor, from its position on. It stays open. After a failure part of the dump may have been
+ * written. A closed pipe gives `PINNED_ERR_IO`, and no SIGPIPE.
+ *
+ * It blocks until all is written, even if the descriptor is non-blocking, and never waits for the GPU.
+ */
+pinned_status_t pinned_dump_fd(int fd);
+
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -32,14 +32,16 @@
 //! 7. `pool`: caches, growth, trimming, waiting, statistics
 //! 8. `process`: what there is one of
 //! 9. `transfer`: staged, file and batched copies, and device buffers
-//! 10. `buffer`: the safe Rust types
-//! 11. `ffi`: the C functions
+//! 10. `dump`: all that is held, as JSON
+//! 11. `buffer`: the safe Rust types
+//! 12. `ffi`: the C functions
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
 mod buffer;
 mod cuda;
+mod dump;
 mod error;
 mod fence;
 pub mod ffi;

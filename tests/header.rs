@@ -18,8 +18,19 @@ fn generate() -> String {
     let parts = ["MAJOR", "MINOR", "PATCH"].into_iter().zip(env!("CARGO_PKG_VERSION").split('.'));
     let version: String = parts.map(|(name, number)| format!("\n#define PINNED_VERSION_{name} {number}")).collect();
     config.after_includes = Some(format!("{version}\n{}", config.after_includes.unwrap()));
-    let files =
-        ["status", "constants", "structs", "memory", "pool", "streams", "sharing", "copier", "device", "library"];
+    let files = [
+        "status",
+        "constants",
+        "structs",
+        "memory",
+        "pool",
+        "streams",
+        "sharing",
+        "copier",
+        "device",
+        "library",
+        "dump",
+    ];
     let sources = files.map(|file| root().join(format!("src/ffi/{file}.rs")));
     let builder =
         sources.iter().fold(cbindgen::Builder::new().with_config(config), |builder, file| builder.with_src(file));

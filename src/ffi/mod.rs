@@ -8,6 +8,7 @@
 mod constants;
 mod copier;
 mod device;
+mod dump;
 mod flags;
 mod guard;
 mod library;
@@ -22,6 +23,7 @@ mod translate;
 pub use constants::*;
 pub use copier::*;
 pub use device::*;
+pub use dump::*;
 pub use library::*;
 pub use memory::*;
 pub use pool::*;

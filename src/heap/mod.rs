@@ -127,6 +127,11 @@ impl Heap {
         ids.filter(move |&id| self.node(id).len >= len).map(Extent)
     }
 
+    /// Every taken extent, among names that are out of use.
+    pub fn maybe_taken(&self) -> impl Iterator<Item = Extent> {
+        (0..self.nodes.len() as u32).filter(|&id| self.is(id, State::Taken)).map(Extent)
+    }
+
     fn find(&self, len: usize, alignment: usize, candidates: usize) -> Option<u32> {
         let fits = |&id: &u32| {
             let node = self.node(id);

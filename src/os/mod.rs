@@ -11,6 +11,7 @@ pub mod library;
 pub mod lock;
 pub mod mapping;
 pub mod numa;
+pub mod output;
 pub mod parallel;
 pub mod shared;
 pub mod thread;

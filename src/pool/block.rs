@@ -107,6 +107,14 @@ fn starting_at(address: usize, pool: Option<&Pool>) -> Option<&'static Block> {
     pool.is_none_or(|pool| std::ptr::eq(pool, block.pool.load(Relaxed))).then_some(block)
 }
 
+/// If this extent, which starts at `address`, is a carved block: what its caller asked for, or 0 unless it is out.
+/// The pool's lock is held.
+pub(super) fn requested_of(pool: &Pool, stock: StockId, extent: Extent, address: usize) -> Option<usize> {
+    let block = starting_at(address, Some(pool))?;
+    let same = (block.stock.load(Relaxed), block.extent.load(Relaxed)) == (stock, extent.0);
+    same.then(|| block.custody.out_at().map_or(0, |_| block.requested.load(Acquire)))
+}
+
 /// Takes back the block that starts at `address`, if no use of it was recorded.
 #[inline(always)]
 pub fn take_back_unused(address: usize, pool: Option<&Pool>) -> Option<Idle> {

@@ -32,6 +32,10 @@ impl HeldBack {
         self.blocks.len()
     }
 
+    pub fn bases(&self) -> impl Iterator<Item = usize> {
+        self.blocks.iter().map(|idle| idle.base)
+    }
+
     pub fn slots(&self) -> usize {
         self.blocks.iter().filter(|idle| idle.is_slot()).count()
     }

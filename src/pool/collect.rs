@@ -71,8 +71,14 @@ impl Locked<'_> {
     }
 
     pub fn waiting(&self) -> Waiting {
-        let mut waiting = Waiting::default();
-        for (idle, state) in self.pending.states() {
+        Waiting::of(self.pending.states())
+    }
+}
+
+impl Waiting {
+    pub fn of<'a>(blocks: impl Iterator<Item = (&'a Idle, State)>) -> Self {
+        let mut waiting = Self::default();
+        for (idle, state) in blocks {
             *(if state == State::Unknown { &mut waiting.quarantined } else { &mut waiting.pending }) += idle.len;
             waiting.in_graphs += if state == State::InGraph { idle.len } else { 0 };
             waiting.blocks += 1;

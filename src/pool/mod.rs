@@ -14,6 +14,7 @@ mod config;
 mod custody;
 mod front;
 mod grow;
+pub mod layout;
 mod lifecycle;
 mod line;
 mod plan;

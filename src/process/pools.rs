@@ -77,15 +77,20 @@ pub fn invalidate(pool: Option<&Pool>) {
 }
 
 pub fn stats() -> Result<Stats> {
+    add_up(registrations::stats(), Pool::stats)
+}
+
+/// The statistics of the process, from those of the registrations and what `of_pool` gives for each pool.
+pub fn add_up(registered: Stats, mut of_pool: impl FnMut(&Pool) -> Stats) -> Result<Stats> {
     let (live, ended) = {
         let pools = POOLS.lock().unpoisoned();
         (pools.live.clone(), pools.ended)
     };
-    let mut stats = Stats { tally: ended, limit_bytes: budget::limit()?, ..registrations::stats() };
+    let mut stats = Stats { tally: ended, limit_bytes: budget::limit()?, ..registered };
     stats.tally.driver_ns += registrations::driver_ns();
     stats.quarantined_bytes = leftovers::bytes();
     stats.held_bytes = stats.quarantined_bytes;
-    live.iter().for_each(|pool| stats.add(&pool.stats()));
+    live.iter().for_each(|pool| stats.add(&of_pool(pool)));
     stats.set_peaks(&PROCESS_HELD, &PROCESS_IN_USE);
     Ok(stats)
 }

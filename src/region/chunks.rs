@@ -62,6 +62,11 @@ impl Chunks {
         self.range.clone().step_by(each).map(move |start| start..end.min(start + each))
     }
 
+    /// The length of every chunk but the last.
+    pub fn each(&self) -> usize {
+        self.each
+    }
+
     /// The chunk that holds `address`.
     pub fn around(&self, address: usize) -> Range<usize> {
         let start = self.range.start + round_down(address - self.range.start, self.each);

@@ -247,15 +247,28 @@ pub fn with_uses<R>(address: usize, work: impl FnOnce(&mut Uses) -> R) -> Option
     found.held.as_mut().map(|held| work(&mut held.uses))
 }
 
-pub fn stats() -> Stats {
+/// Leaves out a claim, which is listed as pageable until it is pinned.
+fn counted(all: &Registrations) -> impl Iterator<Item = &Facts> {
+    all.values().filter(|it| it.held.is_some() || it.facts.backing != Backing::Pageable).map(|it| &it.facts)
+}
+
+fn add_up(all: &Registrations) -> Stats {
     let mut stats = Stats::default();
-    for Registration { facts, held, .. } in REGISTRATIONS.lock().unpoisoned().values() {
-        // A claim is listed as pageable until it is pinned.
-        let pageable = facts.backing == Backing::Pageable;
-        stats.registered_bytes += if held.is_some() || !pageable { facts.range.len() } else { 0 };
-        stats.pageable_bytes += if held.is_some() && pageable { facts.range.len() } else { 0 };
+    for Facts { range, backing, .. } in counted(all) {
+        stats.registered_bytes += range.len();
+        stats.pageable_bytes += if *backing == Backing::Pageable { range.len() } else { 0 };
     }
     stats
+}
+
+pub fn stats() -> Stats {
+    add_up(&REGISTRATIONS.lock().unpoisoned())
+}
+
+/// The registrations by address, and the statistics of the same moment.
+pub fn list() -> (Vec<Facts>, Stats) {
+    let all = REGISTRATIONS.lock().unpoisoned();
+    (counted(&all).cloned().collect(), add_up(&all))
 }
 
 pub fn driver_ns() -> u64 {

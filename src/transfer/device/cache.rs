@@ -41,6 +41,11 @@ pub fn with_cache<R>(gpu: Device, work: impl FnOnce(&mut Cache) -> R) -> R {
     work(CACHES.lock().unpoisoned().entry(gpu).or_default())
 }
 
+/// The GPUs that have a cache.
+pub fn gpus() -> Vec<Device> {
+    CACHES.lock().unpoisoned().keys().copied().collect()
+}
+
 /// Runs `work` on the allocation around `address`, and its start.
 pub fn with_allocation<R>(address: usize, work: impl FnOnce(Device, &mut Cache, usize) -> R) -> Option<R> {
     let mut caches = CACHES.lock().unpoisoned();

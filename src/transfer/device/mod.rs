@@ -2,7 +2,7 @@
 
 mod cache;
 
-pub use cache::notice_resets;
+pub use cache::{gpus, notice_resets};
 
 use crate::cuda::stream::Stream;
 use crate::cuda::{self, Device};

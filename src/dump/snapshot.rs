@@ -1,0 +1,50 @@
+//! A copy of the bookkeeping that keeps no pool, memory or file alive.
+
+use crate::cuda::Device;
+use crate::error::Result;
+use crate::os::numa;
+use crate::pool::layout::Layout;
+use crate::pool::{Config, Stats};
+use crate::process::{pools, registrations};
+use crate::region::Facts;
+use crate::transfer::device;
+use std::time::SystemTime;
+
+pub struct Snapshot {
+    pub time: SystemTime,
+    /// The sum of the very pools and registrations below, and of the leftovers.
+    pub stats: Stats,
+    pub pools: Vec<PoolSnapshot>,
+    pub registrations: Vec<Facts>,
+    pub devices: Vec<(Device, Stats)>,
+}
+
+pub struct PoolSnapshot {
+    /// The address by which messages name a pool that has no name.
+    pub id: usize,
+    pub config: Config,
+    pub layout: Layout,
+}
+
+impl Snapshot {
+    pub fn take() -> Result<Self> {
+        let (time, mut pools) = (SystemTime::now(), Vec::new());
+        let (mut registrations, registered) = registrations::list();
+        registrations.iter_mut().for_each(detach);
+        let stats = pools::add_up(registered, |pool| {
+            let mut layout = pool.layout();
+            layout.regions.iter_mut().for_each(|(facts, _)| detach(facts));
+            let stats = layout.stats;
+            pools.push(PoolSnapshot { id: std::ptr::from_ref(pool).addr(), config: pool.config().clone(), layout });
+            stats
+        })?;
+        let devices = device::gpus().into_iter().map(|gpu| Ok((gpu, device::stats(gpu)?))).collect::<Result<_>>()?;
+        Ok(Self { time, stats, pools, registrations, devices })
+    }
+}
+
+/// Makes `facts` need nothing more of the memory that they describe.
+fn detach(facts: &mut Facts) {
+    facts.numa_node = facts.numa_node.or_else(|| numa::node_of(facts.range.start));
+    facts.file = None;
+}

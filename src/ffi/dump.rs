@@ -1,0 +1,31 @@
+//! Calls that write down what the process holds.
+
+use super::{guard, pinned_status_t};
+use crate::dump;
+use crate::error::ensure;
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+
+/// Writes every pool, region, block and registration, with their statistics and those of the device buffers, to a file
+/// as versioned JSON. `pinnedctl report` draws it. A file that is there is replaced in one step, or stays as it was if
+/// this fails, so its folder has to be writable. A pipe, a device or a name such as /dev/stderr is appended to.
+///
+/// Other threads' calls on a pool wait while its blocks are listed, but not while the file is written. It blocks for
+/// the file, and never waits for the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_dump(path: *const c_char) -> pinned_status_t {
+    guard::call(|| {
+        ensure!(!path.is_null(), InvalidArgument, "path is NULL; name the file to write");
+        // SAFETY: `path` is a C string.
+        dump::save(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).as_ref())
+    })
+}
+
+/// `pinned_dump` to a descriptor, from its position on. It stays open. After a failure part of the dump may have been
+/// written. A closed pipe gives `PINNED_ERR_IO`, and no SIGPIPE.
+///
+/// It blocks until all is written, even if the descriptor is non-blocking, and never waits for the GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinned_dump_fd(fd: c_int) -> pinned_status_t {
+    guard::call(|| dump::write_to_descriptor(fd))
+}
