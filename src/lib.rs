@@ -35,6 +35,7 @@
 //! 10. `dump`: all that is held, as JSON
 //! 11. `buffer`: the safe Rust types
 //! 12. `ffi`: the C functions
+//! 13. `internal`: what `pinnedctl` shares
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
@@ -46,6 +47,8 @@ mod error;
 mod fence;
 pub mod ffi;
 mod heap;
+#[doc(hidden)]
+pub mod internal;
 mod leftovers;
 mod log;
 mod options;

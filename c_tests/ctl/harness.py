@@ -1,0 +1,49 @@
+"""Runs one test of the installed pinnedctl: SCRIPT MACHINE NAME, with the paths that CMakeLists.txt sets."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+TOOL = os.environ["PINNEDCTL"]
+SAMPLE = Path(__file__).resolve().parent.parent / "fixtures" / "dump-v1.json"
+Outcome = subprocess.CompletedProcess[str]
+
+
+def machine() -> str:
+    return sys.argv[1]
+
+
+def skip(reason: str) -> NoReturn:
+    print(f"skipped: {reason}")
+    sys.exit(77)
+
+
+def run(*arguments: object, variables: dict[str, str] | None = None, **options: Any) -> Outcome:
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command, environment = [TOOL, *map(str, arguments)], os.environ | (variables or {})
+    return subprocess.run(command, env=environment, encoding="utf-8", check=False, timeout=80, **streams)
+
+
+def output(*arguments: object, status: int = 0, **options: Any) -> str:
+    outcome = run(*arguments, **options)
+    assert outcome.returncode == status, outcome
+    return outcome.stdout
+
+
+def check_refusal(outcome: Outcome, cause: str) -> None:
+    """A failure is one short line of printable text."""
+    assert outcome.returncode == 1 and cause in outcome.stderr and not outcome.stdout, (cause, outcome)
+    assert outcome.stderr.removesuffix("\n").isprintable() and len(outcome.stderr) < 500, outcome
+
+
+def main(tests: dict[str, Any]) -> None:
+    if sys.flags.optimize:
+        sys.exit("the tests are made of assertions, so PYTHONOPTIMIZE must not be set")
+    if machine() == "gpu" and subprocess.call([os.environ["LIVE"], "--find-gpu"]) == 1:
+        skip("there is no GPU")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.chdir(folder)
+        tests[f"test_{sys.argv[2]}"]()

@@ -1,0 +1,40 @@
+//! What in a dump deserves a look, and what to do about it.
+
+use super::html::{bytes, each};
+use super::pool::Room;
+use crate::dump::Dump;
+use crate::text::counted;
+
+/// Fragmentation is mentioned once it costs this much, and most of what a pool has free.
+const SCATTERED: u64 = 64 << 20;
+
+pub fn draw(dump: &Dump) -> String {
+    let (stats, pools) = (&dump.stats, || dump.pools.iter());
+    let abandoned = pools().filter(|pool| pool.status == "destroyed").map(|pool| pool.stats.in_use_bytes).sum();
+    let costly = |room: &Room| room.scattered() >= SCATTERED.max(room.largest);
+    let scattered = pools().filter_map(Room::of).filter(costly).map(|room| room.scattered()).sum();
+    let by_size = [
+        (
+            stats.quarantined_bytes - dump.leftover_bytes,
+            "is in quarantine",
+            "A use could not be recorded, or the GPU faulted. <code>pinned_invalidate</code> recovers it.",
+        ),
+        (dump.leftover_bytes, "could not be given back", "The driver refused. <code>pinned_trim</code> tries again."),
+        (stats.pageable_bytes, "is not pinned", "Copies of it are slow. <code>pinnedctl doctor</code> may tell why."),
+        (abandoned, "is still in use in destroyed pools", "It stays until its blocks are freed."),
+        (
+            scattered,
+            "of cached memory is fragmented",
+            "A pool grows for any block above its largest free range. Give long-lived blocks a pool of their own.",
+        ),
+    ];
+    let note = |finding: String, advice| format!("<li><b>{finding}.</b> {advice}</li>");
+    let mut notes = each(by_size.into_iter().filter(|&(size, ..)| size > 0), |(size, finding, advice)| {
+        note(format!("{} {finding}", bytes(size)), advice)
+    });
+    if stats.failures > 0 {
+        let finding = format!("{} failed", counted(stats.failures, "request"));
+        notes += &note(finding, "A pool or the process was at its limit, or memory could not be pinned.");
+    }
+    if notes.is_empty() { notes } else { format!("<ul class=notes>{notes}</ul>\n") }
+}
