@@ -61,6 +61,12 @@ fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
     Ok(options)
 }
 
+/// Whether `text` makes sense as the value of `variable`. `None` if that is no setting.
+pub fn judge(variable: &str, text: &str) -> Option<Result<Options>> {
+    let known = SETTINGS.iter().any(|setting| setting.variable == variable);
+    known.then(|| parse(|asked| (asked == variable).then(|| text.into())))
+}
+
 static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
 
 /// The settings, if any call has needed them yet.

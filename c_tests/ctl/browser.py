@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import skip
+from tool import skip
 
 FLAGS = [
     "--headless",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness import SAMPLE
+from tool import SAMPLE
 
 Json = dict[str, Any]
 MIB = 1 << 20

@@ -5,7 +5,7 @@ from pathlib import Path
 import dumps
 from browser import chromium
 from dumps import MIB
-from harness import main, output
+from tool import main, output
 
 SHADES = ["in-use", "pending", "graph", "quarantined", "cached"]
 # How many of a grid of points on the first map each layer covers. The browser follows the clipping when it hit-tests.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import dumps
-from harness import SAMPLE, check_refusal, main, output, run
+from tool import SAMPLE, check_refusal, main, output, run
 
 
 def page_of(contents: bytes) -> str:

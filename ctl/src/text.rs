@@ -1,11 +1,41 @@
 //! Words and numbers, as people read them.
 
 use anyhow::{Context, Result};
-use std::io::Write;
+use serde::Serialize;
+use std::io::{ErrorKind, Write};
+
+const WIDTH: usize = 100;
 
 pub fn print(text: &str) -> Result<()> {
     let mut out = std::io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write to standard output")
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        // A reader such as `head` has all that it wanted.
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Prints `value` as JSON, or as `in_words` has it.
+pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -> String) -> Result<()> {
+    print(&if json { serde_json::to_string_pretty(value)? + "\n" } else { in_words(value) })
+}
+
+/// A heading over two columns, of which the second is wrapped. With no rows it is nothing.
+pub fn section(heading: &str, rows: impl IntoIterator<Item = (String, String)>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let Some(indent) = rows.iter().map(|(name, _)| name.chars().count() + 3).max() else { return String::new() };
+    let mut text = format!("\n{heading}\n");
+    for (name, words) in rows {
+        let mut line = format!("{:indent$}", format!("  {name}"));
+        for (place, word) in words.split(' ').enumerate() {
+            if place > 0 && line.chars().count() + word.chars().count() >= WIDTH {
+                text += &(std::mem::replace(&mut line, " ".repeat(indent)) + "\n");
+            }
+            line = line + " " + word;
+        }
+        text += &(line + "\n");
+    }
+    text
 }
 
 /// Somebody else's text, cut short, with escapes for whatever is invisible or would steer a terminal or the direction
@@ -14,6 +44,11 @@ pub fn visible(text: &str, most_characters: usize) -> String {
     let end = text.char_indices().nth(most_characters).map_or(text.len(), |(at, _)| at);
     let shown = text[..end].escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'");
     if end < text.len() { shown + "…" } else { shown }
+}
+
+/// A word of a format, such as `os_locked`, as the manual spells it.
+pub fn spelled(word: &str) -> String {
+    visible(word, 30).replace("os_", "OS-").replace('_', "-")
 }
 
 /// Such as `12,345`.

@@ -1,5 +1,6 @@
 //! The CUDA driver, loaded at first use. Every call leaves the thread's context and capture mode as it found them.
 
+mod about;
 mod context;
 pub mod copy;
 pub mod host;
@@ -98,12 +99,7 @@ impl Driver {
 
     fn node(&self, device: Device) -> Result<Option<i32>> {
         let node = match self.attribute(device, HOST_NUMA_ID) {
-            Err(error) if error.cuda_code() == code::INVALID_VALUE => {
-                let mut id = [0u8; 32];
-                // SAFETY: the driver is told the buffer's size.
-                let _ = unsafe { self.table.cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32, device) };
-                numa::node_of_pci_device(String::from_utf8_lossy(&id).trim_end_matches('\0'))
-            }
+            Err(error) if error.cuda_code() == code::INVALID_VALUE => numa::node_of_pci_device(&self.bus_id(device)),
             node => Some(node?),
         };
         Ok(node.filter(|node| numa::nodes().contains(node)))

@@ -144,8 +144,10 @@ macro_rules! table {
 table! {
     required cuInit(flags: c_uint);
     optional cuGetErrorName(code: c_int, name: *mut *const c_char);
+    optional cuDriverGetVersion(version: *mut c_int);
     required cuDeviceGetCount(count: *mut c_int);
     required cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: CUdevice);
+    optional cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
     optional cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: CUdevice);
     required cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     required cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);

@@ -64,17 +64,20 @@ fn pool(object: &mut Object<impl Write>, PoolSnapshot { id, config, layout }: &P
     object.list("blocks", &layout.parts, block)
 }
 
-fn memory(object: &mut Object<impl Write>, facts: &Facts) -> Result<()> {
-    let backing = match facts.backing {
+pub fn backing_word(backing: Backing) -> &'static str {
+    match backing {
         Backing::Mapped => "mapped",
         Backing::Registered => "registered",
         Backing::HostAlloc => "host_alloc",
         Backing::OsLocked => "os_locked",
         Backing::Pageable => "pageable",
-    };
+    }
+}
+
+fn memory(object: &mut Object<impl Write>, facts: &Facts) -> Result<()> {
     object.field("address", Value::Address(facts.range.start))?;
     object.field("size", facts.range.len())?;
-    object.field("backing", backing)?;
+    object.field("backing", backing_word(facts.backing))?;
     object.field("chunk_size", facts.chunks.each())?;
     object.field("numa_node", facts.numa_node.and_then(|node| u64::try_from(node).ok()))?;
     object.field("huge_bytes", (facts.pages.size != 0).then_some(facts.pages.huge_bytes))

@@ -8,6 +8,8 @@ mod format;
 mod json;
 mod snapshot;
 
+pub use format::backing_word;
+
 use crate::error::{Result, error};
 use crate::os::output::{self, Descriptor};
 use snapshot::Snapshot;

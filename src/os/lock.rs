@@ -1,6 +1,6 @@
 //! Locking pages in memory without a GPU.
 
-use super::last_error;
+use super::{last_error, mapping::Mapping, page_size};
 use crate::error::Result;
 use crate::units::Bytes;
 use std::ffi::c_void;
@@ -12,6 +12,16 @@ pub fn limit() -> usize {
     // SAFETY: the pointer is to a live `rlimit`.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
     limit.rlim_cur as usize
+}
+
+/// Whether this process really cannot lock more than [`limit`]. It touches no memory to find out.
+pub fn limit_binds() -> bool {
+    let beyond = limit().checked_add(page_size()).and_then(|len| Mapping::sparse(len).ok());
+    // SAFETY: locking changes no contents, and ends with the mapping.
+    let refused = |pages: Range<usize>| unsafe {
+        libc::syscall(libc::SYS_mlock2, pages.start, pages.len(), libc::MLOCK_ONFAULT) != 0
+    };
+    beyond.is_some_and(|mapping| refused(mapping.range()))
 }
 
 pub fn lock(pages: &Range<usize>) -> Result<()> {

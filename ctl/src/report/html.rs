@@ -11,7 +11,7 @@ fn isolated(visible: &str) -> String {
 
 /// A word of the format, such as `host_alloc`, or a later release's.
 pub fn word(word: &str) -> String {
-    isolated(&text::visible(word, 30).replace('_', "-").replace("os-", "OS-"))
+    isolated(&text::spelled(word))
 }
 
 pub fn name(pool: &Pool) -> String {

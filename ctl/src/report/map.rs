@@ -35,7 +35,8 @@ pub fn draw(id: usize, blocks: &[Block], most_rows: usize) -> String {
         let (class, path) = (shade.class, shape(&heights, place));
         layers += &format!("<div class={class} style=\"clip-path:url(#{class}-{id})\"></div>");
         shapes += &format!(
-            "<clipPath id={class}-{id} clipPathUnits=objectBoundingBox><path transform=\"{scale}\" d=\"{path}\"/></clipPath>"
+            "<clipPath id={class}-{id} clipPathUnits=objectBoundingBox>\
+             <path transform=\"{scale}\" d=\"{path}\"/></clipPath>"
         );
     }
     let scale = if rows == 1 {

@@ -28,7 +28,8 @@ pub fn draw(dump: &Dump) -> String {
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <meta name=viewport content=\"width=device-width, initial-scale=1\">\n\
          <title>Pinned memory of process {pid}</title>\n<style>\n{}</style></head>\n<body><main>\n\
-         <h1>Pinned memory</h1><p class=faint>Process {pid} · {time} · pinned {library}</p>\n{}{}{}{}{}</main></body></html>\n",
+         <h1>Pinned memory</h1><p class=faint>Process {pid} · {time} · pinned {library}</p>\n\
+         {}{}{}{}{}</main></body></html>\n",
         include_str!("style.css"),
         summary(&dump.stats),
         notes::draw(dump),

@@ -1,9 +1,14 @@
 """Runs one test of the installed pinnedctl: SCRIPT MACHINE NAME, with the paths that CMakeLists.txt sets."""
 
+import contextlib
+import ctypes
 import os
+import pty
+import resource
 import subprocess
 import sys
 import tempfile
+import termios
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +27,7 @@ def skip(reason: str) -> NoReturn:
 
 
 def run(*arguments: object, variables: dict[str, str] | None = None, **options: Any) -> Outcome:
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command, environment = [TOOL, *map(str, arguments)], os.environ | (variables or {})
     return subprocess.run(command, env=environment, encoding="utf-8", check=False, timeout=80, **streams)
 
@@ -39,11 +44,34 @@ def check_refusal(outcome: Outcome, cause: str) -> None:
     assert outcome.stderr.removesuffix("\n").isprintable() and len(outcome.stderr) < 500, outcome
 
 
+def on_a_terminal(*arguments: str) -> tuple[str, str]:
+    """The standard output, and what a terminal that is the standard error was sent."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    environment, shown = os.environ | {"TERM": "xterm"}, b""
+    with subprocess.Popen([TOOL, *arguments], stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        # Reading fails once the process has ended.
+        with contextlib.suppress(OSError):
+            while more := os.read(ours, 4096):
+                shown += more
+        return process.communicate()[0].decode(), shown.decode()
+
+
+def allow_locking_64_kib() -> None:
+    """For a child, before it starts the tool. The limit then binds root too."""
+    capbset_drop, cap_ipc_lock = 24, 14
+    ctypes.CDLL(None).prctl(capbset_drop, cap_ipc_lock, 0, 0, 0)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
+
+
 def main(tests: dict[str, Any]) -> None:
     if sys.flags.optimize:
         sys.exit("the tests are made of assertions, so PYTHONOPTIMIZE must not be set")
     if machine() == "gpu" and subprocess.call([os.environ["LIVE"], "--find-gpu"]) == 1:
         skip("there is no GPU")
+    for name in [name for name in os.environ if name.startswith("PINNED_")]:
+        del os.environ[name]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chdir(folder)
         tests[f"test_{sys.argv[2]}"]()

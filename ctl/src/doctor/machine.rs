@@ -1,0 +1,144 @@
+//! The facts. `docs/pinnedctl.md` lists the names, which are those of `--json`.
+
+use super::variables::Variable;
+use crate::kinds::{self, BACKINGS};
+use pinned::internal::{self, KIB};
+use pinned::{Backing, Buffer, HugePages, Memory, Pool};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct Machine {
+    pub library: &'static str,
+    pub linux: String,
+    pub cpus: usize,
+    pub driver: Driver,
+    pub gpus: Vec<Gpu>,
+    /// What a caller gets who names no backing.
+    pub default: Trial,
+    pub backings: Vec<Trial>,
+    pub numa_nodes: Vec<Trial>,
+    pub huge_pages: Vec<Huge>,
+    pub limits: Limits,
+    pub variables: Vec<Variable>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Driver {
+    pub error: Option<String>,
+    pub cuda_error: Option<i32>,
+    pub cuda_version: Option<String>,
+    pub batch_copies: bool,
+}
+
+#[derive(Serialize)]
+pub struct Gpu {
+    pub ordinal: i32,
+    pub name: String,
+    pub pci_bus_id: String,
+    pub numa_node: Option<i32>,
+}
+
+/// What came of asking for a kind of memory.
+#[derive(Serialize)]
+pub struct Trial {
+    pub name: String,
+    pub backing: Option<&'static str>,
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Huge {
+    #[serde(flatten)]
+    pub trial: Trial,
+    pub page_size: usize,
+    /// Only reserved ones are counted.
+    pub free_bytes: Option<usize>,
+}
+
+#[derive(Serialize)]
+pub struct Limits {
+    pub total_bytes: usize,
+    pub free_bytes: usize,
+    /// The cgroup that sets `free_bytes`, if the machine does not.
+    pub cgroup: Option<String>,
+    /// What the library would pin now, with `PINNED_LIMIT` taken into account.
+    pub room_bytes: usize,
+    pub memlock_bytes: Option<usize>,
+    pub memlock_binds: bool,
+    pub largest_registration_bytes: usize,
+}
+
+impl Machine {
+    pub fn examine(variables: Vec<Variable>, gpu: Option<usize>) -> Self {
+        let (memory, (major, minor)) = (kinds::near(gpu), internal::kernel_version());
+        let (driver, gpus) = driver();
+        let on_node = |&node: &i32| Trial::new(node, memory.numa_node(Some(node as usize)));
+        let huge = |name, kind, page_size, free_bytes| {
+            // Without a backing of its own, a fault of the GPU would pass for a lack of huge pages.
+            Huge { trial: Trial::new(name, memory.backing(Backing::Pageable).huge_pages(kind)), page_size, free_bytes }
+        };
+        Self {
+            library: internal::VERSION,
+            linux: format!("{major}.{minor}"),
+            cpus: internal::cpus(),
+            driver,
+            gpus,
+            default: Trial::new("default", memory),
+            backings: BACKINGS
+                .map(|backing| Trial::new(internal::backing_word(backing), memory.backing(backing)))
+                .into(),
+            numa_nodes: internal::numa_nodes().iter().map(on_node).collect(),
+            huge_pages: vec![
+                huge("transparent", HugePages::Transparent, internal::transparent_size(), None),
+                huge("reserved", HugePages::Reserved, internal::reserved_size(), Some(internal::reserved_free())),
+            ],
+            limits: Limits::read(),
+            variables,
+        }
+    }
+}
+
+fn driver() -> (Driver, Vec<Gpu>) {
+    let driver = match internal::driver() {
+        Ok(driver) => driver,
+        Err(error) => {
+            let cuda_error = Some(error.cuda_code()).filter(|&code| code != 0);
+            return (Driver { error: Some(error.to_string()), cuda_error, ..Driver::default() }, Vec::new());
+        }
+    };
+    let gpu = |ordinal| {
+        let numa_node = driver.nodes().ok().and_then(|nodes| nodes[ordinal as usize]);
+        Gpu { ordinal, name: driver.name(ordinal), pci_bus_id: driver.bus_id(ordinal), numa_node }
+    };
+    let cuda_version = driver.version().map(|(major, minor)| format!("{major}.{minor}"));
+    let about = Driver { cuda_version, batch_copies: driver.has_batch_copies(), ..Driver::default() };
+    (about, driver.devices().map(gpu).collect())
+}
+
+impl Trial {
+    /// Gets a block, writes to it, and gives it all back.
+    fn new(name: impl ToString, memory: Memory) -> Self {
+        let attempt =
+            || Buffer::<u8>::zeroed_in(4 * KIB, &Pool::builder().name("trial").memory(memory).build()?)?.backing();
+        let (name, outcome) = (name.to_string(), attempt());
+        match outcome {
+            Ok(backing) => Self { name, backing: backing.map(internal::backing_word), error: None },
+            Err(error) => Self { name, backing: None, error: Some(kinds::cause(&error)) },
+        }
+    }
+}
+
+impl Limits {
+    fn read() -> Self {
+        let headroom = internal::headroom();
+        Self {
+            total_bytes: headroom.total,
+            free_bytes: headroom.free,
+            cgroup: headroom.cgroup.map(|folder| folder.display().to_string()),
+            room_bytes: internal::room(),
+            memlock_bytes: Some(internal::lock_limit()).filter(|&limit| limit != usize::MAX),
+            memlock_binds: internal::lock_limit_binds(),
+            largest_registration_bytes: internal::largest_registration().0,
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! `pinnedctl doctor`: what this machine can do, and what to change.
+
+mod advice;
+mod machine;
+mod variables;
+mod words;
+
+use crate::text;
+use anyhow::{Result, bail};
+use machine::Machine;
+use serde::Serialize;
+
+#[derive(Serialize)]
+struct Diagnosis {
+    /// Whether a program with this environment gets memory from `pinned_alloc`.
+    usable: bool,
+    #[serde(flatten)]
+    machine: Machine,
+    advice: Vec<advice::Advice>,
+}
+
+/// # Safety
+/// The process has one thread.
+pub unsafe fn run(gpu: Option<usize>, json: bool) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    let machine = Machine::examine(unsafe { variables::take() }, gpu);
+    let nonsense = machine.variables.iter().find_map(|variable| variable.error.clone());
+    let obstacle = nonsense.or_else(|| machine.default.error.clone());
+    let diagnosis = Diagnosis { usable: obstacle.is_none(), advice: advice::on(&machine), machine };
+    text::print_as(json, &diagnosis, |diagnosis| words::describe(&diagnosis.machine, &diagnosis.advice))?;
+    obstacle.map_or(Ok(()), |cause| bail!("pinned cannot allocate here: {cause}"))
+}
