@@ -188,7 +188,8 @@ impl Copier {
             let (host, (device, _queued)) = (Span { address: buffer.tracker.address(), len: buffer.len() }, device());
             let (from, to) = if direction == Up { (host, device) } else { (device, host) };
             parts.map_or_else(|| check_lengths(from.len, to.len), |parts| check_parts(parts, from.len, to.len))?;
-            let copying = Copying { stream, station: Some(&Station::of(context)), writes: direction == Down };
+            let station = Station::of(context);
+            let copying = Copying { stream, station: Some(&station), writes: direction == Down };
             let _marked = buffer.tracker.open(copying, ours, parts.is_none())?;
             let size = size_of::<T>();
             let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];

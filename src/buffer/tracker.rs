@@ -114,8 +114,8 @@ impl Tracker {
     }
 
     fn outlast(&self) -> Result<()> {
-        let work = format_args!("the buffer at {:#x} is not free for the CPU", self.address);
-        call(|| self.uses()?.outlast()).map_err(|error| error.during(work))
+        let work = || format!("the buffer at {:#x} is not free for the CPU", self.address);
+        call(|| self.uses()?.outlast()).map_err(|error| error.during(work()))
     }
 
     #[inline]

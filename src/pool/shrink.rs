@@ -178,7 +178,7 @@ impl Locked<'_> {
                             self.pool.held.lower(len);
                         }
                     }
-                    let work = format_args!("{} keeps {} that it could not give back", self.pool, Bytes(len));
+                    let work = format!("{} keeps {} that it could not give back", self.pool, Bytes(len));
                     released.error.get_or_insert(error.during(work).advise("a later pinned_trim tries again"));
                 }
             }

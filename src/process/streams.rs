@@ -39,8 +39,8 @@ pub fn record_with(address: usize, stream: Option<Stream>, add: impl FnOnce(&Fen
     if !add(&fence) {
         return Err(query::unknown(address));
     }
-    let work = format_args!("a use of {address:#x} cannot be recorded, so it is marked for quarantine");
-    failure.map_or(Ok(()), |error| Err(error.during(work)))
+    let work = || format!("a use of {address:#x} cannot be recorded, so it is marked for quarantine");
+    failure.map_or(Ok(()), |error| Err(error.during(work())))
 }
 
 /// Without a GPU there is no stream, and only the address is checked.
