@@ -2,6 +2,9 @@
 #include "expect.hpp"
 
 #include <array>
+#include <filesystem>
+#include <fstream>
+#include <unistd.h>
 
 template <class Exception> static bool is_caught_as(const std::function<void()> &call) {
   try {
@@ -53,6 +56,25 @@ TEST(a_pool_reserves_counts_trims_and_invalidates, ANY) {
   check_nothing_is_held();
   pool.reserve(MiB), pool = pinned::pool();
   check_nothing_is_held();
+}
+
+TEST(a_dump_names_the_pools_or_tells_why_it_was_not_written, ANY) {
+  pinned_pool_config_t config{};
+  config.name = "dumped";
+  const pinned::pool pool(config);
+  std::string path = std::filesystem::temp_directory_path() / "pinned-XXXXXX";
+  CHECK(close(mkstemp(path.data())) == 0);
+  const std::string below_a_file = path + "/dump.json";
+  THROWS(IO, "dump.json", pinned::dump(below_a_file.c_str()));
+  pinned::error error;
+  pinned::dump(nullptr, &error);
+  HOLDS(error, INVALID_ARGUMENT, "NULL");
+
+  pinned::dump(path.c_str(), &error);
+  std::string json;
+  std::getline(std::ifstream(path), json, '\0');
+  std::filesystem::remove(path);
+  CHECK(!error && json.find("\"dumped\"") != std::string::npos);
 }
 
 TEST(a_pool_and_a_copier_pass_their_handles_to_c_and_back, CUDA) {

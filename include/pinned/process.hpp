@@ -48,6 +48,9 @@ inline size_t trim(size_t keep_bytes = 0, error *outcome = nullptr) {
   return released;
 }
 
+/// Writes every pool, region and block to a JSON file, for `pinnedctl report`. Never waits for the GPU.
+inline void dump(const char *path, error *outcome = nullptr) { check(pinned_dump(path), outcome); }
+
 } // namespace PINNED_NAMESPACE
 } // namespace pinned
 
