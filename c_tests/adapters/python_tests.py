@@ -174,6 +174,22 @@ def test_statistics_and_trim_see_a_block_that_was_released_beside_a_capture() ->
         assert eventually(is_free)
 
 
+def test_a_cupy_buffer_waits_for_the_streams_of_its_allocation_and_of_its_drop() -> None:
+    cupy = sys.modules["cupy"] = unittest.mock.Mock(**{"cuda.ExternalStream": type(None)})
+    importlib.import_module("pinned.cupy").install()
+    cupy.cuda.PinnedMemoryPointer = lambda memory, offset: memory
+    allocate, streams = cupy.cuda.set_pinned_memory_allocator.call_args.args[0], (new_stream(), new_stream())
+    for busy in streams:
+        with held_up(busy.handle):
+            cupy.cuda.get_current_stream.return_value.ptr = streams[0].handle
+            buffer = allocate(MiB)
+            cupy.cuda.get_current_stream.return_value.ptr = streams[1].handle
+            del buffer
+            time.sleep(0.05)
+            assert pinned.stats().pending_bytes == MiB
+        assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
+
+
 def test_starting_a_threads_context_for_cupy_ruins_no_capture() -> None:
     cuda, stream, graph = _pool.driver(), new_stream(), ctypes.c_void_p()
     seen: list[int] = []

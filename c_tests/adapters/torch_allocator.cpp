@@ -1,6 +1,8 @@
 // The PyTorch adapter's installation, limits, statistics and life in a process.
 #include "installed.hpp"
 
+#include <unistd.h>
+
 template <class Error> static bool throws(const std::function<void()> &call, const char *words) {
   try {
     call();
@@ -165,6 +167,17 @@ TEST(a_forked_child_reads_and_frees_while_threads_allocate, CUDA) {
     done = true;
   });
   CHECK(holds(data.get(), MiB, 1));
+}
+
+TEST(a_child_forked_while_the_statistics_are_read_does_not_hang, SIMS) {
+  auto &allocator = installed();
+  std::atomic<bool> done = false;
+  on_threads(2, [&](int thread) {
+    while (thread > 0 && !done) allocator.get_stats();
+    for (int child = 0; thread == 0 && child < 50; child++)
+      passes_in_child([&] { alarm(10), throws<c10::Error>([&] { allocator.get_stats(); }, "forked"); });
+    done = true;
+  });
 }
 
 TEST(threads_pass_tensors_to_each_other, CUDA) {

@@ -142,6 +142,21 @@ TEST(the_per_thread_stream_is_that_of_the_thread_that_named_it, CUDA) {
   lane.finish();
 }
 
+TEST(the_default_stream_is_that_of_the_context_that_named_it, SIMS) {
+  CHECK(cu::use_gpu());
+  auto &allocator = installed();
+  at::DataPtr data = allocator.allocate(MiB);
+  cu::Handle own = nullptr;
+  CU(CtxCreate(&own, 0, 0));
+  Lane lane(MiB, nullptr, true);
+  lane.hold_up();
+  CHECK(record(allocator, data, lane));
+  data.clear();
+  std::this_thread::sleep_for(50ms);
+  CHECK_EQ(process_stats().pending_bytes, MiB);
+  lane.finish();
+}
+
 TEST(a_stream_callback_may_free, CUDA) {
   CHECK(cu::use_gpu());
   Lane lane;
