@@ -11,11 +11,18 @@ use crate::pool::Stats;
 use crate::process::pools;
 use crate::region::budget;
 use crate::transfer::device;
+use std::io::Write;
 use std::sync::Arc;
 
 /// A snapshot of every pool and registration.
 pub fn stats() -> Result<Stats> {
     call(pools::stats)
+}
+
+/// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. No lock of the
+/// library's is held while `out` is written.
+pub fn dump(out: impl Write) -> Result<()> {
+    call(|| crate::dump::write(out))
 }
 
 /// Gives idle memory back until at most `keep_bytes` of it is left in all pools together, and tells how much went. It

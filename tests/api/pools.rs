@@ -32,6 +32,15 @@ fn settings_that_cannot_be_right_are_refused() {
 }
 
 #[test]
+fn a_dump_names_the_pool_or_the_writers_failure() -> Outcome {
+    let (_pool, mut json) = (Pool::builder().name("dumped").build()?, Vec::new());
+    pinned::dump(&mut json)?;
+    assert!(String::from_utf8(json)?.contains(r#""dumped""#));
+    assert_fails(pinned::dump(&mut [0; 10][..]), Io, "cannot write the dump");
+    Ok(())
+}
+
+#[test]
 fn a_buffer_outlives_its_pool() -> Outcome {
     let mut buffer = Buffer::from_slice_in(&pattern(MIB, 1), &Pool::new()?)?;
     buffer.as_mut_slice()?[0] = 1;
