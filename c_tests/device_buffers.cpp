@@ -157,3 +157,26 @@ TEST(after_a_reset_a_new_copier_and_new_device_buffers_work, CUDA) {
   OK(pinned_copy_batch(*copier, copies.data(), copies.size(), lane));
   CHECK(holds(read_gpu(lane, buffer + 19 * KiB, 100).data(), 100, 1) && copier->stats().gathered_bytes == 2000);
 }
+
+TEST(device_statistics_add_up_while_queries_fail_and_recover, SIM) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  std::vector<pinned_device_buffer_t> buffers(3000, PINNED_INIT(pinned_device_buffer_t));
+  for (auto &buffer : buffers) OK(pinned_device_alloc(0, 512, &buffer));
+  void *host = allocate(1);
+  lane.hold_up();
+  for (auto &buffer : buffers) OK(pinned_device_free_after(buffer.ptr, lane));
+  OK(pinned_record_use(host, lane));
+  std::atomic<bool> done = false;
+  std::thread flapping([&] {
+    while (!done) sim::fail("cuEventQuery", 0, 1, 999), pinned_wait(host, 0), sim::heal(), pinned_wait(host, 0);
+  });
+  for (int round = 0; round < 200; round++) {
+    pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
+    OK(pinned_device_stats(0, &stats));
+    CHECK_EQ(stats.pending_bytes + stats.quarantined_bytes, stats.held_bytes);
+  }
+  done = true;
+  flapping.join();
+  lane.finish();
+}

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <poll.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 namespace fs = std::filesystem;
@@ -49,13 +50,22 @@ TEST(a_dump_to_nowhere_is_refused_with_the_cause, NONE) {
   passes_in_child([] { REFUSED(pinned_dump_fd(1), FORKED, "forked"); });
 }
 
-TEST(a_dump_to_the_name_of_a_descriptor_is_appended, NONE) {
+TEST(a_dump_to_the_name_of_a_descriptor_goes_through_it, NONE) {
   Folder folder;
-  std::ofstream(folder / "log") << "earlier\n";
-  const int log = open((folder / "log").c_str(), O_WRONLY | O_APPEND);
-  OK(pinned_dump(("/dev/fd/" + std::to_string(log)).c_str()));
+  const auto name_of = [](int fd) { return "/dev/fd/" + std::to_string(fd); };
+  const int log = open((folder / "log").c_str(), O_WRONLY | O_CREAT, 0600);
+  CHECK(write(log, "earlier\n", 8) == 8);
+  OK(pinned_dump(name_of(log).c_str()));
+  CHECK(write(log, "later", 5) == 5);
   const std::string text = contents_of(folder / "log");
-  CHECK(text.substr(0, 8) == "earlier\n" && read_dump(text.substr(8))["pools"].items.empty());
+  CHECK(text.substr(0, 8) == "earlier\n" && text.substr(text.size() - 5) == "later");
+  CHECK(read_dump(text.substr(8, text.size() - 13))["pools"].items.empty());
+
+  int ends[2];
+  char first = 0;
+  CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  OK(pinned_dump(name_of(ends[0]).c_str()));
+  CHECK(read(ends[1], &first, 1) == 1 && first == '{');
 }
 
 TEST(a_dump_to_a_closed_pipe_fails_without_a_signal, NONE) {

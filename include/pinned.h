@@ -1402,7 +1402,8 @@ pinned_status_t pinned_stats(struct pinned_stats_t *out);
 /**
  * Writes every pool, region, block and registration, with their statistics and those of the device buffers, to a file
  * as versioned JSON. `pinnedctl report` draws it. A file that is there is replaced in one step, or stays as it was if
- * this fails, so its folder has to be writable. A pipe, a device or a name such as /dev/stderr is appended to.
+ * this fails, so its folder has to be writable. A pipe or a device is appended to, and a name such as /dev/stderr
+ * stands for its descriptor.
  *
  * Other threads' calls on a pool wait while its blocks are listed, but not while the file is written. It blocks for
  * the file, and never waits for the GPU.

@@ -8,7 +8,7 @@ pub use crate::os::huge::{reserved_free, reserved_size, transparent_allowed, tra
 pub use crate::os::kernel_version;
 pub use crate::os::lock::{limit as lock_limit, limit_binds as lock_limit_binds};
 pub use crate::os::numa::nodes as numa_nodes;
-pub use crate::os::output::replace as replace_file;
+pub use crate::os::output::{follow_links, replace as replace_file};
 pub use crate::os::parallel::cpus;
 pub use crate::region::budget::room;
 pub use crate::region::chunks::largest_registration;

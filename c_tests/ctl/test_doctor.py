@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tool import allow_locking_64_kib, machine, main, output, run
+from tool import allow_locking_64_kib, check_refusal, machine, main, output, run
 
 
 def diagnose(*arguments: str, status: int = 0, **options: Any) -> Any:
@@ -63,7 +63,7 @@ def test_doctor_lists_every_gpu_and_tries_the_one_that_is_named() -> None:
     found = diagnose("--gpu", "2", variables=three)
     assert [gpu["name"] for gpu in found["gpus"]] == [f"simulated GPU {ordinal}" for ordinal in range(3)]
     assert found["driver"]["cuda_version"] == "13.0"
-    assert "no GPU 3" in advice(diagnose("--gpu", "3", status=1, variables=three), "backings")
+    check_refusal(run("doctor", "--gpu", "3", variables=three), "there is no GPU 3")
 
 
 # On: sim none

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -153,6 +154,10 @@ def test_report_goes_beside_the_dump_or_where_it_is_told() -> None:
     assert output("report", "-", "-o", "dump.html", input=SAMPLE.read_text()) == ""
     assert Path("dump.html").read_text() == page == output("report", "-", input=SAMPLE.read_text())
     assert sorted(os.listdir()) == ["dump.html", "dump.json"]
+    with open("dump.json") as opened:
+        assert output("report", "/dev/stdin", stdin=opened) == page
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
+        assert output("report", dumps.save(dumps.sample(), f"{shared}/a.json")) == "" and "a.html" in os.listdir(shared)
 
 
 def test_report_never_overwrites_the_dump() -> None:

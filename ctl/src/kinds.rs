@@ -18,3 +18,12 @@ pub fn cause(error: &Error) -> String {
     let cause = message.split_once(": ").filter(|(work, _)| work.starts_with("pool \"")).map(|(_, cause)| cause);
     cause.unwrap_or(&message).trim_end_matches("; no pool has idle memory to give back").into()
 }
+
+/// Refuses a `--gpu` that the driver does not see, so that a slip is not taken for a fault of the machine.
+pub fn check_gpu(gpu: Option<usize>) -> anyhow::Result<()> {
+    if let (Some(ordinal), Ok(driver)) = (gpu, pinned::internal::driver()) {
+        let count = driver.devices().len();
+        anyhow::ensure!(ordinal < count, "there is no GPU {ordinal}; the driver sees {count}");
+    }
+    Ok(())
+}

@@ -20,7 +20,7 @@ use std::os::fd::{AsFd, AsRawFd};
 /// Copies between the host and a GPU, in the order of a stream. Any number of threads may share one.
 ///
 /// A [`Buffer`] is copied asynchronously, and the use is recorded. It comes after any whole copy of that buffer, on any
-/// stream, that it could clash with. A slice, of any memory, is the caller's again when
+/// stream, that it could clash with, unless a graph captures it. A slice, of any memory, is the caller's again when
 /// the call returns. Both ends must have the same length. Streams must be of a primary context, as
 /// `CudaContext::new` gives.
 ///
@@ -104,7 +104,8 @@ impl Copier {
     }
 
     /// [`Self::download`] into a new buffer from a pool or a kind of memory, which is not zeroed first. It is refused
-    /// on a stream that is being captured, since nothing might ever fill the buffer.
+    /// on a stream that is being captured, since nothing might ever fill the buffer. Capturing a later copy of it waits
+    /// for this one.
     pub fn download_new<T: Pod>(
         &self,
         from: &impl DeviceSource<T>,
@@ -117,6 +118,7 @@ impl Copier {
         // SAFETY: it was made for these elements, and is seen only if a copy of all of them is queued and recorded.
         let mut buffer = unsafe { block.into_buffer(from.count()) };
         self.download(from, &mut buffer, stream)?;
+        buffer.tracker.note_unfilled();
         // Waiting for the source's last writer may have drawn the stream into a capture.
         uncaptured().map(|()| buffer)
     }

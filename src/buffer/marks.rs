@@ -7,9 +7,10 @@
 
 use crate::cuda::stream::Event;
 use crate::error::{Error, Result, ensure, error};
-use crate::fence::{Fence, Standing, Station};
+use crate::fence::{Fence, Standing, State, Station};
 use crate::os::{self, fork};
 use crate::sync::Unpoisoned;
+use cudarc::driver::sys::CUevent_wait_flags;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, SyncOnDrop, result};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,9 @@ struct Proxy {
     event: Option<(CudaEvent, Arc<Station>)>,
 }
 
+/// Waiting for this many marks costs a write less than asking about them.
+const FEW: usize = 4;
+
 static SPARE: Mutex<Vec<&'static Proxy>> = Mutex::new(Vec::new());
 
 /// A proxy that becomes spare again on drop, unless it has failed.
@@ -30,7 +34,7 @@ struct Loan {
     lost: Mutex<Option<Fence>>,
 }
 
-/// The latest copy of a buffer that one thread has queued on one stream.
+/// The latest read, or write, of a buffer that one thread has queued on one stream.
 struct Mark {
     stream: Arc<CudaStream>,
     loan: Arc<Loan>,
@@ -122,6 +126,7 @@ impl Mark {
     /// A handle may by now be another stream's, so a copy is ordered after its own mark too.
     fn is_for(&self, copying: Copying) -> bool {
         (self.stream.cu_stream(), self.thread) == (copying.stream.cu_stream(), os::thread::identity())
+            && self.writes == copying.writes
             && self.loan.proxy.serves(copying)
             && self.loan.lost().is_none()
     }
@@ -134,7 +139,9 @@ impl Marks {
         let clashing = marks.iter().filter(|mark| copying.writes || mark.writes || mark.is_for(copying));
         for (event, station) in clashing.filter_map(|mark| mark.loan.proxy.event.as_ref()) {
             if station.standing()? == Standing::Alive {
-                copying.stream.wait(event).map_err(translate)?;
+                let (stream, flags) = (copying.stream.cu_stream(), CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+                // SAFETY: both are live. `CudaStream::wait` would take an error that the program has yet to read.
+                unsafe { result::stream::wait_event(stream, event.cu_event(), flags) }.map_err(translate)?;
             }
         }
         Ok(())
@@ -149,16 +156,25 @@ impl Marks {
             let (loan, thread) = (Arc::new(Loan::take(copying)?), os::thread::identity());
             // SAFETY: the stream is of this context. The wrapper is used only in guards, which borrow the stream.
             let stream = unsafe { loan.proxy.context.wrap_borrowed_stream(copying.stream.cu_stream()) };
-            marks.push(Mark { stream, loan, thread, writes: false, unrecorded: false });
+            marks.push(Mark { stream, loan, thread, writes: copying.writes, unrecorded: false });
         }
         let mark = &mut marks[place];
-        (mark.writes, mark.unrecorded) = (mark.writes || copying.writes, mark.unrecorded || !recorded);
+        mark.unrecorded |= !recorded;
         // SAFETY: the mark stays in the list, and keeps the wrapper, for as long as `self` is borrowed.
         let wrapper: &'a CudaStream = unsafe { &*Arc::as_ptr(&mark.stream) };
         Ok(match &mark.loan.proxy.event {
             Some((event, _)) => SyncOnDrop::Record(Some((event, wrapper))),
             None => SyncOnDrop::sync_stream(wrapper),
         })
+    }
+
+    /// Forgets the copies that have ended, once there are more than a few.
+    pub fn prune(&mut self) {
+        let marks = self.0.get_mut().unpoisoned();
+        if marks.len() > FEW && !fork::is_child() {
+            let runs = |fence: Fence| !fence.poll() || fence.state() != State::Done;
+            marks.retain(|mark| mark.loan.clone().fence().is_some_and(runs));
+        }
     }
 
     /// They cover the unrecorded copies whose guards have been dropped.

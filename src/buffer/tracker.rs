@@ -22,6 +22,8 @@ pub struct Tracker {
     used: AtomicBool,
     /// Whether a use may write. It is set only through `&mut self`, so a reader that has waited may clear it.
     written: AtomicBool,
+    /// Whether the pending write, if there is one, is its first.
+    unfilled: bool,
     /// The latest copies. Those by cudarc join the recorded uses only at the end.
     marks: Marks,
 }
@@ -29,7 +31,8 @@ pub struct Tracker {
 impl Tracker {
     #[inline]
     pub fn new(address: usize, outlives_graphs: bool) -> Self {
-        Self { address, outlives_graphs, used: false.into(), written: false.into(), marks: Marks::default() }
+        let (used, written, unfilled, marks) = Default::default();
+        Self { address, outlives_graphs, used, written, unfilled, marks }
     }
 
     pub fn address(&self) -> usize {
@@ -38,15 +41,26 @@ impl Tracker {
 
     pub fn note_write(&mut self) {
         let has_bytes = self.address != 0;
+        self.unfilled &= *self.written.get_mut();
+        self.marks.prune();
         (self.used, self.written) = (has_bytes.into(), has_bytes.into());
     }
 
-    /// Comes before work on `stream` is recorded as a use. Gives whether the stream is being captured.
+    /// Notes that its elements are not initialised before the uses so far have ended.
+    pub fn note_unfilled(&mut self) {
+        self.unfilled = true;
+    }
+
+    /// Comes before a copy on `stream`. Gives whether that is being captured.
     fn admit(&self, stream: Stream) -> Result<bool> {
-        let capture = stream.capture()?;
-        ensure!(self.outlives_graphs || capture != Capture::Active, Unsupported, "{BORROWED_IN_GRAPH}");
+        let captured = stream.capture()? != Capture::None;
+        ensure!(self.outlives_graphs || !captured, Unsupported, "{BORROWED_IN_GRAPH}");
+        // A graph cannot be ordered after the copy that fills it.
+        if captured && self.unfilled {
+            self.await_writes()?;
+        }
         self.used.store(true, Relaxed);
-        Ok(capture != Capture::None)
+        Ok(captured)
     }
 
     fn lose(&self, lost: &Fence) {
@@ -55,7 +69,12 @@ impl Tracker {
     }
 
     pub fn record(&self, stream: &CudaStream) -> Result<()> {
-        let record = |stream| self.admit(stream).and_then(|_| streams::record_use(self.address, Some(stream)));
+        let record = |stream: Stream| {
+            let captured = || stream.capture().is_ok_and(|capture| capture == Capture::Active);
+            ensure!(self.outlives_graphs || !captured(), Unsupported, "{BORROWED_IN_GRAPH}");
+            self.used.store(true, Relaxed);
+            streams::record_use(self.address, Some(stream))
+        };
         if self.address == 0 { Ok(()) } else { follow(stream, record, |lost| self.lose(lost)) }
     }
 
@@ -72,8 +91,8 @@ impl Tracker {
     /// Gives what cudarc drops once it has queued a copy on `stream`. A copy that cannot be followed is a lost use.
     pub fn lend<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
         let lend = |ours: Stream, station: Option<&Arc<Station>>| {
-            if ours.capture()? != Capture::None {
-                assert!(self.outlives_graphs, "{BORROWED_IN_GRAPH}");
+            assert!(self.outlives_graphs || ours.capture()? == Capture::None, "{BORROWED_IN_GRAPH}");
+            if self.admit(ours)? {
                 // This use is tied to the graph, so it can be recorded beforehand. A failure leaves a lost use.
                 let _ = streams::record_use(self.address, Some(ours));
                 return Ok(SyncOnDrop::Sync(None));

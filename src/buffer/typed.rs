@@ -198,7 +198,7 @@ impl<T: Pod, S: Storage> AsRef<[u8]> for Frozen<T, S> {
 }
 
 /// cudarc's copies take a whole buffer, and the use is recorded. Each comes after any whole copy of the buffer, on
-/// any stream, that it could clash with. In a context that is not primary, the call waits for the copy.
+/// any stream, that it could clash with, unless a graph captures it. In a context that is not primary, the call waits for the copy.
 ///
 /// # Panics
 /// cudarc lets no error out of here. So a download into read-only memory panics, and so does capturing a copy of

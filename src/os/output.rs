@@ -72,14 +72,22 @@ impl Drop for NoSigpipe {
 
 /// Makes the file at `path` hold what `fill` writes, or leaves it as it was. Links and permissions stay.
 ///
-/// What has no contents to replace is appended to instead: a pipe, a device, or a descriptor such as `/dev/stderr`.
+/// What has no contents to replace is appended to instead: a pipe or a device. The name of a descriptor, such as
+/// `/dev/stderr`, stands for that descriptor and its position.
 pub fn replace(path: &Path, fill: impl FnOnce(&mut Descriptor) -> io::Result<()>) -> io::Result<()> {
+    let target = follow_links(path);
+    let own = |link: &PathBuf| {
+        link.strip_prefix(Path::new("/proc/self/fd").canonicalize().ok()?).ok()?.to_str()?.parse().ok()
+    };
+    if let Some(mut descriptor) = target.as_ref().err().and_then(own).and_then(Descriptor::new) {
+        return fill(&mut descriptor);
+    }
     // This also refuses a file that is read-only, which a rename would not.
     let existing = match File::options().append(true).open(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => None,
         opened => Some(opened.and_then(|file| Ok((file.metadata()?, file)))?),
     };
-    let (target, permissions) = match (follow_links(path), existing) {
+    let (target, permissions) = match (target.ok(), existing) {
         (Some(target), Some((about, _))) if about.is_file() => (target, Some(about.permissions())),
         (_, Some((_, stream))) => return fill(&mut Descriptor(stream.as_raw_fd())),
         (target, None) => (target.ok_or(ErrorKind::NotFound)?, None),
@@ -96,16 +104,21 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut Descriptor) -> io::Result<()>
     finish().inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
-/// Where `path` leads, even if nothing is there yet. `None` for a link in `/proc`, which stands for a descriptor.
-fn follow_links(path: &Path) -> Option<PathBuf> {
+/// Where `path` leads, even if nothing is there yet. The error is a link that is not followed, such as one in `/proc`,
+/// which stands for a descriptor.
+pub fn follow_links(path: &Path) -> Result<PathBuf, PathBuf> {
     const MOST_LINKS: usize = 40;
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {
-        let Ok(next) = fs::read_link(&path) else { return Some(path) };
-        let folder = Path::new(".").join(path.parent()?).canonicalize().ok()?;
-        path = Some(folder).filter(|folder| !folder.starts_with("/proc"))?.join(next);
+        let Ok(next) = fs::read_link(&path) else { return Ok(path) };
+        let folder = path.parent().and_then(|parent| Path::new(".").join(parent).canonicalize().ok());
+        path = match folder.zip(path.file_name()) {
+            Some((folder, name)) if folder.starts_with("/proc") => return Err(folder.join(name)),
+            Some((folder, _)) => folder.join(next),
+            None => break,
+        };
     }
-    None
+    Err(path)
 }
 
 fn create_beside(target: &Path) -> io::Result<(PathBuf, File)> {

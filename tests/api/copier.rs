@@ -213,3 +213,20 @@ fn a_device_buffer_is_not_reused_under_its_zeroing_or_a_recorded_use() -> Outcom
     assert_eq!(pinned::device_stats(0)?.pending_bytes, 2 * MIB);
     Ok(())
 }
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_graph_never_reads_a_new_buffer_before_it_is_filled() -> Outcome {
+    let ((stream, copier, source), pool) = (setting(LEN), Pool::builder().slots(MIB).max_blocks(1).build()?);
+    let captured = stream.context().new_stream()?;
+    let mut target = DeviceBuffer::zeroed(LEN, &captured)?;
+    pool.acquire(MIB)?.into_filled(0xdead_u32)?;
+    HoldUp::new(&stream).end_soon();
+    let fresh = copier.download_new(&source, &pool, &stream)?;
+    begin_capture(&captured);
+    copier.upload(&fresh, &mut target, &captured)?;
+    let graph = end_capture(&captured);
+    graph.launch()?;
+    assert_eq!(copier.download_vec(&target, &captured)?, vec![0; LEN]);
+    Ok(())
+}

@@ -6,16 +6,16 @@ use pinned::{Buffer, Copier, ErrorKind::*, Pool};
 use std::sync::Arc;
 use std::time::Duration;
 
-const LEN: usize = MIB / 4;
+pub const LEN: usize = MIB / 4;
 
-fn setting(stream: &Arc<CudaStream>) -> (Pool, Buffer<u32>, CudaSlice<u32>) {
+pub fn setting(stream: &Arc<CudaStream>) -> (Pool, Buffer<u32>, CudaSlice<u32>) {
     let pool = Pool::builder().slots(MIB).max_blocks(1).build().unwrap();
     let buffer = Buffer::from_slice_in(&pattern(LEN, 1), &pool).unwrap();
     (pool, buffer, stream.alloc_zeros(LEN).unwrap())
 }
 
 /// Neither the copy nor the drop waits, and the block is not to be had until the copy has ended.
-fn check_that_an_upload_is_recorded(stream: &Arc<CudaStream>) -> Outcome {
+pub fn check_that_an_upload_is_recorded(stream: &Arc<CudaStream>) -> Outcome {
     let (pool, buffer, mut on_gpu) = setting(stream);
     let hold = HoldUp::new(stream);
     stream.memcpy_htod(&buffer, &mut on_gpu)?;
@@ -250,55 +250,15 @@ fn work_of_the_programs_own_can_be_recorded() -> Outcome {
 }
 
 #[test]
-#[ignore = "needs the simulated driver"]
-fn a_copy_whose_event_is_not_recorded_is_quarantined_and_the_next_is_followed() -> Outcome {
-    let stream = new_stream();
-    // SAFETY: the test uses one stream.
-    unsafe { stream.context().disable_event_tracking() };
-    let (pool, mut buffer, mut on_gpu) = setting(&stream);
-    let mut bystander = Buffer::zeroed(LEN)?;
-    stream.memcpy_dtoh(&on_gpu, &mut bystander)?;
-    fail(c"cuEventRecord", 1, 999);
-    stream.memcpy_htod(&buffer, &mut on_gpu)?;
-    assert_fails(buffer.as_mut_slice().map(drop), Cuda, "cannot be followed");
-    drop(buffer);
-    assert_eq!((pool.stats()?.quarantined_bytes, bystander.as_slice()?[0]), (MIB, 0));
-    check_that_an_upload_is_recorded(&stream)
-}
-
-#[test]
-#[ignore = "needs the simulated driver"]
-fn events_are_reused() -> Outcome {
-    let stream = new_stream();
-    let (pool, buffer, mut on_gpu) = setting(&stream);
-    drop(buffer);
-    for _ in 0..200 {
-        let buffer = pool.acquire_timeout(4, Duration::MAX)?.into_zeroed()?;
-        stream.memcpy_htod(&buffer, &mut on_gpu)?;
-    }
-    assert!(count(c"events") < 10, "{}", count(c"events"));
+#[ignore = "needs CUDA"]
+fn a_read_waits_for_no_other_read() -> Outcome {
+    let first = new_stream();
+    let second = first.context().new_stream()?;
+    let ((_pool, mut buffer, mut on_gpu), mut other) = (setting(&first), second.alloc_zeros::<u32>(LEN)?);
+    first.memcpy_dtoh(&on_gpu, &mut buffer)?;
+    let _hold = HoldUp::new(&first);
+    first.memcpy_htod(&buffer, &mut on_gpu)?;
+    second.memcpy_htod(&buffer, &mut other)?;
+    assert_eq!(second.clone_dtoh(&other)?, vec![0; LEN]);
     Ok(())
-}
-
-#[test]
-#[ignore = "needs the simulated driver"]
-fn a_copy_that_cannot_be_marked_or_waited_for_is_quarantined() -> Outcome {
-    for (stream, call) in [(new_stream(), c"cuEventCreate"), (other_context().new_stream()?, c"cuStreamSynchronize")] {
-        let (pool, mut buffer, on_gpu) = setting(&stream);
-        fail(call, 1, 999);
-        stream.memcpy_dtoh(&on_gpu, &mut buffer)?;
-        drop(buffer);
-        assert_eq!(pool.stats()?.quarantined_bytes, MIB);
-    }
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs the simulated driver"]
-fn no_event_from_before_a_reset_is_used() -> Outcome {
-    check_that_an_upload_is_recorded(&new_stream())?;
-    // SAFETY: nothing of the context is left.
-    unsafe { sys::cuDevicePrimaryCtxReset_v2(0) }.result()?;
-    pinned::invalidate()?;
-    check_that_an_upload_is_recorded(&new_stream())
 }

@@ -7,6 +7,7 @@ mod buffers;
 mod copier;
 mod futures;
 mod interop;
+mod interop_faults;
 mod pools;
 mod registration;
 mod support;

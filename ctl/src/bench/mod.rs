@@ -17,12 +17,9 @@ const MOST_THREADS: usize = 8;
 
 pub fn run(gpu: Option<usize>, size: Option<usize>, json: bool) -> Result<()> {
     let checking = internal::settings()?.check;
+    kinds::check_gpu(gpu)?;
     let name = match (internal::driver(), gpu) {
-        (Ok(driver), _) => {
-            let (ordinal, count) = (gpu.unwrap_or(0), driver.devices().len());
-            ensure!(ordinal < count, "there is no GPU {ordinal}; the driver sees {count}");
-            Ok(driver.name(ordinal as i32))
-        }
+        (Ok(driver), _) => Ok(driver.name(gpu.unwrap_or(0) as i32)),
         (Err(error), Some(_)) => return Err(error.into()),
         (Err(error), None) => Err(error.to_string()),
     };

@@ -5,7 +5,7 @@ mod machine;
 mod variables;
 mod words;
 
-use crate::text;
+use crate::{kinds, text};
 use anyhow::{Result, bail};
 use machine::Machine;
 use serde::Serialize;
@@ -23,7 +23,9 @@ struct Diagnosis {
 /// The process has one thread.
 pub unsafe fn run(gpu: Option<usize>, json: bool) -> Result<()> {
     // SAFETY: passed on to the caller.
-    let machine = Machine::examine(unsafe { variables::take() }, gpu);
+    let variables = unsafe { variables::take() };
+    kinds::check_gpu(gpu)?;
+    let machine = Machine::examine(variables, gpu);
     let nonsense = machine.variables.iter().find_map(|variable| variable.error.clone());
     let obstacle = nonsense.or_else(|| machine.default.error.clone());
     let diagnosis = Diagnosis { usable: obstacle.is_none(), advice: advice::on(&machine), machine };

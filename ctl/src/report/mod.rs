@@ -9,6 +9,7 @@ mod pool;
 
 use crate::{dump, text};
 use anyhow::{Context, Result, ensure};
+use pinned::internal::{follow_links, replace_file};
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
@@ -23,8 +24,8 @@ pub fn run(input: &Path, output: Option<&Path>) -> Result<()> {
     let file = if piped { duplicate(io::stdin()) } else { File::open(input) }.with_context(unreadable)?;
     ensure!(!file.is_terminal(), "{}: it is a terminal; name a dump, or pipe one in", unreadable());
     let source = file.metadata().with_context(unreadable)?;
-    // A pipe has no folder to put the page in.
-    let beside = (source.is_file() && !piped && !input.starts_with("/dev")).then(|| input.with_extension("html"));
+    // A pipe or a descriptor has no folder to put the page in.
+    let beside = (source.is_file() && !piped && follow_links(input).is_ok()).then(|| input.with_extension("html"));
     let output = output.or(beside.as_deref()).filter(|&output| output != Path::new(STANDARD));
 
     let target = output.map_or_else(|| duplicate(io::stdout())?.metadata(), Path::metadata);
@@ -34,8 +35,7 @@ pub fn run(input: &Path, output: Option<&Path>) -> Result<()> {
 
     let page = page::draw(&dump::read(&file).with_context(unreadable)?);
     let Some(output) = output else { return text::print(&page) };
-    pinned::internal::replace_file(output, |file| file.write_all(page.as_bytes()))
-        .with_context(|| format!("cannot write {output:?}"))?;
+    replace_file(output, |file| file.write_all(page.as_bytes())).with_context(|| format!("cannot write {output:?}"))?;
     let _ = writeln!(io::stderr(), "wrote {output:?}");
     Ok(())
 }

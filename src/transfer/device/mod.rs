@@ -129,9 +129,9 @@ pub fn trim(gpu: Device, keep: usize) -> Result<Released> {
 pub fn stats(gpu: Device) -> Result<Stats> {
     refresh(gpu)?;
     Ok(with_cache(gpu, |cache| {
-        let waiting = |which: &[State]| {
-            cache.pending.states().filter(|(_, it)| which.contains(it)).map(|((len, _), _)| len).sum()
-        };
+        // The state of a use can change under the lock, so one reading serves all the sums.
+        let states: Vec<_> = cache.pending.states().map(|(&(len, _), state)| (len, state)).collect();
+        let waiting = |which: &[State]| states.iter().filter(|(_, it)| which.contains(it)).map(|(len, _)| len).sum();
         Stats {
             cached_bytes: cache.idle_bytes(),
             pending_bytes: waiting(&[State::Done, State::Busy, State::InGraph]),
