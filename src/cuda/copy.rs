@@ -41,6 +41,12 @@ pub struct Kernel {
 }
 
 impl Move {
+    #[inline]
+    pub fn new(to: usize, from: usize, len: usize, direction: Direction) -> Self {
+        let (device, host) = if direction == Direction::Up { (to, from) } else { (from, to) };
+        Self { direction, device, host, len }
+    }
+
     /// Its destination and its source.
     pub fn ends(&self) -> (usize, usize) {
         if self.direction == Direction::Up { (self.device, self.host) } else { (self.host, self.device) }

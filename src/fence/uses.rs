@@ -39,6 +39,12 @@ impl Deadline {
     }
 }
 
+impl From<Fence> for Uses {
+    fn from(fence: Fence) -> Self {
+        Self(vec![fence])
+    }
+}
+
 impl Uses {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

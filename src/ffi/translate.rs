@@ -70,15 +70,10 @@ impl pinned_alloc_options_t {
     /// # Safety
     /// The callback can be called.
     pub(super) unsafe fn allocate(&self, size: usize) -> Result<usize> {
-        let (flags, block_size) = (Flags::for_allocation(self.flags)?, self.block_size);
-        ensure!(
-            size == 0 || block_size <= size,
-            InvalidArgument,
-            "block_size is {block_size}, above the size of {size}"
-        );
+        let flags = Flags::for_allocation(self.flags)?;
         // SAFETY: passed on to the caller.
         let startup = unsafe { startup(self.threads, self.progress, self.progress_data) };
-        builtin::allocate(flags.request(size, self.alignment), recipe!(self, flags), set(block_size), startup)
+        builtin::allocate(flags.request(size, self.alignment), recipe!(self, flags), set(self.block_size), startup)
     }
 }
 

@@ -143,8 +143,8 @@ fn huge_alignment(len: usize, alignment: usize) -> usize {
     if len >= huge::transparent_size() { alignment.max(huge::transparent_size()) } else { alignment }
 }
 
-/// Gives advice about a mapping of ours, and tells whether it was taken. Most of it only saves time or memory.
-fn advise(range: &Range<usize>, advice: c_int) -> bool {
-    // SAFETY: the range is ours, and the one advice that discards contents is given to unused ranges.
+/// Gives advice about a mapping, and tells whether it was taken. Most of it only saves time or memory.
+pub(super) fn advise(range: &Range<usize>, advice: c_int) -> bool {
+    // SAFETY: the kernel checks the range, and the one advice that changes contents is given to unused ones of ours.
     unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
 }

@@ -2,12 +2,13 @@
 //! them. All the threads end before the call does.
 
 use super::huge::{self, Pages};
+use super::mapping::advise;
 use super::numa::FirstTouch;
 use super::{inspect, page_size, parallel};
 use crate::error::{Error, Result, error};
 use crate::sync::Unpoisoned;
 use crate::units::round_down;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard};
 
@@ -207,9 +208,4 @@ impl Touched {
         let shared = |&start: &usize| part.end.min(start + self.step) - part.start.max(start);
         Pages::new(part, self.step, inside.iter().take_while(|&&start| start < part.end).map(shared).sum())
     }
-}
-
-fn advise(range: &Range<usize>, advice: c_int) -> bool {
-    // SAFETY: none of the advice given here changes contents, and the kernel checks the range.
-    unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
 }

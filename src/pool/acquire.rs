@@ -1,11 +1,12 @@
 //! Serving a request: from this thread's cache, then the shared one, then the heap, then new memory.
 
+use super::Pool;
 use super::block::Idle;
 use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
+use super::grow::Shortage;
 use super::plan::Order;
-use super::{Pool, advise_trim, relieve};
-use crate::error::{Kind, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
 use std::sync::atomic::AtomicBool;
@@ -127,7 +128,6 @@ impl Locked<'_> {
     /// One try, which never waits at the limit.
     pub fn obtain(&mut self, fit: &Fit, effort: Effort) -> Result<Idle> {
         let (mut grew, mut short_of_memory, mut failure) = (false, false, None);
-        let neighbours = self.pool.neighbours;
         let (mut uncollected, mut collections) = (true, 0);
         self.open_front();
         if self.is_time_to_collect() {
@@ -168,20 +168,14 @@ impl Locked<'_> {
             };
             self.recalls = self.recalls.min(RECALLS_BEFORE_GROWTH - RECALLS_BETWEEN_GROWTHS);
             let Err(error) = self.grow(order, growth).map(|()| grew = true) else { continue };
-            if error.kind() != Kind::OutOfMemory {
-                return Err(error);
-            }
-            if !std::mem::replace(&mut short_of_memory, true) {
-                if effort.relieve {
-                    self.unlocked(|| relieve(neighbours, fit.len));
+            match self.make_do(order, fit.len, error, &mut short_of_memory, effort.relieve)? {
+                Shortage::Relieved => uncollected = true,
+                Shortage::Scraped => grew = true,
+                Shortage::Final(error) => {
+                    // Blocks may have come back while the lock was released, so the last word is a look under it.
+                    failure = Some(error);
+                    self.recall();
                 }
-                uncollected = true;
-            } else if self.grow_into_scraps(order, &error)? {
-                grew = true;
-            } else {
-                // Blocks may have come back while the lock was released, so the last word is a look under it.
-                failure = Some(if effort.relieve { self.unlocked(|| advise_trim(neighbours, error)) } else { error });
-                self.recall();
             }
         }
     }

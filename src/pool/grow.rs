@@ -1,9 +1,9 @@
 //! Adding memory to a pool. One thread grows at a time, with the lock released.
 
-use super::block;
 use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
 use super::stock::StockId;
+use super::{advise_trim, block, relieve};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::Plan;
 use crate::os;
@@ -17,6 +17,15 @@ use std::time::{Duration, Instant};
 
 /// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
 const SPACE: usize = 64 * GIB;
+
+/// How far the remedies for a lack of memory have come. They are tried in this order.
+pub enum Shortage {
+    /// The pools have given back what they could spare.
+    Relieved,
+    /// The pool has grown by what was left.
+    Scraped,
+    Final(Error),
+}
 
 /// What new memory needs besides itself.
 fn prepare(range: &Range<usize>) -> Result<()> {
@@ -36,8 +45,33 @@ impl Locked<'_> {
         grown.or_else(|error| self.fall_back(error, backing, stock, order))
     }
 
+    /// Takes the next step after a growth has failed with `error`, if that was for a lack of memory. `needed` bytes are
+    /// wanted in all. Without `others`, the other pools are left alone.
+    pub fn make_do(
+        &mut self,
+        order: Order,
+        needed: usize,
+        error: Error,
+        relieved: &mut bool,
+        others: bool,
+    ) -> Result<Shortage> {
+        let neighbours = self.pool.neighbours;
+        if error.kind() != Kind::OutOfMemory {
+            Err(error)
+        } else if !std::mem::replace(relieved, true) {
+            if others {
+                self.unlocked(|| relieve(neighbours, needed));
+            }
+            Ok(Shortage::Relieved)
+        } else if self.grow_into_scraps(order, &error)? {
+            Ok(Shortage::Scraped)
+        } else {
+            Ok(Shortage::Final(if others { self.unlocked(|| advise_trim(neighbours, error)) } else { error }))
+        }
+    }
+
     /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
-    pub fn grow_into_scraps(&mut self, order: Order, error: &Error) -> Result<bool> {
+    fn grow_into_scraps(&mut self, order: Order, error: &Error) -> Result<bool> {
         let scraps = round_down(budget::room(), os::page_size()).min(self.room());
         let possible = error.cuda_code() == 0 && self.resizers.is_empty();
         match self.plan(order, scraps).filter(|_| possible).map(|growth| self.grow(order, growth)) {

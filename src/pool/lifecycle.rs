@@ -2,12 +2,13 @@
 
 use super::central::{Central, Locked};
 use super::config::{self, Config};
+use super::grow::Shortage;
 use super::plan::Order;
 use super::seat::Ticket;
 use super::shortcut::Shortcuts;
 use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
-use super::{Neighbours, Pool, advise_trim, relieve};
+use super::{Neighbours, Pool};
 use crate::error::{Kind, Result, ensure};
 use crate::fence;
 use crate::os::{self, barrier};
@@ -123,7 +124,7 @@ impl Locked<'_> {
     fn reserve(&mut self, bytes: usize) -> Result<()> {
         let config = &self.pool.config;
         let unit = config.slots.map_or(1, |slots| slots.len());
-        let (neighbours, mut relieved) = (self.pool.neighbours, false);
+        let mut relieved = false;
         loop {
             self.check_open()?;
             let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
@@ -141,13 +142,10 @@ impl Locked<'_> {
                 let cause = format!("oversize or invalidated blocks hold {other} of max_bytes; release them and trim");
                 return Err(crate::error::Error::new(Kind::Exhausted, cause));
             };
-            match self.grow(order, growth) {
-                Err(error) if error.kind() == Kind::OutOfMemory => match std::mem::replace(&mut relieved, true) {
-                    false => self.unlocked(|| relieve(neighbours, bytes)),
-                    true if self.grow_into_scraps(order, &error)? => {}
-                    true => return Err(self.unlocked(|| advise_trim(neighbours, error))),
-                },
-                other => other?,
+            if let Err(error) = self.grow(order, growth)
+                && let Shortage::Final(error) = self.make_do(order, bytes, error, &mut relieved, true)?
+            {
+                return Err(error);
             }
         }
     }

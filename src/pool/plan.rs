@@ -26,6 +26,17 @@ pub enum Growth {
     Region(Backing, usize),
 }
 
+/// Where registered memory stands in for memory that grows in place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum StandIn {
+    /// It is faster to get in bulk, and comes in pages where granules would not add up to `max_bytes`.
+    Always,
+    /// Only where whole granules would pass the limit.
+    ForTheRest,
+    /// It can neither merge nor be traded, so a block that mapped memory could serve later is not given it.
+    Never,
+}
+
 impl Order {
     pub fn len(self) -> usize {
         match self {
@@ -70,7 +81,8 @@ impl Locked<'_> {
                 source.backing == Backing::Registered && source.is_free_to_choose() && !self.can_register(order);
             return region(if too_long { Backing::HostAlloc } else { source.backing }, room);
         }
-        if self.prefers_registered(order) {
+        let stand_in = self.stand_in(order);
+        if stand_in == StandIn::Always {
             return region(Backing::Registered, room);
         }
         let at_least = if let Order::Reserve(bytes) = order { bytes } else { worthwhile };
@@ -80,7 +92,7 @@ impl Locked<'_> {
             Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
             _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
             // What is left below the limit is no whole granule.
-            _ => region(Backing::Registered, room).filter(|_| self.may_register_rest(order)),
+            _ => region(Backing::Registered, room).filter(|_| stand_in == StandIn::ForTheRest),
         }
     }
 
@@ -101,23 +113,36 @@ impl Locked<'_> {
         self.shape(order, order.len()).block_size <= largest_registration().0
     }
 
-    /// Whether registered memory may serve `order` where whole granules would pass the limit. It can neither merge nor
-    /// be traded, so a block that mapped memory could serve later is not given it.
-    fn may_register_rest(&self, order: Order) -> bool {
-        let granule = self.source.granule;
-        let mappable = (granule..=round_down(self.pool.config.limit(), granule)).contains(&order.len());
-        self.source.may_register() && self.can_register(order) && (!mappable || matches!(order, Order::Reserve(_)))
+    /// The one rule for choosing between registered and mapped memory. The rest of this file decides sizes.
+    fn stand_in(&self, order: Order) -> StandIn {
+        let (config, granule) = (&self.pool.config, self.source.granule);
+        let (limit, reserving) = (config.limit(), matches!(order, Order::Reserve(_)));
+        let preferred = match config.slots {
+            _ if config.dedicated => true,
+            None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
+            Some(_) if order.place() == OVERSIZE => false,
+            Some(_) if reserving && self.main().held() == 0 => true,
+            Some(slots) => self.slots_leave_less_than(2 * granule) && !slots.len().is_multiple_of(granule),
+        };
+        let mappable = (granule..=round_down(limit, granule)).contains(&order.len());
+        match self.source.may_register() && self.can_register(order) {
+            true if preferred => StandIn::Always,
+            true if reserving || !mappable => StandIn::ForTheRest,
+            _ => StandIn::Never,
+        }
     }
 
-    /// For an oversize region that stays until a trim, a length of which slots can later use all, if `max_bytes` is so
-    /// tight that they may have to.
-    fn in_whole_slots(&self, order: Order) -> usize {
+    /// Whether all the slots that the pool may have would leave less than `bytes` of its `max_bytes`.
+    fn slots_leave_less_than(&self, bytes: usize) -> bool {
         let config = &self.pool.config;
-        let Some(slots) = config.slots.filter(|_| order.place() == OVERSIZE && config.max_bytes.is_some()) else {
-            return 0;
-        };
-        let tight = slots.max.saturating_mul(slots.len()).saturating_add(order.len()) > config.limit();
-        if tight { order.len().next_multiple_of(slots.len()) } else { 0 }
+        let all_slots = config.max_bytes.and(config.slots).map(|it| it.max.saturating_mul(it.len()));
+        all_slots.is_some_and(|all| config.limit() < all.saturating_add(bytes))
+    }
+
+    /// For an oversize region that stays until a trim, a length of which slots can later use all, if they may have to.
+    fn in_whole_slots(&self, order: Order) -> usize {
+        let tight = order.place() == OVERSIZE && self.slots_leave_less_than(order.len());
+        self.pool.config.slots.filter(|_| tight).map_or(0, |slots| order.len().next_multiple_of(slots.len()))
     }
 
     /// How much is worth adding for `order`, or `None` if all slots exist.
@@ -125,7 +150,7 @@ impl Locked<'_> {
         let config = &self.pool.config;
         let fit = match order {
             Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
-            Order::Reserve(_) if config.slots.is_none() && self.prefers_registered(order) => {
+            Order::Reserve(_) if config.slots.is_none() && self.stand_in(order) == StandIn::Always => {
                 return Some(config.limit());
             }
             _ => return Some(0),
@@ -136,39 +161,17 @@ impl Locked<'_> {
                 let unmade = slots.max - self.carved.slots;
                 (unmade > 0).then(|| (step / fit.len).min(unmade) * fit.len)
             }
-            None if self.prefers_registered(order) => Some(config.limit()),
+            None if self.stand_in(order) == StandIn::Always => Some(config.limit()),
             None if self.source.grows_in_place() => Some(step),
             None => Some(round_down(step, fit.len)),
         }
     }
 
-    /// Registered memory is faster to get in bulk, and comes in pages where granules would not add up to `max_bytes`.
-    fn prefers_registered(&self, order: Order) -> bool {
-        let (config, granule) = (&self.pool.config, self.source.granule);
-        let limit = config.limit();
-        self.source.may_register()
-            && self.can_register(order)
-            && match config.slots {
-                _ if config.dedicated => true,
-                None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
-                Some(_) if order.place() == OVERSIZE => false,
-                Some(_) if matches!(order, Order::Reserve(_)) && self.main().held() == 0 => true,
-                Some(slots) => {
-                    let tight = limit < slots.max.saturating_mul(slots.len()).saturating_add(2 * granule);
-                    config.max_bytes.is_some() && tight && !slots.len().is_multiple_of(granule)
-                }
-            }
-    }
-
     /// The bytes that `order` takes from the limit at most.
     pub fn cost(&self, order: Order) -> usize {
-        let whole_granules =
-            self.source.backing == Backing::Mapped && !self.may_register_rest(order) && !self.prefers_registered(order);
-        order.padded_len(self.source.backing).next_multiple_of(if whole_granules {
-            self.source.granule
-        } else {
-            self.source.page
-        })
+        let source = &self.source;
+        let whole_granules = source.backing == Backing::Mapped && self.stand_in(order) == StandIn::Never;
+        order.padded_len(source.backing).next_multiple_of(if whole_granules { source.granule } else { source.page })
     }
 
     pub fn could_never_hold(&self, fit: &Fit) -> bool {

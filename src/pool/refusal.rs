@@ -13,8 +13,9 @@ impl Locked<'_> {
     /// Whether `error` is one that releases to this pool can end.
     pub fn may_pass(&self, error: &Error, fit: &Fit) -> bool {
         let over_budget = error.kind() == Kind::OutOfMemory && error.cuda_code() == 0;
-        error.kind() == Kind::Exhausted
-            || (over_budget && self.pool.held.level().saturating_add(budget::room()) >= fit.len)
+        // The budget's room is read from files, so it is asked only if the pool does not hold enough by itself.
+        let lacking = fit.len.saturating_sub(self.pool.held.level());
+        error.kind() == Kind::Exhausted || (over_budget && (lacking == 0 || lacking <= budget::room()))
     }
 
     /// Whether the request would fail even if every block that can come back did.

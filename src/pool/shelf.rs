@@ -75,12 +75,7 @@ impl Shelf {
 
     /// Adds a block, or gives it back if there is no room.
     pub fn put(&mut self, idle: Idle) -> Result<(), Idle> {
-        if !self.make_room(idle.len) {
-            return Err(idle);
-        }
-        self.bytes += idle.len;
-        self.classes[class::of(idle.len)].push(idle);
-        Ok(())
+        if self.make_room(idle.len) { self.put_quickly(idle) } else { Err(idle) }
     }
 
     /// Makes room for `len` bytes by passing on the older half of what is in the way.

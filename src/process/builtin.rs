@@ -3,7 +3,8 @@
 use super::{pools, query};
 use crate::error::Result;
 use crate::pool::{self, After, Config, Keep, Pool, Request, Tailored};
-use crate::region::{Backing, Recipe, Source, Startup, chunks::CHUNK};
+use crate::region::chunks::{self, CHUNK};
+use crate::region::{Backing, Recipe, Source, Startup};
 use crate::units::MIB;
 use std::sync::{Arc, OnceLock};
 
@@ -36,6 +37,7 @@ pub fn allocate(request: Request, recipe: Recipe, block_size: Option<usize>, sta
     if size == 0 {
         return Ok(0);
     }
+    chunks::check_block_size(block_size, size)?;
     if recipe.require_cuda {
         recipe.driver()?;
     }

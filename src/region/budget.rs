@@ -92,10 +92,19 @@ pub fn set_limit(limit: Option<usize>) {
     BUDGET.lock().unpoisoned().limit = limit;
 }
 
+fn set_by_call_or_variable() -> Result<Option<usize>> {
+    let by_variable = limit_by_variable()?;
+    Ok(BUDGET.lock().unpoisoned().limit.or(by_variable))
+}
+
 /// The limit that was set, or else the most that could be charged at this moment.
 pub fn limit() -> Result<usize> {
-    let (by_variable, by_call) = (limit_by_variable()?, BUDGET.lock().unpoisoned().limit);
-    Ok(by_call.or(by_variable).unwrap_or_else(reach))
+    Ok(set_by_call_or_variable()?.unwrap_or_else(reach))
+}
+
+/// The most that could be charged at this moment, within the limit.
+fn most() -> usize {
+    set_by_call_or_variable().map_or(0, |limit| reach().min(limit.unwrap_or(usize::MAX)))
 }
 
 fn reach() -> usize {
@@ -106,11 +115,10 @@ fn reach() -> usize {
 
 /// How much more could be charged at this moment.
 pub fn room() -> usize {
-    let most = limit().map_or(0, |limit| limit.min(reach()));
-    most.saturating_sub(BUDGET.lock().unpoisoned().charged)
+    most().saturating_sub(BUDGET.lock().unpoisoned().charged)
 }
 
 /// Whether `bytes` would fit if we gave back all that we hold.
 pub fn could_ever_fit(bytes: usize) -> bool {
-    bytes <= reach() && limit().is_ok_and(|limit| bytes <= limit)
+    bytes <= most()
 }

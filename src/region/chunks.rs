@@ -33,6 +33,12 @@ pub fn largest_registration() -> (usize, &'static str) {
     *LARGEST
 }
 
+pub fn check_block_size(block_size: Option<usize>, size: usize) -> Result<()> {
+    let block_size = block_size.unwrap_or(size);
+    ensure!(block_size <= size, InvalidArgument, "block_size is {block_size}, above the size of {size}");
+    Ok(())
+}
+
 impl Chunks {
     pub fn whole(range: Range<usize>) -> Self {
         Self { each: range.len(), range }
@@ -103,7 +109,7 @@ impl Pinning<'_> {
         let count = chunks.iter().len();
         if count > 1 {
             // Registering sets the pace, so some CPUs are left to it and to the program's own threads.
-            touch.threads = touch.threads.or(Some(os::parallel::cpus() - os::parallel::cpus() / 4));
+            touch.threads = touch.threads.or_else(|| Some((3 * os::parallel::cpus()).div_ceil(4)));
         }
         let follow = |touching: &os::touch::Touching| {
             for (number, chunk) in chunks.iter().enumerate() {

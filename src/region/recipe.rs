@@ -113,6 +113,13 @@ impl Recipe {
         Ok(driver)
     }
 
+    /// The driver, for work that the OS cannot stand in for. `need` says so, if there is no GPU.
+    pub fn real_driver(&self, need: &str) -> Result<&'static Driver> {
+        self.check()?;
+        let driver = cuda::driver().map_err(|error| error.advise(need))?;
+        self.driver().map(|_| driver)
+    }
+
     pub fn device(&self, driver: &Driver) -> Device {
         self.gpu.unwrap_or_else(|| driver.default_device())
     }

@@ -8,7 +8,7 @@ use super::stores::Stores;
 use super::survey::Survey;
 use crate::cuda::copy::{Direction, Kernel, Move, Queue};
 use crate::cuda::stream::{Capture, Stream};
-use crate::cuda::{self, Device, Driver};
+use crate::cuda::{Device, Driver};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::region::Recipe;
 use crate::units::{Bytes, MIB, round_down};
@@ -84,9 +84,7 @@ impl Copier {
         ensure!(staging >= LEAST_STAGING, InvalidArgument, "staging_bytes is {staging}; it must be 1 MiB at least");
         ensure!(threads <= MOST_THREADS, InvalidArgument, "threads is {threads}; it must be {MOST_THREADS} at most");
         let recipe = Recipe { gpu: config.gpu, ..Recipe::default() };
-        recipe.check()?;
-        let driver = cuda::driver().map_err(|error| error.advise("a copier needs one"))?;
-        recipe.driver()?;
+        let driver = recipe.real_driver("a copier needs one")?;
         let gpu = recipe.device(driver);
         let (context, pageable_is_async) = (driver.primary(gpu)?, driver.reads_pageable_memory(gpu)?);
         let unloaded = |error: &Error| log::warn(format_args!("a copier does without its kernel: {error}"));
@@ -119,10 +117,9 @@ impl Copier {
         if len == 0 {
             return Ok(());
         }
-        let (device, host) = if direction == Direction::Up { (to, from) } else { (from, to) };
         // SAFETY: passed on to the caller.
         let outcome = unsafe {
-            self.copy_whole(Move { direction, device, host, len }, stream)
+            self.copy_whole(Move::new(to, from, len, direction), stream)
                 .unwrap_or_else(|| Call::new(self, stream)?.run(1, |survey| survey.add(to, from, len, Some(direction))))
         };
         outcome.map_err(|error| refusal(error, direction, len))

@@ -5,7 +5,6 @@ use super::survey::Leg;
 use crate::cuda::Context;
 use crate::cuda::copy::{Kernel, Move};
 use crate::error::Result;
-use crate::fence::Fence;
 use crate::os;
 use crate::pool::{self, After, Request};
 use crate::process::builtin;
@@ -38,16 +37,13 @@ pub fn load(context: Context) -> Result<Kernel> {
             Ok(ptx) => ptx,
             Err(_) => panic!("PTX is text"),
         };
-    let known = LOADED.lock().unpoisoned().iter().find(|kernel| kernel.context.is_same(&context)).copied();
-    known.map_or_else(
-        || {
-            let kernel = context.load_kernel(PTX, c"pinned_gather")?;
-            // Without an id, a context cannot be told from the one before a reset.
-            LOADED.lock().unpoisoned().extend(context.id().map(|_| kernel));
-            Ok(kernel)
-        },
-        Ok,
-    )
+    if let Some(&known) = LOADED.lock().unpoisoned().iter().find(|kernel| kernel.context.is_same(&context)) {
+        return Ok(known);
+    }
+    let kernel = context.load_kernel(PTX, c"pinned_gather")?;
+    // Without an id, a context cannot be told from the one before a reset.
+    LOADED.lock().unpoisoned().extend(context.id().map(|_| kernel));
+    Ok(kernel)
 }
 
 impl Call<'_> {
@@ -130,8 +126,6 @@ impl Call<'_> {
             return pool::release(table, None, after).and(launched);
         }
         let Some(mut piece) = self.copier.staging.take(size) else { return Ok(false) };
-        let launched = launch(piece.base)?;
-        piece.fence = launched.then(|| Fence::record(self.queue.stream)).flatten();
-        piece.fence.as_ref().and_then(Fence::refusal).map_or(Ok(launched), Err)
+        if launch(piece.base)? { piece.keep_for(self.queue.stream).map(|()| true) } else { Ok(false) }
     }
 }

@@ -159,8 +159,7 @@ impl Call<'_> {
         // SAFETY: the fence keeps the piece for the copy.
         unsafe { self.queue.stream.copy(copy) }?;
         self.copier.count(Route::Staged, copy.len);
-        piece.fence = Fence::record(self.queue.stream);
-        piece.fence.as_ref().and_then(Fence::refusal).map_or_else(|| Ok(piece.fence.clone()), Err)
+        piece.keep_for(self.queue.stream).map(|()| piece.fence.clone())
     }
 }
 

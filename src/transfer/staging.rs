@@ -1,6 +1,7 @@
 //! A copier's staging memory: one pinned block, from which calls cut pieces. A piece comes back when its copy has
 //! ended.
 
+use crate::cuda::stream::Stream;
 use crate::error::Result;
 use crate::fence::{Fence, Pending, State, Uses};
 use crate::heap::{Extent, Heap};
@@ -102,16 +103,21 @@ impl Pieces {
     }
 }
 
+impl Piece<'_> {
+    /// Keeps it from other calls until what is queued on `stream` has ended.
+    pub fn keep_for(&mut self, stream: Stream) -> Result<()> {
+        self.fence = Fence::record(stream);
+        self.fence.as_ref().and_then(Fence::refusal).map_or(Ok(()), Err)
+    }
+}
+
 impl Drop for Piece<'_> {
     fn drop(&mut self) {
         let mut pieces = self.staging.state.lock().unpoisoned();
         match self.fence.take() {
             None => _ = pieces.heap.free(self.extent),
-            Some(fence) => {
-                let mut uses = Uses::default();
-                uses.add(fence);
-                pieces.pending.push_all(self.extent, uses);
-            }
+            Some(Fence::Stream(lane, count)) => pieces.pending.push(self.extent, &lane, count, Uses::default()),
+            Some(fence) => pieces.pending.push_all(self.extent, Uses::from(fence)),
         }
     }
 }

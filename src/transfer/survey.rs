@@ -64,9 +64,8 @@ impl<'a> Survey<'a> {
             None if self.is_the_graphs(to)? => Direction::Up,
             None => Direction::Down,
         };
-        let (device, host) = if direction == Direction::Up { (to, from) } else { (from, to) };
+        let mut rest @ Move { device, host, .. } = Move::new(to, from, len, direction);
         let (allocation, reachable) = self.device_end(device, len, direction)?;
-        let mut rest = Move { direction, device, host, len };
         while rest.len > 0 {
             // A copy that has left a block goes on in another, or it has overrun.
             if rest.host != host && rest.host == self.block.end {

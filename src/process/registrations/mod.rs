@@ -10,7 +10,7 @@ use crate::fence::{self, State, Uses};
 use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
 use crate::pool::{self, Stats};
 use crate::region::budget::Charge;
-use crate::region::chunks::Pins;
+use crate::region::chunks::{self, Pins};
 use crate::region::directory::overlapping_in;
 use crate::region::{self, Backing, Facts};
 use crate::sync::Unpoisoned;
@@ -121,9 +121,7 @@ pub unsafe fn import(fd: RawFd, options: Options) -> Result<Range<usize>> {
 /// # Safety
 /// The range stays mapped until it is unregistered.
 unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, Option<usize>)>) -> Result<()> {
-    let size = range.len();
-    let block_size = options.block_size.unwrap_or(size);
-    ensure!(block_size <= size, InvalidArgument, "block_size is {block_size}, above the size of {size}");
+    chunks::check_block_size(options.block_size, range.len())?;
     let absent = inspect::absent_bytes(&range)
         .ok_or_else(|| error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size"))?;
     options.recipe.check()?;

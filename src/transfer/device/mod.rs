@@ -22,10 +22,7 @@ pub struct Buffer {
 }
 
 fn check_gpu(gpu: Device) -> Result<&'static cuda::Driver> {
-    let recipe = Recipe { gpu: Some(gpu), ..Recipe::default() };
-    recipe.check()?;
-    let driver = cuda::driver()?;
-    recipe.driver().map(|_| driver)
+    Recipe { gpu: Some(gpu), ..Recipe::default() }.real_driver("a device buffer needs one")
 }
 
 pub fn allocate(gpu: Device, size: usize) -> Result<Buffer> {
