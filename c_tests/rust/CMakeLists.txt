@@ -9,7 +9,7 @@ set(machines_of_the_simulated_driver ${machines_SIMS})
 
 function(add_rust_test machine name)
   add_test(NAME ${machine}.rust_${name}
-    COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/run.sh" ${machine} $<TARGET_FILE:tests> ${ARGN})
+    COMMAND bash "${PROJECT_SOURCE_DIR}/on_machine.sh" ${machine} $<TARGET_FILE:tests> ${ARGN})
   set_tests_properties(${machine}.rust_${name} PROPERTIES
     ENVIRONMENT "${environment_${machine}}" SKIP_RETURN_CODE 77 TIMEOUT 90)
 endfunction()
