@@ -1,5 +1,5 @@
 // CUDA graphs: blocks live as long as the graphs that use them, and no call of ours ruins a capture.
-#include "support/gpu.hpp"
+#include "support/copier.hpp"
 
 static void churn_and_trim(const Pool &pool) {
   for (size_t size : {4 * KiB, MiB, 5 * MiB}) {
@@ -97,6 +97,24 @@ static void make_every_call(Lane &lane) {
     OK(pinned_pool_reserve(pool, MiB));
     OK(pinned_pool_invalidate(pool));
   }
+  const Copier copier;
+  pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+  OK(pinned_device_alloc(0, 4 * MiB, &buffer));
+  Bytes pageable(4 * MiB);
+  char *block = allocate(4 * MiB);
+  for (char *host : {pageable.data(), block})
+    for (size_t size : {KiB, 4 * MiB}) {
+      OK(pinned_upload(copier, buffer.ptr, host, size, lane));
+      OK(pinned_download(copier, host, buffer.ptr, size, lane));
+    }
+  std::vector<pinned_copy_t> copies;
+  for (size_t at = 0; at < 64 * KiB; at += 2 * KiB)
+    copies.push_back({static_cast<char *>(buffer.ptr) + at, block + at, KiB});
+  OK(pinned_copy_batch(copier, copies.data(), copies.size(), lane));
+  OK(pinned_device_free(buffer.ptr));
+  OK(pinned_free_sync(block));
+  OK(pinned_device_trim(0, 0, nullptr));
+  OK(pinned_dump("/dev/null"));
   OK(pinned_free(allocate(256 * MiB)));
   OK(pinned_free_after(allocate(100, PINNED_WRITE_COMBINED), lane));
   process_stats();

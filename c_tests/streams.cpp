@@ -233,8 +233,8 @@ TEST(bad_pointers_to_the_stream_calls_change_nothing, CUDA) {
   for (pinned_status_t status : {pinned_free_after(foreign, lane), pinned_free_sync(foreign),
                                  pinned_record_use(foreign, lane), pinned_wait(foreign, 0)})
     CHECK_EQ(status, PINNED_ERR_UNKNOWN_POINTER);
-  REFUSED(pinned_record_use(nullptr, lane), INVALID_ARGUMENT, "ptr is NULL");
-  REFUSED(pinned_wait(nullptr, 0), INVALID_ARGUMENT, "ptr is NULL");
+  OK(pinned_record_use(nullptr, lane));
+  OK(pinned_wait(nullptr, 0));
   OK(pinned_free_after(nullptr, lane));
   OK(pinned_free_sync(nullptr));
   CHECK_EQ(pool.stats().in_use_blocks, 1);

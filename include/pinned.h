@@ -13,9 +13,9 @@
  *            works too while the fields that this release lacks are zero. An output struct's struct_size is set to the
  *            bytes that were filled.
  *
- * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL succeeds. Blocks are aligned to 256
- *            bytes, and from 4 KiB up to 4096, so direct I/O works. One copy can span a whole block, unless the caller
- *            asked for chunks with a block_size.
+ * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL, recording its use
+ *            or waiting for it succeeds. Blocks are aligned to 256 bytes, and from 4 KiB up to 4096, so direct I/O works.
+ *            One copy can span a whole block, unless the caller asked for chunks with a block_size.
  *
  * THREADS    Every function is thread-safe, except that destroying a handle must not race with calls on it. Any thread
  *            may release what another acquired. The thread's CUDA context and capture mode are left as they were.
@@ -29,10 +29,12 @@
  *
  * WAITING    Only calls marked WAITS ever wait for the GPU; pinned_free is one, for a dedicated region alone. Every call
  *            is safe while any thread captures a graph, but one that names a stream must not race with the start of
- *            that stream's capture.
+ *            that stream's capture. On a GPU that walks the host's page tables, such as Grace, a wait for every GPU ruins
+ *            the captures that are open.
  *
  * CONTEXTS   Destroying a context, or resetting a device, must not race with our calls while uses on its streams are
- *            uncollected. To collect them, synchronize and call pinned_stats. After a reset, call pinned_invalidate.
+ *            uncollected. To collect them, synchronize and call pinned_stats. Nor may it race with a call that WAITS
+ *            for every GPU, or with a thread's first use of a stream. After a reset, call pinned_invalidate.
  *
  * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
  */
@@ -983,7 +985,8 @@ pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options
 
 /**
  * Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
- * others. It may be called from a stream callback.
+ * others. It may be called from a stream callback, since the driver refuses the calls that it might make there, as
+ * version 580 does. CUDA does not promise that, so keep a dedicated region, whose unpinning waits, out of one.
  *
  * Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
  */

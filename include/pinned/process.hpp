@@ -15,14 +15,13 @@ inline constexpr std::chrono::microseconds wait_forever = std::chrono::microseco
 /// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
 /// after enqueuing. Null, the address of what is empty, has nothing to record.
 inline void record_use(const void *ptr, pinned_stream_t stream, error *outcome = nullptr) {
-  check(ptr ? pinned_record_use(ptr, stream) : PINNED_OK, outcome);
+  check(pinned_record_use(ptr, stream), outcome);
 }
 
 /// WAITS for the uses recorded so far, and gives whether they have ended. A timeout is no failure, and 0 only polls.
 inline bool wait(const void *ptr, std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) {
   const uint64_t microseconds = timeout.count() < 0 ? 0 : static_cast<uint64_t>(timeout.count());
-  const pinned_status_t status =
-      ptr ? pinned_wait(ptr, timeout == wait_forever ? PINNED_WAIT_FOREVER : microseconds) : PINNED_OK;
+  const pinned_status_t status = pinned_wait(ptr, timeout == wait_forever ? PINNED_WAIT_FOREVER : microseconds);
   check(status == PINNED_ERR_TIMEOUT ? PINNED_OK : status, outcome);
   return status == PINNED_OK;
 }

@@ -79,6 +79,10 @@ pub fn setting(variable: &str, default: i32) -> i32 {
     std::env::var(variable).map_or(default, |text| text.parse().expect("a number"))
 }
 
+pub fn walks_host_page_tables() -> bool {
+    setting("SIM_HOST_PAGE_TABLES", 0) != 0
+}
+
 driver_calls! {
     fn cuInit(world, _flags: u32) {
         require(setting("SIM_INIT", 0) == 0, setting("SIM_INIT", 0))?;
@@ -119,7 +123,8 @@ driver_calls! {
         *value = match attribute {
             99 | 102 | 113 => 1,
             115 => 0,
-            100 => setting("SIM_HOST_PAGE_TABLES", 0),
+            141 if cfg!(feature = "modern") => setting("SIM_MAPS_HOST", 1),
+            100 => walks_host_page_tables().into(),
             134 if cfg!(feature = "modern") => device % setting("SIM_NODES", 1),
             _ => return Err(INVALID_VALUE),
         };

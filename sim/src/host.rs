@@ -1,6 +1,7 @@
 //! Allocated and registered memory. GPU memory is host memory here, but the CPU is not meant to touch it.
 
 use crate::codes::*;
+use crate::contexts::walks_host_page_tables;
 use crate::streams::drain;
 use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
@@ -83,7 +84,8 @@ fn free(mut world: Locked, kind: Kind, address: usize, unknown: i32) -> Result {
     world.forbid_under_capture()?;
     let (start, allocation) = world.memory_at(address).ok_or(unknown)?;
     require(start == address && allocation.kind == kind, INVALID_VALUE)?;
-    drain(world, None).remove_memory(address);
+    let waits = kind == Kind::Device || !walks_host_page_tables();
+    if waits { drain(world, None) } else { world }.remove_memory(address);
     Ok(())
 }
 
@@ -129,7 +131,8 @@ driver_calls! {
         if let Some((_, other)) = world.memory_in(&range) {
             return Err(if other.kind == Kind::Registered { HOST_MEMORY_ALREADY_REGISTERED } else { INVALID_VALUE });
         }
-        require(protection(&range).is_some_and(|writable| writable || flags & READ_ONLY != 0), INVALID_VALUE)?;
+        let needs_no_write = flags & READ_ONLY != 0 || walks_host_page_tables();
+        require(protection(&range).is_some_and(|writable| writable || needs_no_write), INVALID_VALUE)?;
         world.memory.insert(address, Allocation { kind: Kind::Registered, len, flags, context, devices: u64::MAX });
         Ok(())
     }

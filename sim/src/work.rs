@@ -1,6 +1,7 @@
 //! What streams do: copies, host functions, and two kernels.
 
 use crate::codes::*;
+use crate::contexts::walks_host_page_tables;
 use crate::graphs::Graph;
 use crate::host::Kind;
 use crate::streams::{submit, synchronize};
@@ -82,10 +83,6 @@ fn check_reach(context: Handle, mut address: usize, len: usize, write: bool) {
     }
 }
 
-fn pageable_is_async() -> bool {
-    crate::contexts::setting("SIM_HOST_PAGE_TABLES", 0) != 0
-}
-
 pub unsafe fn call_back(function: HostFunction, argument: usize) {
     IN_CALLBACK.set(true);
     function(argument);
@@ -120,7 +117,7 @@ impl World {
 
 unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle) -> Result<Locked> {
     world.check_device_range(to, len)?;
-    let work = match world.is_pinned(stream, from, len)? || pageable_is_async() {
+    let work = match world.is_pinned(stream, from, len)? || walks_host_page_tables() {
         true => Work::Copy { to, from, len },
         false => Work::Staged { to, bytes: std::slice::from_raw_parts(from as *const u8, len).into() },
     };
@@ -130,7 +127,7 @@ unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: 
 fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
     world.check_device_range(from, len)?;
     require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
-    let pinned = world.is_pinned(stream, to, len)? || pageable_is_async();
+    let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
     let world = submit(world, stream, Work::Copy { to, from, len })?;
     if wait || !pinned { synchronize(world, stream) } else { Ok(()) }
 }

@@ -10,7 +10,7 @@ use crate::os::fork;
 use crate::pool::Stats;
 use crate::process::pools;
 use crate::region::budget;
-use crate::transfer::device;
+use crate::transfer::{self, device};
 use std::io::Write;
 use std::sync::Arc;
 
@@ -35,8 +35,7 @@ pub fn trim(keep_bytes: usize) -> Result<usize> {
 /// the work of every GPU if a use could not be recorded.
 pub fn invalidate() -> Result<()> {
     call(|| {
-        device::notice_resets();
-        pools::invalidate(None);
+        transfer::invalidate();
         Ok(())
     })
 }

@@ -136,8 +136,8 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
 
     /// Its address for kernels, if CUDA has pinned it.
     pub fn device_ptr(&self) -> Result<Option<u64>> {
-        let find = |info: query::Info| info.region.device_address(info.range.start);
-        Ok(self.query()?.map(|info| call(|| find(info))).transpose()?.flatten().map(|address| address as u64))
+        let found = self.query()?.map_or(Ok(None), |info| info.device_address())?;
+        Ok(found.map(|address| address as u64))
     }
 
     /// How it is pinned now, if it has any bytes.

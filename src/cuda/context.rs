@@ -96,7 +96,9 @@ impl Driver {
         Ok(active != 0)
     }
 
-    /// The context's id, where the driver has ids, or `None` if it is not alive. The driver knows destroyed handles.
+    /// The context's id, where the driver has ids, or `None` if it is not alive.
+    ///
+    /// The driver's documentation leaves a destroyed handle undefined. Version 580 answers with an error.
     fn life_of(&self, context: CUcontext) -> Result<Option<Option<u64>>> {
         let (mut id, mut version) = (0, 0);
         // SAFETY: the handle came from the driver, and the pointer is to a live integer.

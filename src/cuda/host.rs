@@ -1,7 +1,7 @@
 //! Host memory that is pinned in a context: by registration, or by the driver's own allocator.
 
 use super::{Context, code};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::leftovers;
 use crate::os::{self, mapping::Mapping};
 use cudarc::driver::sys;
@@ -27,8 +27,16 @@ impl Pin {
     pub unsafe fn register(context: Context, range: &Range<usize>, read_only: bool) -> Result<Self> {
         let _entered = context.enter()?;
         let flags = EVERYWHERE | if read_only { sys::CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+        let explain = |error: Error| match error.cuda_code() {
+            code::NOT_SUPPORTED if read_only => {
+                error.advise("this GPU cannot pin read-only memory; pin a writable copy")
+            }
+            _ => error,
+        };
         // SAFETY: the driver checks the range, and the caller keeps it mapped.
-        unsafe { context.driver.table.cuMemHostRegister_v2(range.start as *mut c_void, range.len(), flags) }.check()?;
+        unsafe { context.driver.table.cuMemHostRegister_v2(range.start as *mut c_void, range.len(), flags) }
+            .check()
+            .map_err(explain)?;
         Ok(Self { context, base: range.start, allocated: false, stale: false })
     }
 
@@ -68,7 +76,15 @@ impl Pin {
 impl Context {
     /// Waits for all the work queued on its GPU. `cuCtxSynchronize` would ruin other threads' captures, even in relaxed
     /// mode. Unpinning waits for as much and ruins nothing, so this pins a page just to unpin it.
+    ///
+    /// A GPU that walks the host's page tables pins nothing, so nothing says that unpinning waits. There this does
+    /// synchronize, which covers this context alone.
     pub fn drain(&self) -> Result<()> {
+        if self.walks_host_page_tables()? {
+            let _entered = self.enter()?;
+            // SAFETY: it takes no argument.
+            return unsafe { self.driver.table.cuCtxSynchronize() }.check();
+        }
         let page = Mapping::dense(os::page_size(), 1)?;
         // SAFETY: the page is kept for good unless it is unpinned.
         let pin = match unsafe { Pin::register(*self, &page.range(), false) } {
@@ -84,6 +100,13 @@ impl Context {
                 unsafe { pin.unpin() }
             });
         })
+    }
+
+    pub fn walks_host_page_tables(&self) -> Result<bool> {
+        let (_entered, mut device) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { self.driver.table.cuCtxGetDevice(&mut device) }.check()?;
+        self.driver.reads_pageable_memory(device)
     }
 
     /// Where kernels find a pinned address.

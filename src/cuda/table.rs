@@ -27,7 +27,7 @@ pub mod code {
     /// Whether the code is that of a fault of the GPU, after which its context fails every call until a reset: an ECC
     /// error, a kernel's bad access, timeout or assertion, or another failed launch.
     pub fn is_sticky(code: i32) -> bool {
-        matches!(code, 214 | 700 | 702 | 710 | 714..=719)
+        matches!(code, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
     }
 }
 
@@ -153,6 +153,7 @@ table! {
     required cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     required cuCtxGetCurrent(context: *mut CUcontext);
     required cuCtxGetDevice(device: *mut CUdevice);
+    optional cuCtxSynchronize();
     required cuCtxPushCurrent_v2(context: CUcontext);
     required cuCtxPopCurrent_v2(context: *mut CUcontext);
     optional cuCtxGetId(context: CUcontext, id: *mut u64);

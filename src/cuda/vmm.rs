@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 // cudarc has these only when it is built for CUDA 12.2 or later.
 const VIRTUAL_MEMORY_SUPPORTED: i32 = 102;
+const HOST_NUMA_VIRTUAL_MEMORY_SUPPORTED: i32 = 141;
 const ON_DEVICE: i32 = 1;
 const ON_HOST_NODE: i32 = 3;
 const PINNED: i32 = 1;
@@ -32,6 +33,12 @@ impl Driver {
             for device in self.devices() {
                 let supported = self.attribute(device, VIRTUAL_MEMORY_SUPPORTED)? != 0;
                 ensure!(supported, Unsupported, "GPU {device} has no virtual memory management");
+                // Earlier drivers that can map host memory do not know this attribute.
+                let for_host = match self.attribute(device, HOST_NUMA_VIRTUAL_MEMORY_SUPPORTED) {
+                    Err(error) if error.cuda_code() == code::INVALID_VALUE => 1,
+                    known => known?,
+                };
+                ensure!(for_host != 0, Unsupported, "GPU {device} cannot use it");
             }
             // Drivers before 12.2, which cannot map host memory, do not know this attribute.
             let (node, mut granule) = (self.attribute(0, HOST_NUMA_ID)?.max(0), 0);

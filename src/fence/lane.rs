@@ -68,7 +68,7 @@ impl Lane {
             return Ok(());
         }
         match self.station.standing()? {
-            // SAFETY: the events are this context's, and it is not gone.
+            // SAFETY: the events are this context's, and it is not gone. The header forbids its end to race with this.
             Standing::Alive => self.queue.poll(unsafe { self.station.context.event_reader() }?)?,
             Standing::Draining => {}
             Standing::Doubtful => {

@@ -62,8 +62,8 @@ impl Uses {
         self.0.push(new);
     }
 
-    /// Adds a use. If so many have gathered that it is time to forget some, gives a copy to poll with no lock held.
-    pub fn add_and_count(&mut self, new: &Fence) -> Option<Self> {
+    /// Adds a use. Gives those to poll with no lock held, which is none until it is time to forget some.
+    pub fn add_and_count(&mut self, new: &Fence) -> Self {
         match (&mut self.0[..], new) {
             // A block that is copied again and again needs no counted reference each time.
             ([Fence::Stream(lane, count)], Fence::Stream(same, later)) if Arc::ptr_eq(lane, same) => {
@@ -71,7 +71,7 @@ impl Uses {
             }
             _ => self.add(new.clone()),
         }
-        (self.0.len() >= 16 && self.0.len().is_power_of_two()).then(|| self.clone())
+        if self.0.len() >= 16 && self.0.len().is_power_of_two() { self.clone() } else { Self::default() }
     }
 
     /// The worst of their states.

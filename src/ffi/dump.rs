@@ -27,6 +27,6 @@ pub unsafe extern "C" fn pinned_dump(path: *const c_char) -> pinned_status_t {
 ///
 /// It blocks until all is written, even if the descriptor is non-blocking, and never waits for the GPU.
 #[unsafe(no_mangle)]
-pub extern "C" fn pinned_dump_fd(fd: c_int) -> pinned_status_t {
+pub unsafe extern "C" fn pinned_dump_fd(fd: c_int) -> pinned_status_t {
     guard::call(|| dump::write_to_descriptor(fd))
 }

@@ -5,7 +5,7 @@ use crate::log::{self, Level, Sink};
 use crate::os::fork;
 use crate::process::pools;
 use crate::region::budget;
-use crate::transfer::device;
+use crate::transfer;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ pub unsafe extern "C" fn pinned_set_log_callback(
 /// spare is refused before a page is touched. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
-    guard::configure(|| fork::check().map(|()| budget::set_limit((bytes != 0).then_some(bytes))))
+    guard::configure(|| fork::check().map(|()| budget::set_limit(translate::set(bytes))))
 }
 
 /// `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.
@@ -59,8 +59,7 @@ pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_invalidate() -> pinned_status_t {
     guard::call(|| {
-        device::notice_resets();
-        pools::invalidate(None);
+        transfer::invalidate();
         Ok(())
     })
 }

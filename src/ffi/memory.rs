@@ -50,7 +50,8 @@ pub unsafe extern "C" fn pinned_alloc_with(
 }
 
 /// Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
-/// others. It may be called from a stream callback.
+/// others. It may be called from a stream callback, since the driver refuses the calls that it might make there, as
+/// version 580 does. CUDA does not promise that, so keep a dedicated region, whose unpinning waits, out of one.
 ///
 /// Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
 #[unsafe(no_mangle)]

@@ -1,6 +1,5 @@
 //! Calls that follow the GPU's use of a block.
 
-use super::memory::inner;
 use super::pool::open;
 use super::{guard, pinned_pool_t, pinned_status_t};
 use crate::cuda::{self, stream::Stream};
@@ -39,10 +38,8 @@ pub(super) unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
 /// If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
-    guard::call(|| {
-        // SAFETY: the caller's stream is live.
-        streams::record_use(inner(ptr)?, unsafe { follow(stream) }?)
-    })
+    // SAFETY: the caller's stream is live.
+    guard::call(|| if ptr.is_null() { Ok(()) } else { streams::record_use(ptr as usize, unsafe { follow(stream) }?) })
 }
 
 /// Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
@@ -51,7 +48,8 @@ pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_st
 /// WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pinned_status_t {
-    guard::call(|| streams::wait(inner(ptr)?, Deadline::after(Duration::from_micros(timeout_us))))
+    let deadline = Deadline::after(Duration::from_micros(timeout_us));
+    guard::call(|| if ptr.is_null() { Ok(()) } else { streams::wait(ptr as usize, deadline) })
 }
 
 /// Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by

@@ -172,7 +172,7 @@ pub fn info(info: Info, address: usize) -> Result<pinned_info_t> {
         struct_size: size_of::<pinned_info_t>(),
         base: info.range.start as *mut c_void,
         size: info.range.len(),
-        device_ptr: region.device_address(info.range.start)?.unwrap_or(0) as *mut c_void,
+        device_ptr: info.device_address()?.unwrap_or(0) as *mut c_void,
         region_base: chunk.start as *mut c_void,
         region_size: chunk.len(),
         flags: flags.iter().filter(|(holds, _)| *holds).map(|(_, flag)| flag).sum(),

@@ -108,14 +108,10 @@ impl Mapping {
     /// Nobody uses `part` until it is committed again.
     pub unsafe fn decommit(&self, part: &Range<usize>) {
         assert!(self.range.start <= part.start && part.end <= self.range.end);
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
-        // SAFETY: the part is ours and unused.
-        if unsafe { libc::mmap(part.start as *mut c_void, part.len(), libc::PROT_NONE, flags, -1, 0) }
-            == libc::MAP_FAILED
-        {
-            discard(part);
-        }
-        advise(part, libc::MADV_HUGEPAGE);
+        // Mapping over it would do both at once, but where that fails it can leave a hole for another thread to map.
+        discard(part);
+        // SAFETY: the part is ours and unused. If this fails, it only stays accessible.
+        unsafe { libc::mprotect(part.start as *mut c_void, part.len(), libc::PROT_NONE) };
     }
 
     /// Keeps the memory for the life of the process, and gives its address.

@@ -104,7 +104,8 @@ impl Pool {
 }
 
 /// # Safety
-/// The block at `base` serves `request`, and nobody else has it.
+/// The block at `base` serves `request`, and nobody else has it. A reset takes host-alloc memory away, which is why the
+/// header has the program call `pinned_invalidate` after one.
 #[inline(always)]
 unsafe fn ready(base: usize, request: &Request) -> usize {
     if request.zero {

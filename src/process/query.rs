@@ -29,6 +29,11 @@ impl Info {
         self.region.numa_node.or_else(|| numa::node_of(self.range.start))
     }
 
+    /// Where kernels find its start, if CUDA has pinned it.
+    pub fn device_address(&self) -> Result<Option<usize>> {
+        self.region.device_address(self.range.start)
+    }
+
     /// Where each part of it that one copy may span ends, from its start.
     pub fn chunk_ends(&self) -> Vec<usize> {
         let Range { start, end } = self.range;

@@ -28,7 +28,7 @@ impl Owner {
 
     /// Gives false if it has been released since.
     pub fn add_use(&self, fence: &Fence) -> bool {
-        self.with_uses(|uses| uses.add_and_count(fence)).map(|crowd| crowd.inspect(|uses| _ = uses.poll())).is_some()
+        self.with_uses(|uses| uses.add_and_count(fence)).map(|crowd| crowd.poll()).is_some()
     }
 }
 

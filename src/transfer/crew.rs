@@ -69,7 +69,8 @@ impl Crew {
     /// works.
     ///
     /// # Safety
-    /// Until the ticket is dropped, the origin is readable, and `to` is writable and used by nobody else.
+    /// Until the ticket is dropped, the origin is readable, and `to` is writable and used by nobody else. A direct read
+    /// goes on to its file's alignment, so that has to divide `part`, and `to` has to reach as far.
     pub unsafe fn start(&self, origin: Origin, to: usize, len: usize, part: usize, shared: bool) -> Ticket {
         let (claimed, finished, failure) = Default::default();
         let job = Arc::new(Job { origin, to, len, part, claimed, finished, failure });

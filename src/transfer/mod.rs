@@ -16,3 +16,9 @@ mod stores;
 mod survey;
 
 pub use copier::{Config, Copier, Report, Route};
+
+/// Trusts no memory and no event from before now, on the host or on a GPU, as after a device reset.
+pub fn invalidate() {
+    device::notice_resets();
+    crate::process::pools::invalidate(None);
+}

@@ -69,6 +69,10 @@ pub(super) unsafe fn pin(
     })?;
     let mut work = Unfinished { pins: Pins::default(), mapping, charge, len };
     let context = driver.map(|driver| driver.primary(recipe.device(driver))).transpose()?;
+    // Such a GPU's driver takes a read-only mapping without the flag, and we would then write to it.
+    if context.map_or(Ok(false), |context| context.walks_host_page_tables())? {
+        refusal::check_access(range, read_only)?;
+    }
     // The caller's mapping keeps its own policy, so only a first touch can place the pages that it lacks.
     let first_touch = recipe.site(driver)?.filter(|_| absent > 0).map_or(Ok(None), Site::first_touch)?;
     // Bringing in the pages of a file for writing would dirty them, and the driver would then refuse it.

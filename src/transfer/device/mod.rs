@@ -104,7 +104,7 @@ pub fn record_use(address: usize, stream: Option<Stream>) -> Result<()> {
 pub fn add_use(address: usize, fence: &Fence) -> bool {
     let add =
         |_, cache: &mut Cache, start| Some(cache.allocations.get_mut(&start)?.out.as_mut()?.1.add_and_count(fence));
-    with_allocation(address, add).flatten().map(|crowd| crowd.inspect(|uses| _ = uses.poll())).is_some()
+    with_allocation(address, add).flatten().map(|crowd| crowd.poll()).is_some()
 }
 
 pub fn set_limits(gpu: Device, max_bytes: Option<usize>, keep_bytes: Option<usize>) -> Result<()> {
