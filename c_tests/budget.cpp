@@ -82,6 +82,8 @@ TEST(a_request_above_the_headroom_is_refused_before_a_page_is_touched, ANY) {
   REFUSED(pinned_pool_acquire(pool, size_t{1} << 45, &refused), OUT_OF_MEMORY, "to spare");
   CHECK_LE(process_bytes("VmHWM"), peak + 16 * MiB);
   CHECK_LE(process_bytes("VmSize"), addresses + GiB);
+  // What was refused is not counted against later requests.
+  pool.release(pool.acquire(8 * MiB));
 }
 
 TEST(a_wait_at_the_budget_outlasts_the_pools_own_shrinking, MODERN) {
