@@ -80,8 +80,8 @@ impl Stats {
     }
 
     pub(crate) fn set_peaks(&mut self, held: &Gauge, in_use: &Gauge) {
-        self.peak_held_bytes = held.peak.load(Relaxed).max(self.held_bytes);
-        self.peak_in_use_bytes = in_use.peak.load(Relaxed).clamp(self.in_use_bytes, self.peak_held_bytes);
+        self.peak_held_bytes = held.peak().max(self.held_bytes);
+        self.peak_in_use_bytes = in_use.peak().clamp(self.in_use_bytes, self.peak_held_bytes);
     }
 }
 
@@ -103,6 +103,10 @@ impl Gauge {
 
     pub fn level(&self) -> usize {
         self.level.load(Relaxed)
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak.load(Relaxed)
     }
 
     #[inline(always)]

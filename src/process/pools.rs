@@ -76,8 +76,13 @@ pub fn invalidate(pool: Option<&Pool>) {
     }
 }
 
+/// Pools are read one after another, so memory that goes from one to another meanwhile can count twice. A sum that is
+/// more than the process ever held is taken again.
 pub fn stats() -> Result<Stats> {
-    add_up(registrations::stats(), Pool::stats)
+    const RETRIES: usize = 16;
+    let read = || add_up(registrations::stats(), Pool::stats);
+    let possible = |stats: &Stats| stats.held_bytes <= PROCESS_HELD.peak() + leftovers::bytes();
+    std::iter::repeat_with(read).take(RETRIES).find(|it| it.as_ref().map_or(true, possible)).unwrap_or_else(read)
 }
 
 /// The statistics of the process, from those of the registrations and what `of_pool` gives for each pool.
