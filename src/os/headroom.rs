@@ -46,7 +46,7 @@ fn measure_in(meminfo: &str, cgroups: &Cgroups) -> Headroom {
         let number = |name| read_to_string(folder.join(name)).ok()?.trim().parse::<usize>().ok();
         let Some(limit) = number(files.limit).filter(|&limit| limit < machine_total) else { continue };
         let stat = read_to_string(folder.join("memory.stat")).unwrap_or_default();
-        let page_cache = files.page_cache.iter().filter_map(|name| field(&stat, name)).sum();
+        let page_cache = files.page_cache.iter().filter_map(|name| field(&stat, name)).fold(0, usize::saturating_add);
         let free = limit.saturating_sub(number(files.usage).unwrap_or(0).saturating_sub(page_cache));
         headroom.total = headroom.total.min(limit);
         if free < headroom.free {
@@ -128,6 +128,13 @@ mod tests {
         assert_eq!(headroom(&v1), (2200, 5000, Some("one/job".into())));
         assert_eq!(headroom(&v2), (600, 6000, Some("two/pod/job".into())));
         assert_eq!(headroom(&[v1, v2].concat()), (600, 5000, Some("two/pod/job".into())));
+    }
+
+    #[test]
+    fn absurd_counts_of_the_page_cache_do_not_overflow() {
+        let stat = "active_file 8192\ninactive_file 18446744073709547520\n";
+        let files = [("two/memory.max", "9000"), ("two/memory.current", "8500"), ("two/memory.stat", stat)];
+        assert_eq!(headroom(&files), (9000, 9000, Some("two".into())));
     }
 
     #[test]
