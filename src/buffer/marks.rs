@@ -19,6 +19,8 @@ use std::sync::{Arc, Mutex};
 /// never dropped, which would destroy the context.
 struct Proxy {
     context: Arc<CudaContext>,
+    /// A destroyed stream that cudarc still counts. It is kept so that a leak checker does not report it.
+    _counted: Option<ManuallyDrop<Arc<CudaStream>>>,
     event: Option<(CudaEvent, Arc<Station>)>,
 }
 
@@ -68,15 +70,17 @@ impl Proxy {
         // SAFETY: the context is live, and is not destroyed by a `CudaContext` that is never dropped.
         let context = unsafe { CudaContext::from_raw_context(theirs.ordinal(), theirs.cu_device(), theirs.cu_ctx()) }?;
         std::mem::forget(context.clone());
-        let Some(station) = station else { return Ok(Self { context, event: None }) };
+        let Some(station) = station else { return Ok(Self { context, event: None, _counted: None }) };
         // cudarc counts a stream until it is dropped. With tracking on, making the first would wait for the whole GPU.
         // SAFETY: no memory is allocated through this context, and the stream is not used again.
-        unsafe {
+        let counted = unsafe {
             context.disable_event_tracking();
-            result::stream::destroy(ManuallyDrop::new(context.new_stream()?).cu_stream())?;
+            let counted = ManuallyDrop::new(context.new_stream()?);
+            result::stream::destroy(counted.cu_stream())?;
             context.enable_event_tracking();
-        }
-        Ok(Self { event: Some((context.new_event(None)?, station.clone())), context })
+            counted
+        };
+        Ok(Self { event: Some((context.new_event(None)?, station.clone())), context, _counted: Some(counted) })
     }
 
     fn serves(&self, Copying { stream, station, .. }: Copying) -> bool {
