@@ -17,10 +17,15 @@ pinned_stats_t checked(const pinned_stats_t &stats) {
 }
 
 // The pattern does not repeat, so bytes in the wrong place show. Two seeds differ in their first byte.
-template <class Visit> void each_word(size_t size, uint64_t seed, Visit visit) {
-  auto word = [=](size_t at) { return (at / 8 * 0x100000001B3 + seed + 1) * 0x9E3779B97F4A7C15; };
-  for (size_t at = 0; at + 8 <= size; at += 8) visit(at, word(at), 8);
-  if (size % 8) visit(size / 8 * 8, word(size / 8 * 8), size % 8);
+// It comes in parts, since a sanitizer checks one long memcpy much faster than many short ones.
+template <class Visit>
+[[gnu::no_sanitize_address, gnu::no_sanitize_thread]] void each_part(size_t size, uint64_t seed, Visit visit) {
+  uint64_t words[512];
+  for (size_t at = 0; at < size; at += sizeof words) {
+    const size_t bytes = std::min(size - at, sizeof words);
+    for (size_t i = 0; i * 8 < bytes; i++) words[i] = ((at / 8 + i) * 0x100000001B3 + seed + 1) * 0x9E3779B97F4A7C15;
+    visit(at, words, bytes);
+  }
 }
 
 template <class Function> Function *control(const char *name) { return reinterpret_cast<Function *>(cu::symbol(name)); }
@@ -155,15 +160,15 @@ char *allocate(size_t size, uint32_t flags) {
 }
 
 void fill(void *block, size_t size, uint64_t seed) {
-  each_word(size, seed, [&](size_t at, uint64_t word, size_t bytes) {
-    std::memcpy(static_cast<char *>(block) + at, &word, bytes);
+  each_part(size, seed, [&](size_t at, const void *part, size_t bytes) {
+    std::memcpy(static_cast<char *>(block) + at, part, bytes);
   });
 }
 
 bool holds(const void *block, size_t size, uint64_t seed) {
   bool same = true;
-  each_word(size, seed, [&](size_t at, uint64_t word, size_t bytes) {
-    same &= std::memcmp(static_cast<const char *>(block) + at, &word, bytes) == 0;
+  each_part(size, seed, [&](size_t at, const void *part, size_t bytes) {
+    same &= std::memcmp(static_cast<const char *>(block) + at, part, bytes) == 0;
   });
   return same;
 }
