@@ -24,6 +24,9 @@ fetch = test -d "$(TOOLS)/$1" || { pip="python3 -m pip"; \
 consumer = cmake -S $1 -B build/$1 -DCMAKE_PREFIX_PATH="$(PREFIX)" -DCMAKE_BUILD_TYPE=Release --log-level=NOTICE $2 && \
 	cmake --build build/$1 --parallel $(JOBS) -- --quiet
 
+# $(call run_tests,folder)
+run_tests = cd $1 && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
+
 demo: package
 	@$(call consumer,examples)
 	@build/examples/demo
@@ -49,7 +52,9 @@ c-test: dist sim nixl safetensors $(TEST_TOOLS)
 	@$(call consumer,c_tests,-DSIM_DIR="$(CURDIR)/build/sim" -DCARGO_TARGET_DIR="$(CURDIR)/target" \
 		-DARCHIVE="$(CURDIR)/$(ARCHIVE)" \
 		-DNIXL_DIR="$(NIXL_DIR)" -DSAFETENSORS_DIR="$(if $(PREBUILT),,$(TOOLS)/safetensors)" $(TEST_OPTIONS))
-	cd build/c_tests && ctest --parallel $(JOBS) --output-on-failure $(if $(TESTS),-R '$(TESTS)')
+	$(call run_tests,build/c_tests)
+
+include checks.mk
 
 bench: package
 	@$(call consumer,bench)

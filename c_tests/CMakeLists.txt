@@ -12,8 +12,37 @@ enable_testing()
 
 set(SIM_DIR "" CACHE PATH "Holds modern/libcuda.so.1 and old/libcuda.so.1, the simulated drivers")
 get_filename_component(source_root "${PROJECT_SOURCE_DIR}" DIRECTORY)
-find_package(pinned REQUIRED)
 find_package(Threads REQUIRED)
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
+set(time_limit 90)
+set(failing_output ".")
+
+set(CHECKER "" CACHE STRING "The target of checks.mk that the tests run under, if any")
+if(CHECKER)
+  include(checks.cmake)
+else()
+  find_package(pinned REQUIRED)
+endif()
+
+# What each machine that a test can run on is made of.
+set(environment_gpu "")
+set(environment_sim "LD_LIBRARY_PATH=${SIM_DIR}/modern")
+set(environment_old "LD_LIBRARY_PATH=${SIM_DIR}/old")
+set(environment_hollow "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/hollow")
+set(environment_none "CUDA_VISIBLE_DEVICES=-1")
+
+# Adds the test MACHINE.NAME, which runs a command. It has `launcher` before the program that a checker is to watch.
+function(add_machine_test machine name)
+  add_test(NAME ${machine}.${name} COMMAND ${ARGN})
+  set(environment ${environment_${machine}} ${checker_environment})
+  if(name IN_LIST leaking)
+    list(APPEND environment LSAN_OPTIONS=detect_leaks=0 VALGRIND_OPTS=--leak-check=no)
+  endif()
+  set_tests_properties(${machine}.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT ${time_limit})
+  if(name IN_LIST left_out)
+    set_tests_properties(${machine}.${name} PROPERTIES DISABLED ON)
+  endif()
+endfunction()
 
 # Puts the C++ code of a page of the manual into PAGE.inc, for a test to compile and run.
 function(extract_code name)
@@ -37,20 +66,12 @@ target_link_libraries(plugin PRIVATE pinned::static)
 target_link_libraries(unload PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 foreach(library pinned::pinned plugin)
   string(REPLACE "pinned::pinned" "shared_library" name ${library})
-  add_test(NAME sim.a_thread_outlives_dlclose_of_the_${name} COMMAND unload $<TARGET_FILE:${library}>)
-  set_tests_properties(sim.a_thread_outlives_dlclose_of_the_${name} PROPERTIES
-    ENVIRONMENT "LD_LIBRARY_PATH=${SIM_DIR}/modern" FAIL_REGULAR_EXPRESSION ".")
+  add_machine_test(sim a_thread_outlives_dlclose_of_the_${name} ${launcher} $<TARGET_FILE:unload> $<TARGET_FILE:${library}>)
+  set_tests_properties(sim.a_thread_outlives_dlclose_of_the_${name} PROPERTIES FAIL_REGULAR_EXPRESSION ".")
 endforeach()
 
 add_library(hollow_driver SHARED support/hollow_driver.c)
 set_target_properties(hollow_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY hollow)
-
-# What each machine that a test can run on is made of.
-set(environment_gpu "")
-set(environment_sim "LD_LIBRARY_PATH=${SIM_DIR}/modern")
-set(environment_old "LD_LIBRARY_PATH=${SIM_DIR}/old")
-set(environment_hollow "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/hollow")
-set(environment_none "CUDA_VISIBLE_DEVICES=-1")
 
 # The machines behind the second argument of TEST.
 set(machines_ANY sim old none gpu)
@@ -81,9 +102,8 @@ function(add_test_program program prefix)
       endif()
       set(name ${CMAKE_MATCH_1})
       foreach(machine IN LISTS machines_${CMAKE_MATCH_2})
-        add_test(NAME ${machine}.${prefix}${name} COMMAND ${program} ${machine} ${name})
-        set_tests_properties(${machine}.${prefix}${name} PROPERTIES
-          ENVIRONMENT "${environment_${machine}}" SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "." TIMEOUT 90)
+        add_machine_test(${machine} ${prefix}${name} ${launcher} $<TARGET_FILE:${program}> ${machine} ${name})
+        set_tests_properties(${machine}.${prefix}${name} PROPERTIES FAIL_REGULAR_EXPRESSION "${failing_output}")
       endforeach()
     endforeach()
   endforeach()
@@ -96,7 +116,6 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_test_program(tests "" ${sources})
 target_precompile_headers(tests PRIVATE support/test.hpp)
 
-file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(folder IN LISTS folders)
   get_filename_component(folder "${folder}" DIRECTORY)
   add_subdirectory("${folder}")

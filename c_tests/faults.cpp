@@ -3,6 +3,11 @@
 
 #include <unistd.h>
 
+// The slowest checkers fail only some of the calls. It is odd, so that both error codes come up.
+#ifndef SWEEP_STRIDE
+#define SWEEP_STRIDE 1
+#endif
+
 namespace {
 
 bool tally(pinned_status_t status, int &failures) {
@@ -157,7 +162,7 @@ template <class Work = Program>
 void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uint64_t (*heal)(), uint64_t at_least) {
   for (uint64_t count : {uint64_t{1}, sim::for_good}) {
     uint64_t skip = 0;
-    for (;; skip++) {
+    for (;; skip += SWEEP_STRIDE) {
       in_case("call " + std::to_string(skip) + (count == 1 ? " failing once" : " failing for good"));
       const Ending ending = in_child([&] {
         cu::Stream stream = nullptr;

@@ -11,6 +11,10 @@ set_source_files_properties(no_exceptions.cpp PROPERTIES COMPILE_OPTIONS "-fno-e
 # Nothing is inlined, so a function with one name in both halves would be shared.
 target_compile_options(cpp_mixed PRIVATE -O0)
 
+if(CHECKER)
+  return()
+endif()
+
 get_target_property(include_dir pinned::pinned INTERFACE_INCLUDE_DIRECTORIES)
 set(environment "CXX=${CMAKE_CXX_COMPILER}" "INCLUDE=${include_dir}" "LIBRARY=$<TARGET_FILE:pinned::pinned>")
 file(STRINGS compiles.sh checks REGEX "^check_")

@@ -8,10 +8,8 @@ set(machines_of_CUDA ${machines_CUDA})
 set(machines_of_the_simulated_driver ${machines_SIMS})
 
 function(add_rust_test machine name)
-  add_test(NAME ${machine}.rust_${name}
-    COMMAND bash "${PROJECT_SOURCE_DIR}/on_machine.sh" ${machine} $<TARGET_FILE:tests> ${ARGN})
-  set_tests_properties(${machine}.rust_${name} PROPERTIES
-    ENVIRONMENT "${environment_${machine}}" SKIP_RETURN_CODE 77 TIMEOUT 90)
+  add_machine_test(${machine} rust_${name}
+    bash "${PROJECT_SOURCE_DIR}/on_machine.sh" ${machine} $<TARGET_FILE:tests> ${launcher} ${ARGN})
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS "${source_root}/tests/api/*.rs")

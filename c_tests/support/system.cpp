@@ -41,6 +41,13 @@ bool strikes(const char *call, void *caller) {
   return true;
 }
 
+// A sanitizer's runtime is in this program too, so our definitions displace its own, and have to lead to them.
+// Its mlock would lock nothing.
+template <class Function> Function next(const char *call, const char *interceptor) {
+  void *found = std::strcmp(call, "mlock") == 0 ? nullptr : dlsym(RTLD_DEFAULT, interceptor);
+  return reinterpret_cast<Function>(found ? found : dlsym(RTLD_NEXT, call));
+}
+
 } // namespace
 
 void os::fail(const char *call, uint64_t count, uint64_t skip) {
@@ -76,7 +83,7 @@ void os::pretend_file(const std::string &path, const std::string &contents) {
     if (strikes(#call, __builtin_return_address(0))) return failure;                                                   \
     if (const auto given = answer(#call, __builtin_return_address(0), with)) return *given;                            \
     static std::atomic<decltype(&interposed_##call)> real;                                                             \
-    if (!real) real = reinterpret_cast<decltype(&interposed_##call)>(dlsym(RTLD_NEXT, #call));                         \
+    if (!real) real = next<decltype(&interposed_##call)>(#call, "__interceptor_" #call);                               \
     return real.load()(with[0], with[1], with[2], with[3], with[4], with[5]);                                          \
   }
 

@@ -1,0 +1,78 @@
+# Sets the tests up for CHECKER, one of the targets of checks.mk.
+set(RUNTIME "" CACHE FILEPATH "The sanitizer's runtime, or the compute-sanitizer program")
+set(LIB_DIR "" CACHE PATH "Holds the libraries as they were built for the checker")
+set(time_limit 600)
+add_compile_options(-g1)
+
+if(CHECKER STREQUAL compute-sanitizer)
+  find_package(pinned REQUIRED)
+  set(folders "")
+  set(time_limit 120)
+  # The tests provoke errors of the driver's calls. The tool always prints a banner and a summary.
+  set(launcher "${RUNTIME}" --tool memcheck --report-api-errors no --error-exitcode 99 --require-cuda-init no
+    --target-processes application-only)
+  set(failing_output "ERROR SUMMARY: [1-9]")
+else()
+  include("${source_root}/cmake/pinned-targets.cmake")
+  pinned_add_targets("${source_root}/include" "${LIB_DIR}")
+  set(folders cpp/CMakeLists.txt rust/CMakeLists.txt)
+endif()
+
+if(CHECKER STREQUAL asan)
+  add_compile_options(-fsanitize=address -fno-omit-frame-pointer)
+  set(checker_environment ASAN_OPTIONS=allow_addr2line=1:detect_stack_use_after_return=1)
+elseif(CHECKER STREQUAL tsan)
+  add_compile_options(-fsanitize=thread)
+  set_source_files_properties(faults.cpp PROPERTIES COMPILE_DEFINITIONS SWEEP_STRIDE=11)
+  set(checker_environment TSAN_OPTIONS=allow_addr2line=1:halt_on_error=1:atexit_sleep_ms=0)
+elseif(CHECKER STREQUAL valgrind)
+  find_program(VALGRIND valgrind REQUIRED)
+  set_source_files_properties(faults.cpp PROPERTIES COMPILE_DEFINITIONS SWEEP_STRIDE=29)
+  # Without fair scheduling, a thread that spins can starve the one that it waits for.
+  set(launcher "${VALGRIND}" --quiet --error-exitcode=99 --exit-on-first-error=yes --fair-sched=yes
+    --show-leak-kinds=definite --errors-for-leak-kinds=definite --vgdb=no)
+  set(checker_environment VALGRIND_OPTS=--leak-check=full)
+endif()
+
+if(CHECKER MATCHES "^[at]san$")
+  # Instrumented code draws false warnings from GCC, and the ordinary build has the true ones.
+  add_compile_options(-w)
+  # The program holds the runtime, and exports it to the library and the simulated driver.
+  string(APPEND CMAKE_EXE_LINKER_FLAGS " -Wl,--whole-archive \"${RUNTIME}\" -Wl,--no-whole-archive"
+    " -rdynamic -Wl,--no-as-needed -pthread -ldl -lm -lrt -lgcc_s")
+endif()
+
+# CTest reports these as not run.
+function(leave_out checkers name reason)
+  if(CHECKER IN_LIST checkers)
+    message(NOTICE "Left out: ${name}, since ${reason}")
+    set(left_out ${left_out} ${name} PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(resident "it measures resident memory, which includes the checker's own")
+leave_out("asan;tsan;valgrind" a_thread_that_first_calls_in_its_last_destructor_leaks_no_cache "${resident}")
+leave_out("asan;tsan;valgrind" pools_and_threads_come_and_go_without_a_leak "${resident}")
+leave_out("asan;tsan;valgrind" a_size_just_over_a_power_of_two_is_not_doubled "${resident}")
+leave_out(tsan many_small_blocks_take_few_mappings_and_waste_little "it counts mappings, and the checker makes its own")
+leave_out(tsan nothing_happens_at_load_and_no_thread_outlives_a_call "it counts threads, and the checker has one")
+leave_out(tsan six_hundred_gibibytes_are_pinned_in_chunks "it takes many minutes")
+leave_out(valgrind six_hundred_gibibytes_are_pinned_in_chunks "valgrind has too few addresses")
+foreach(name another_process_maps_and_pins_a_pools_blocks a_forked_child_reads_a_region_only_if_asked)
+  leave_out(valgrind ${name} "it gives msync an unmapped address on purpose")
+endforeach()
+leave_out(valgrind what_cannot_be_shared_safely_is_refused "valgrind changes the error of a refused mmap")
+
+# These are checked for everything but leaks.
+set(leaking
+  # A forked child lacks the threads that hold some of its memory.
+  a_child_forked_amid_allocations_gets_forked_and_never_hangs
+  cpp_without_exceptions_every_call_that_can_fail_reports_it
+  # The test itself forgets something.
+  rust_a_forgotten_future_keeps_only_its_block
+  rust_a_forgotten_registration_keeps_its_memory_under_a_copy
+  rust_a_stream_that_joins_a_capture_within_a_copy_frees_nothing_under_the_graph
+  # The library gives up what the GPU may still use, or an event that has failed.
+  rust_an_owner_that_a_graph_uses_is_neither_given_back_nor_freed
+  rust_a_copy_that_cannot_be_marked_or_waited_for_is_quarantined
+  rust_a_copy_whose_event_is_not_recorded_is_quarantined_and_the_next_is_followed)
