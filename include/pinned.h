@@ -1090,7 +1090,7 @@ pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
 
 /**
  * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
- * trim does.
+ * trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
  * growth that fails, or is refused, after some of it was registered.

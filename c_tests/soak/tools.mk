@@ -5,5 +5,3 @@ soak: package
 	@cmake -S c_tests/soak -B build/soak -DCMAKE_PREFIX_PATH="$(PREFIX)" -DCMAKE_BUILD_TYPE=Release --log-level=NOTICE && \
 		cmake --build build/soak --parallel $(JOBS) -- --quiet
 	@build/soak/soak $(or $(DURATION),300)
-
-include fuzz/rules.mk

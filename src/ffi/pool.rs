@@ -112,7 +112,7 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 }
 
 /// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
-/// trim does.
+/// trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
 /// growth that fails, or is refused, after some of it was registered.
