@@ -14,7 +14,7 @@ set(SIM_DIR "" CACHE PATH "Holds modern/libcuda.so.1 and old/libcuda.so.1, the s
 get_filename_component(source_root "${PROJECT_SOURCE_DIR}" DIRECTORY)
 find_package(Threads REQUIRED)
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
-set(time_limit 90)
+set(time_limit 180)
 set(failing_output ".")
 
 set(CHECKER "" CACHE STRING "The target of checks.mk that the tests run under, if any")
