@@ -91,6 +91,17 @@ TEST(small_buffers_on_one_page_are_released_in_either_order, ANY) {
   }
 }
 
+TEST(buffers_on_one_page_have_to_agree_on_being_read_only, CUDA) {
+  for (uint32_t first : {0, PINNED_READ_ONLY}) {
+    in_case(first ? "the read-only one first" : "the writable one first");
+    char *page = map(8 * KiB);
+    OK(pinned_register(page, 100, first));
+    OK(pinned_register(page + 4 * KiB, 100, first ^ PINNED_READ_ONLY));
+    OK(pinned_register(page + 100, 100, first));
+    REFUSED(pinned_register(page + 200, 100, first ^ PINNED_READ_ONLY), CUDA, "differs in PINNED_READ_ONLY");
+  }
+}
+
 TEST(a_read_only_mapping_needs_its_flag, ANY) {
   char *memory = map(64 * KiB, PROT_READ, MAP_PRIVATE, open("/proc/self/exe", O_RDONLY));
   REFUSED(pinned_register(memory, 64 * KiB, 0), INVALID_ARGUMENT, "pass PINNED_READ_ONLY");

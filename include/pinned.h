@@ -997,7 +997,7 @@ pinned_status_t pinned_free(void *ptr);
  * `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
  *
  * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
- * already, by anyone, is refused and left as it is.
+ * already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
  *
  * It blocks, and so do other threads' launches, for about 30 ms a GiB.
  */

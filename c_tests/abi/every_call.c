@@ -93,7 +93,7 @@ static void blocks(void) {
 }
 
 static void registrations(void) {
-  static char memory[2][100];
+  static char memory[2][1 << 17];
   pinned_register_options_t options = PINNED_INIT(pinned_register_options_t);
   pinned_export_t exported = PINNED_INIT(pinned_export_t);
   void *shared, *imported;

@@ -131,6 +131,10 @@ driver_calls! {
         if let Some((_, other)) = world.memory_in(&range) {
             return Err(if other.kind == Kind::Registered { HOST_MEMORY_ALREADY_REGISTERED } else { INVALID_VALUE });
         }
+        let pages = address & !4095..range.end.next_multiple_of(4096);
+        let differs = |other: &Allocation| other.kind == Kind::Registered && other.is_read_only() != (flags & READ_ONLY != 0);
+        let mut neighbours = world.memory.range(..pages.end).rev().take_while(|(start, it)| *start + it.len > pages.start);
+        require(!neighbours.any(|(_, other)| differs(other)), INVALID_VALUE)?;
         let needs_no_write = flags & READ_ONLY != 0 || walks_host_page_tables();
         require(protection(&range).is_some_and(|writable| writable || needs_no_write), INVALID_VALUE)?;
         world.memory.insert(address, Allocation { kind: Kind::Registered, len, flags, context, devices: u64::MAX });

@@ -63,7 +63,7 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 /// `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
 ///
 /// `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
-/// already, by anyone, is refused and left as it is.
+/// already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
 ///
 /// It blocks, and so do other threads' launches, for about 30 ms a GiB.
 #[unsafe(no_mangle)]

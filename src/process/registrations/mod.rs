@@ -162,6 +162,13 @@ fn claim(range: &Range<usize>) -> Result<()> {
     Ok(())
 }
 
+/// Whether one of the pages of `range` holds a registration that is read-only, or one that is not.
+fn shares_a_page_with(range: &Range<usize>, read_only: bool) -> bool {
+    let all = REGISTRATIONS.lock().unpoisoned();
+    overlapping(&all, &os::pages_of(range))
+        .any(|other| other.facts.backing == Backing::Registered && other.facts.read_only == read_only)
+}
+
 /// Locks the pages of a claimed range.
 fn lock_own_pages(range: &Range<usize>) -> Result<()> {
     // From here a neighbour that is unregistered leaves the pages that it shares with this range locked.

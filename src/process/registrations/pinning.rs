@@ -1,6 +1,6 @@
 //! Pinning a range that has been claimed: all of it, or none.
 
-use super::{Held, lock_own_pages, refusal, unlock_own_pages};
+use super::{Held, lock_own_pages, refusal, shares_a_page_with, unlock_own_pages};
 use crate::cuda::Driver;
 use crate::error::Result;
 use crate::fence::Uses;
@@ -15,6 +15,9 @@ use crate::region::budget::Charge;
 use crate::region::chunks::{Chunks, Pinning, Pins};
 use crate::region::{self, Backing, Facts, Recipe, Startup};
 use std::ops::Range;
+
+const MIXED_PAGE: &str =
+    "it shares a page with a registration that differs in PINNED_READ_ONLY; match that, or align the range to pages";
 
 #[derive(Default)]
 pub struct Options {
@@ -93,6 +96,9 @@ pub(super) unsafe fn pin(
             work.pins = Pins::default();
             match refusal::explain(&error, context, range, read_only) {
                 None if recipe.allow_pageable => Err(error),
+                None if shares_a_page_with(range, !read_only) => {
+                    return Err(error.advise(MIXED_PAGE));
+                }
                 explained => return Err(explained.unwrap_or(error)),
             }
         }
