@@ -62,6 +62,22 @@ foreach(name another_process_maps_and_pins_a_pools_blocks a_forked_child_reads_a
   leave_out(valgrind ${name} "it gives msync an unmapped address on purpose")
 endforeach()
 leave_out(valgrind what_cannot_be_shared_safely_is_refused "valgrind changes the error of a refused mmap")
+foreach(name
+    the_limit_is_read_as_people_type_it
+    a_correct_program_has_no_findings_and_keeps_its_limits
+    an_overrun_is_reported_at_the_release
+    an_overrun_by_the_gpu_is_reported_once_the_copy_has_run
+    a_pending_block_is_not_poisoned_under_its_copy
+    a_freed_block_is_poisoned_held_back_and_watched
+    leaks_are_reported_at_exit
+    findings_reach_the_log_callback_too
+    caches_stay_reachable_where_membarrier_is_refused
+    a_child_forked_before_first_use_works_fully
+    frees_from_destructors_and_atexit_with_copies_pending_are_silent
+    another_process_maps_and_pins_a_pools_blocks
+    killed_processes_leave_nothing_behind)
+  leave_out(compute-sanitizer ${name} "it starts CUDA in a forked child, which then hangs")
+endforeach()
 
 # These are checked for everything but leaks.
 set(leaking
