@@ -104,7 +104,7 @@ impl Copier {
     }
 
     /// [`Self::download`] into a new buffer from a pool or a kind of memory, which is not zeroed first. It is refused
-    /// on a stream that is being captured, since nothing might ever fill the buffer. Capturing a later copy of it waits
+    /// on a stream that is being captured, since nothing might ever fill the buffer. Capturing an upload of it waits
     /// for this one.
     pub fn download_new<T: Pod>(
         &self,

@@ -52,11 +52,12 @@ impl Tracker {
     }
 
     /// Comes before a copy on `stream`. Gives whether that is being captured.
-    fn admit(&self, stream: Stream) -> Result<bool> {
+    fn admit(&self, stream: Stream, writes: bool) -> Result<bool> {
         let captured = stream.capture()? != Capture::None;
         ensure!(self.outlives_graphs || !captured, Unsupported, "{BORROWED_IN_GRAPH}");
-        // A graph cannot be ordered after the copy that fills it.
-        if captured && self.unfilled {
+        // A graph that reads it cannot be ordered after the copy that fills it. For one that writes it, this wait would
+        // clear the note of that very write.
+        if captured && self.unfilled && !writes {
             self.await_writes()?;
         }
         self.used.store(true, Relaxed);
@@ -81,7 +82,7 @@ impl Tracker {
     /// Comes before a copy by a copier, which records it. The guard is dropped once that is queued. Copies of parts
     /// leave no mark, so that those on two streams can run at once.
     pub fn open<'a>(&'a self, copying: Copying<'a, '_>, stream: Stream, whole: bool) -> Result<SyncOnDrop<'a>> {
-        if self.address == 0 || self.admit(stream)? {
+        if self.address == 0 || self.admit(stream, copying.writes)? {
             return Ok(SyncOnDrop::Sync(None));
         }
         self.marks.order(copying)?;
@@ -92,7 +93,7 @@ impl Tracker {
     pub fn lend<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
         let lend = |ours: Stream, station: Option<&Arc<Station>>| {
             assert!(self.outlives_graphs || ours.capture()? == Capture::None, "{BORROWED_IN_GRAPH}");
-            if self.admit(ours)? {
+            if self.admit(ours, writes)? {
                 // This use is tied to the graph, so it can be recorded beforehand. A failure leaves a lost use.
                 let _ = streams::record_use(self.address, Some(ours));
                 return Ok(SyncOnDrop::Sync(None));

@@ -230,3 +230,15 @@ fn a_graph_never_reads_a_new_buffer_before_it_is_filled() -> Outcome {
     assert_eq!(copier.download_vec(&target, &captured)?, vec![0; LEN]);
     Ok(())
 }
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_graph_that_writes_a_new_buffer_keeps_the_cpu_from_it() -> Outcome {
+    let (stream, copier, source) = setting(LEN);
+    let mut fresh = copier.download_new(&source, &Memory::new(), &stream)?;
+    begin_capture(&stream);
+    copier.download(&source, &mut fresh, &stream)?;
+    let _graph = end_capture(&stream);
+    assert_fails(fresh.as_slice().map(drop), Timeout, "a CUDA graph uses it");
+    Ok(())
+}
