@@ -6,7 +6,8 @@
  *            library is needed: the driver is loaded at first use. With no GPU, memory is locked by the OS instead.
  *
  * ERRORS     On failure an out pointer is NULL, nothing else has changed, and pinned_last_error() tells why.
- *            The exception: a release consumes a valid block even if it fails.
+ *            But a release consumes a valid block even if it fails, and the calls that can fail halfway, such as a
+ *            trim or a copy, say what they leave.
  *
  * STRUCTS    Start each from PINNED_INIT(type). Zero in a field, or a NULL input struct, means the default. Structs
  *            grow only at their end: a program built against any release works with every later one. A newer program
@@ -37,6 +38,10 @@
  *            for every GPU, or with a thread's first use of a stream. After a reset, call pinned_invalidate.
  *
  * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
+ *
+ * VERSIONS   Later releases may add statuses, flags and other constants, also to what an output or a callback is given,
+ *            and may give a reserved field a meaning. They may reword messages, and tune what the library chooses by
+ *            itself: the default backing, the sizes of caches and staging, thresholds, and numbers of threads.
  */
 
 #ifndef PINNED_H
@@ -221,6 +226,16 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_HUGE_PAGES_OFF 4
 
 /**
+ * Kind of memory: a block, for a `pinned_free*`.
+ */
+#define PINNED_KIND_BLOCK 1
+
+/**
+ * Kind of memory: a registration or an import, for `pinned_unregister`.
+ */
+#define PINNED_KIND_REGISTRATION 2
+
+/**
  * Region event: the region is pinned, and no block has been cut from it yet.
  */
 #define PINNED_REGION_ADDED 1
@@ -254,21 +269,6 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
  * Log level: a pool grew or shrank.
  */
 #define PINNED_LOG_INFO 2
-
-/**
- * CUDA's own stream type.
- */
-typedef struct CUstream_st CUstream_st;
-
-/**
- * Copies between the host and a GPU.
- */
-typedef struct pinned_copier pinned_copier;
-
-/**
- * A pool of pinned blocks.
- */
-typedef struct pinned_pool pinned_pool;
 
 /**
  * `PINNED_OK` or a `PINNED_ERR_*` value. Later releases may add more.
@@ -432,6 +432,14 @@ typedef struct pinned_info_t {
    * not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
    */
   size_t page_size;
+  /**
+   * A `PINNED_KIND_*` value, which tells the call that ends it.
+   */
+  uint32_t kind;
+  /**
+   * 0 in this release.
+   */
+  uint32_t reserved;
 } pinned_info_t;
 
 /**
@@ -450,7 +458,7 @@ typedef struct pinned_descriptor_t {
    */
   uint32_t memory_type;
   /**
-   * Always 0.
+   * 0 in this release.
    */
   uint32_t reserved;
 } pinned_descriptor_t;
@@ -555,7 +563,7 @@ typedef struct pinned_pool_config_t {
 } pinned_pool_config_t;
 
 /**
- * A pool is always handled by pointer.
+ * A pool of pinned blocks. It is always handled by pointer.
  */
 typedef struct pinned_pool pinned_pool_t;
 
@@ -703,7 +711,7 @@ typedef struct pinned_export_t {
    */
   int32_t fd;
   /**
-   * Always 0.
+   * 0 in this release.
    */
   uint32_t reserved;
 } pinned_export_t;
@@ -739,7 +747,7 @@ typedef struct pinned_copier_config_t {
 } pinned_copier_config_t;
 
 /**
- * A copier is always handled by pointer.
+ * Copies between the host and a GPU. It is always handled by pointer.
  */
 typedef struct pinned_copier pinned_copier_t;
 
@@ -806,7 +814,7 @@ typedef struct pinned_copier_stats_t {
    */
   uint32_t threads;
   /**
-   * `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it, and else 0.
+   * It has `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it.
    */
   uint32_t flags;
   /**
@@ -814,7 +822,7 @@ typedef struct pinned_copier_stats_t {
    */
   int32_t gpu;
   /**
-   * Always 0.
+   * 0 in this release.
    */
   uint32_t reserved;
 } pinned_copier_stats_t;
@@ -837,7 +845,7 @@ typedef struct pinned_device_buffer_t {
    */
   int32_t gpu;
   /**
-   * Always 0.
+   * 0 in this release.
    */
   uint32_t reserved;
 } pinned_device_buffer_t;
@@ -1014,7 +1022,7 @@ pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct 
 /**
  * Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
  * is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
- * range exists, it fails with `PINNED_ERR_TIMEOUT`.
+ * range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot report it.
  *
  * WAITS for its recorded uses, and for running kernels.
  */
@@ -1367,9 +1375,9 @@ uint32_t pinned_version(void);
 const char *pinned_version_string(void);
 
 /**
- * Sends the log to `callback`, or nowhere if it is NULL, which is the default. It runs on the thread that caused the
- * line, just before that call returns, and may call the library. A callback that was replaced may still be running on
- * another thread, so keep its `user_data` alive. Never blocks.
+ * Sends the log to `callback`. With NULL, the default, it goes nowhere unless `PINNED_LOG` is set. The callback runs on
+ * the thread that caused the line, just before that call returns, and may call the library. One that was replaced may
+ * still be running on another thread, so keep its `user_data` alive. Never blocks.
  */
 pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *user_data);
 
@@ -1397,8 +1405,9 @@ pinned_status_t pinned_invalidate(void);
 pinned_status_t pinned_trim(size_t keep_bytes, size_t *released);
 
 /**
- * Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. It takes some microseconds for
- * each pool, and never waits for the GPU.
+ * Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. The pools are read one after
+ * another, so under other threads' calls the sum is not of one moment. It takes some microseconds for each pool, and
+ * never waits for the GPU.
  */
 pinned_status_t pinned_stats(struct pinned_stats_t *out);
 

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::error::Error;
 use crate::options;
 use crate::sync::Unpoisoned;
 use std::cell::RefCell;
@@ -42,6 +43,11 @@ fn sink() -> Option<Sink> {
 
 pub fn warn(line: std::fmt::Arguments<'_>) {
     queue(Level::Warning, line);
+}
+
+/// For a failure that its caller may have no way to report.
+pub fn failure(error: &Error) {
+    warn(format_args!("{error}"));
 }
 
 /// A finding of the checking mode. It goes to standard error at once, since the program may be about to crash or end.

@@ -101,6 +101,7 @@ fn c_lays_the_structs_out_as_rust_does() {
         pinned_acquire_options_t { struct_size alignment timeout_us flags reserved }
         pinned_info_t {
             struct_size base size device_ptr region_base region_size flags backing numa_node huge_page_percent page_size
+            kind reserved
         }
         pinned_copier_config_t { struct_size staging_bytes threads flags gpu_kind gpu }
         pinned_copy_t { dst src size }

@@ -68,6 +68,11 @@ check_the_abi_check_tells_growth_from_a_break() {
   done
 }
 
+check_the_names_of_tags_are_left_to_the_program() {
+  echo 'int CUstream_st; pinned_pool_t *pinned_pool; pinned_copier_t *pinned_copier;' >names.c
+  "$CC" -std=c99 -Wall -Wpedantic -Werror -include "$INCLUDE/pinned.h" -fsyntax-only names.c
+}
+
 check_the_program_of_every_call_has_every_call() {
   "$CC" -I"$INCLUDE" -c "$here/every_call.c" -o every_call.o
   diff <(functions "$INCLUDE") <(nm --undefined-only every_call.o | grep -oE 'pinned_[a-z_]+' | sort)

@@ -84,6 +84,7 @@ static void blocks(void) {
   OK(pinned_chunks(block, &end, 1, &count));
   CHECK(finished && (uintptr_t)block % MIB == 0 && ((char *)block)[999] == 7 && end == 1000 && count == 1);
   CHECK(info.base == block && info.size == 1000 && info.device_ptr && info.backing == PINNED_BACKING_REGISTERED);
+  CHECK(info.kind == PINNED_KIND_BLOCK);
   OK(pinned_record_use(block, stream));
   OK(pinned_wait(block, PINNED_WAIT_FOREVER));
   OK(pinned_free_after(block, stream));

@@ -37,12 +37,11 @@ public:
       this->own(block, count);
   }
 
-  /// Checks that a block starts at `block` and can hold the elements. If not, the caller still owns it. A
-  /// registration is found out only by `free`.
+  /// Checks that a block starts at `block` and can hold the elements. If not, the caller still owns it.
   static buffer adopt(void *block, size_t count, error *outcome = nullptr) {
     buffer adopted;
     pinned_info_t info = PINNED_INIT(pinned_info_t);
-    if (check(block ? pinned_query(block, &info) : PINNED_OK, outcome) &&
+    if (detail::query_as(PINNED_KIND_BLOCK, block, &info, outcome) &&
         detail::adoptable<T>(block, count, info.base, info.size, outcome))
       adopted.own(block, count);
     return adopted;

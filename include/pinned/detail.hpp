@@ -25,6 +25,15 @@ template <class T> bool countable(size_t count, error *outcome) {
                 "%zu elements of %zu bytes overflow size_t; check how the count was computed", count, sizeof(T));
 }
 
+/// Whether `address` is null, or in memory of this PINNED_KIND_*, which `info` then describes.
+inline bool query_as(uint32_t kind, const void *address, pinned_info_t *info, error *outcome) {
+  if (!check(address ? pinned_query(address, info) : PINNED_OK, outcome)) return false;
+  return !address || info->kind == kind ||
+         refuse(outcome, PINNED_ERR_INVALID_ARGUMENT, "%p is in %s", address,
+                kind == PINNED_KIND_BLOCK ? "a registration; adopt it as a pinned::registration"
+                                          : "a block; adopt it as a pinned::buffer");
+}
+
 /// Whether the `bytes` at `base` can be owned as `count` elements at `address`.
 template <class T> bool adoptable(const void *address, size_t count, const void *base, size_t bytes, error *outcome) {
   if (address != base)

@@ -12,7 +12,7 @@ inline namespace PINNED_NAMESPACE {
 ///
 /// Its destructor is `unregister`, which WAITS for the recorded uses and for running kernels. That fails while a graph
 /// that uses the range exists. The range then stays pinned and counted, and must still not be unmapped, so destroy such
-/// graphs first.
+/// graphs first. The log tells of a failure.
 class registration {
 public:
   registration() noexcept = default;
@@ -22,12 +22,11 @@ public:
     if (check(pinned_register_with(ptr, bytes, &options), outcome) && bytes != 0) range_ = range(ptr), bytes_ = bytes;
   }
 
-  /// Takes over a range from pinned_register or pinned_import. If nothing of ours starts at `ptr`, it is refused.
-  /// A block is found out only by `unregister`.
+  /// Takes over a range from pinned_register or pinned_import. If none starts at `ptr`, it is refused.
   static registration adopt(const void *ptr, error *outcome = nullptr) {
     registration adopted;
     pinned_info_t info = PINNED_INIT(pinned_info_t);
-    if (check(ptr ? pinned_query(ptr, &info) : PINNED_OK, outcome) &&
+    if (detail::query_as(PINNED_KIND_REGISTRATION, ptr, &info, outcome) &&
         detail::adoptable<char>(ptr, info.size, info.base, info.size, outcome))
       adopted.range_ = range(ptr), adopted.bytes_ = info.size;
     return adopted;

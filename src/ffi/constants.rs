@@ -70,6 +70,11 @@ pub const PINNED_HUGE_PAGES_REQUIRE_RESERVED: u32 = 3;
 /// Huge pages: none.
 pub const PINNED_HUGE_PAGES_OFF: u32 = 4;
 
+/// Kind of memory: a block, for a `pinned_free*`.
+pub const PINNED_KIND_BLOCK: u32 = 1;
+/// Kind of memory: a registration or an import, for `pinned_unregister`.
+pub const PINNED_KIND_REGISTRATION: u32 = 2;
+
 /// Region event: the region is pinned, and no block has been cut from it yet.
 pub const PINNED_REGION_ADDED: u32 = 1;
 /// Region event: the region is idle, and is about to be unpinned.

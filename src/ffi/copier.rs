@@ -10,12 +10,12 @@ use crate::error::{Result, ensure, error};
 use crate::transfer::{Config, Copier, Report, Route};
 use std::ffi::{c_int, c_void};
 
-/// Copies between the host and a GPU.
+/// What a [`pinned_copier_t`] is.
 pub struct pinned_copier {
     _opaque: (),
 }
 
-/// A copier is always handled by pointer.
+/// Copies between the host and a GPU. It is always handled by pointer.
 pub type pinned_copier_t = pinned_copier;
 
 /// How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
@@ -76,11 +76,11 @@ pub struct pinned_copier_stats_t {
     pub waits: u64,
     /// The threads that work on one copy, the caller's among them.
     pub threads: u32,
-    /// `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it, and else 0.
+    /// It has `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it.
     pub flags: u32,
     /// Its GPU's ordinal.
     pub gpu: i32,
-    /// Always 0.
+    /// 0 in this release.
     pub reserved: u32,
 }
 

@@ -19,7 +19,7 @@ pub struct pinned_device_buffer_t {
     pub size: usize,
     /// The ordinal of the GPU that owns it.
     pub gpu: i32,
-    /// Always 0.
+    /// 0 in this release.
     pub reserved: u32,
 }
 

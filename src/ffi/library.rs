@@ -26,9 +26,9 @@ pub extern "C" fn pinned_version_string() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Sends the log to `callback`, or nowhere if it is NULL, which is the default. It runs on the thread that caused the
-/// line, just before that call returns, and may call the library. A callback that was replaced may still be running on
-/// another thread, so keep its `user_data` alive. Never blocks.
+/// Sends the log to `callback`. With NULL, the default, it goes nowhere unless `PINNED_LOG` is set. The callback runs on
+/// the thread that caused the line, just before that call returns, and may call the library. One that was replaced may
+/// still be running on another thread, so keep its `user_data` alive. Never blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_set_log_callback(
     callback: pinned_log_callback_t,
@@ -75,8 +75,9 @@ pub unsafe extern "C" fn pinned_trim(keep_bytes: usize, released: *mut usize) ->
     unsafe { guard::trim(released, || Ok(pools::trim(keep_bytes))) }
 }
 
-/// Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. It takes some microseconds for
-/// each pool, and never waits for the GPU.
+/// Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. The pools are read one after
+/// another, so under other threads' calls the sum is not of one moment. It takes some microseconds for each pool, and
+/// never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_stats(out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.

@@ -5,6 +5,7 @@ use super::{
     PINNED_OK, guard, pinned_alloc_options_t, pinned_info_t, pinned_register_options_t, pinned_status_t, translate,
 };
 use crate::error::{Result, ensure};
+use crate::log;
 use crate::process::{builtin, query, registrations};
 use crate::region::Startup;
 use std::ffi::{c_int, c_void};
@@ -93,12 +94,12 @@ pub unsafe extern "C" fn pinned_register_with(
 
 /// Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
 /// is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
-/// range exists, it fails with `PINNED_ERR_TIMEOUT`.
+/// range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot report it.
 ///
 /// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_unregister(ptr: *const c_void) -> pinned_status_t {
-    guard::give_back(|| registrations::unregister(ptr as usize))
+    guard::give_back(|| registrations::unregister(ptr as usize).inspect_err(log::failure))
 }
 
 /// Describes the block or registration that `ptr` points into. Never waits for the GPU.

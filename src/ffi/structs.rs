@@ -2,12 +2,12 @@
 
 use std::ffi::{c_char, c_void};
 
-/// A pool of pinned blocks.
+/// What a [`pinned_pool_t`] is.
 pub struct pinned_pool {
     _opaque: (),
 }
 
-/// A pool is always handled by pointer.
+/// A pool of pinned blocks. It is always handled by pointer.
 pub type pinned_pool_t = pinned_pool;
 
 /// A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
@@ -21,7 +21,7 @@ pub struct pinned_descriptor_t {
     pub device_id: u64,
     /// `PINNED_MEMORY_DRAM`.
     pub memory_type: u32,
-    /// Always 0.
+    /// 0 in this release.
     pub reserved: u32,
 }
 
@@ -165,7 +165,7 @@ pub struct pinned_export_t {
     pub block_size: usize,
     /// A new descriptor with `FD_CLOEXEC`, which the caller closes.
     pub fd: i32,
-    /// Always 0.
+    /// 0 in this release.
     pub reserved: u32,
 }
 
@@ -211,6 +211,10 @@ pub struct pinned_info_t {
     /// The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
     /// not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
     pub page_size: usize,
+    /// A `PINNED_KIND_*` value, which tells the call that ends it.
+    pub kind: u32,
+    /// 0 in this release.
+    pub reserved: u32,
 }
 
 /// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.

@@ -30,7 +30,7 @@ extensible! {
     pinned_register_options_t: 56,
     pinned_export_t: 40,
     pinned_acquire_options_t: 32,
-    pinned_info_t: 72,
+    pinned_info_t: 80,
     pinned_stats_t: 176,
     pinned_copier_config_t: 32,
     pinned_copier_stats_t: 112,
@@ -180,6 +180,8 @@ pub fn info(info: Info, address: usize) -> Result<pinned_info_t> {
         numa_node: info.numa_node().unwrap_or(-1),
         huge_page_percent: (100 * region.pages.huge_bytes / region.range.len()) as u32,
         page_size: region.pages.size,
+        kind: if info.is_block { PINNED_KIND_BLOCK } else { PINNED_KIND_REGISTRATION },
+        reserved: 0,
     })
 }
 

@@ -13,6 +13,7 @@ pub struct Info {
     pub range: Range<usize>,
     /// The regions that it lies in, taken together.
     pub region: Facts,
+    pub is_block: bool,
 }
 
 /// What another process needs to map a block.
@@ -55,9 +56,10 @@ impl Info {
 pub fn query(address: usize) -> Result<Info> {
     let of_block = || {
         let range = block::around(address)?.range;
-        Some(Info { region: directory::overlapping(&range).into_iter().reduce(join)?, range })
+        Some(Info { region: directory::overlapping(&range).into_iter().reduce(join)?, range, is_block: true })
     };
-    let of_registration = || registrations::around(address).map(|region| Info { range: region.range.clone(), region });
+    let of_registration =
+        || registrations::around(address).map(|region| Info { range: region.range.clone(), region, is_block: false });
     let mut info = of_block().or_else(of_registration).ok_or_else(|| unknown(address))?;
     info.region.refresh();
     Ok(info)
@@ -104,7 +106,7 @@ pub unsafe fn fill(address: usize, value: u8, size: usize) -> Result<()> {
     if size == 0 {
         return Ok(());
     }
-    let Info { range, region } = query(address)?;
+    let Info { range, region, .. } = query(address)?;
     let left = range.end - address;
     ensure!(
         size <= left,
