@@ -15,6 +15,8 @@
 // DESTROYING A destructor, or an assignment to an owner, makes the call that its class names and ignores the status.
 //            Make that call yourself to see it.
 //
+// PRIVATE    Names in `detail`, and macros that start with PINNED_DETAIL_, may change in any release.
+//
 // THREADS    As in C. Const methods may race with each other, but not with one that changes the same object.
 #ifndef PINNED_HPP
 #define PINNED_HPP
@@ -28,5 +30,6 @@
 #include "pinned/process.hpp"
 #include "pinned/registration.hpp"
 #include "pinned/slice.hpp"
+#include "pinned/time_limit.hpp"
 
 #endif

@@ -16,11 +16,14 @@ TEST(installing_twice_needs_the_same_settings, CUDA) {
   const auto limited = [](pinned_pool_config_t &config) { config.max_bytes = 64 * MiB; };
   at::HostAllocator *const first = &installed(limited);
   CHECK(first != &replaced() && first == &installed(limited));
+  pinned_pool_config_t from_braces{};
+  limited(from_braces);
+  pinned::pytorch::install(from_braces);
   CHECK(throws<c10::Error>([] { installed(); }, "already, with other settings"));
 }
 
 TEST(a_refused_installation_changes_nothing, CUDA) {
-  CHECK(throws<c10::ValueError>([] { pinned::pytorch::install({}); }, "PINNED_INIT"));
+  CHECK(throws<c10::ValueError>([] { installed([](auto &config) { config.struct_size = 8; }); }, "PINNED_INIT"));
   const auto contradictory = [](pinned_pool_config_t &config) {
     config.initial_bytes = 8 * MiB, config.max_bytes = MiB;
   };

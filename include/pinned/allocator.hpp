@@ -11,7 +11,7 @@
 #include <memory_resource>
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Two are equal if they use the same pool. A container that is moved or swapped takes its pool along, so its elements
 /// stay where a copy in flight expects them. One that is assigned a copy keeps its own.
@@ -59,7 +59,7 @@ private:
   detail::source source_;
 };
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

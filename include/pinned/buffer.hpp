@@ -6,7 +6,7 @@
 #include "process.hpp"
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// The elements are aligned for T, which is trivially copyable, and are unspecified without PINNED_ZERO. It is a
 /// contiguous range, so under C++20 it converts to std::span. See `owned_array` for data, size, size_bytes, empty and
@@ -60,7 +60,7 @@ public:
     pinned::record_use(begin(), stream, outcome);
   }
   /// WAITS for the recorded uses, and gives whether they have ended.
-  bool wait(std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) const {
+  bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(begin(), timeout, outcome);
   }
 
@@ -87,7 +87,7 @@ private:
   }
 };
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

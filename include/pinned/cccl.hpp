@@ -12,7 +12,7 @@
 #endif
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Takes blocks from pinned_alloc, or from a pool, which must outlive every allocation call. Copies are equal, as are
 /// all that use the same pool. Every block is usable by the CPU and by kernels at one address: memory that is not, as
@@ -80,7 +80,7 @@ static_assert(cuda::mr::resource_with<cccl_resource, cuda::mr::host_accessible, 
 static_assert(cuda::mr::async_resource_with<cccl_resource, cuda::mr::host_accessible, cuda::mr::device_accessible>);
 #endif
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

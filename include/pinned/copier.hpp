@@ -7,7 +7,7 @@
 #include <iterator>
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Every copy is in the order of its stream. One of pinned memory never waits for the GPU, and is recorded as a use of
 /// our blocks, registrations and device buffers. One of pageable memory or a file may WAIT for the stream, and has
@@ -89,7 +89,7 @@ private:
   handle handle_;
 };
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

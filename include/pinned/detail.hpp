@@ -9,7 +9,7 @@
 #include <utility>
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 namespace detail {
 
 /// Lets options start from {}.
@@ -100,7 +100,7 @@ private:
 };
 
 } // namespace detail
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

@@ -5,7 +5,7 @@
 #include "detail.hpp"
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// The elements are unspecified, and `data` is a device address. See `owned_array` for that, size, size_bytes, empty
 /// and detach.
@@ -47,7 +47,7 @@ public:
   }
 };
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

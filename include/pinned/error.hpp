@@ -12,9 +12,9 @@
 // Code built without exceptions gets types of other names, so the linker never swaps in a function of the other kind,
 // not even one of std::vector<T, pinned::allocator<T>>. The tag puts the difference into return types' names too.
 #ifdef __cpp_exceptions
-#define PINNED_NAMESPACE throwing
+#define PINNED_DETAIL_NAMESPACE throwing
 #else
-#define PINNED_NAMESPACE aborting
+#define PINNED_DETAIL_NAMESPACE aborting
 namespace pinned {
 inline namespace aborting __attribute__((abi_tag)) {}
 } // namespace pinned
@@ -57,7 +57,7 @@ public:
   const char *what() const noexcept override { return error::what(); }
 };
 
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 namespace detail {
 
 class other_error : public std::runtime_error, public error {
@@ -102,7 +102,7 @@ inline bool check(pinned_status_t status, error *outcome = nullptr) {
   return true;
 }
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

@@ -5,7 +5,7 @@
 #include "detail.hpp"
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Its destructor is `destroy`, which WAITS for running kernels if registered or host-alloc memory is given back.
 /// Blocks that are still out stay valid, so a buffer or a container may outlive its pool.
@@ -107,7 +107,7 @@ private:
 };
 
 } // namespace detail
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

@@ -3,14 +3,10 @@
 #define PINNED_PROCESS_HPP
 
 #include "error.hpp"
-
-#include <chrono>
+#include "time_limit.hpp"
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
-
-/// For a timeout: no deadline.
-inline constexpr std::chrono::microseconds wait_forever = std::chrono::microseconds::max();
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
 /// after enqueuing. Null, the address of what is empty, has nothing to record.
@@ -19,9 +15,8 @@ inline void record_use(const void *ptr, pinned_stream_t stream, error *outcome =
 }
 
 /// WAITS for the uses recorded so far, and gives whether they have ended. A timeout is no failure, and 0 only polls.
-inline bool wait(const void *ptr, std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) {
-  const uint64_t microseconds = timeout.count() < 0 ? 0 : static_cast<uint64_t>(timeout.count());
-  const pinned_status_t status = pinned_wait(ptr, timeout == wait_forever ? PINNED_WAIT_FOREVER : microseconds);
+inline bool wait(const void *ptr, time_limit timeout = wait_forever, error *outcome = nullptr) {
+  const pinned_status_t status = pinned_wait(ptr, timeout.microseconds());
   check(status == PINNED_ERR_TIMEOUT ? PINNED_OK : status, outcome);
   return status == PINNED_OK;
 }
@@ -47,10 +42,35 @@ inline size_t trim(size_t keep_bytes = 0, error *outcome = nullptr) {
   return released;
 }
 
+/// Has every pool start on new memory, as is needed after a device reset. It may WAIT for kernels.
+inline void invalidate(error *outcome = nullptr) { check(pinned_invalidate(), outcome); }
+
+/// Limits the bytes that all pools and registrations hold together. 0 goes back to PINNED_LIMIT.
+inline void set_limit(size_t bytes, error *outcome = nullptr) { check(pinned_set_limit(bytes), outcome); }
+
+/// The statistics of a GPU's device buffers, which `stats` leaves out.
+inline pinned_stats_t device_stats(int32_t gpu, error *outcome = nullptr) {
+  pinned_stats_t snapshot = PINNED_INIT(pinned_stats_t);
+  check(pinned_device_stats(gpu, &snapshot), outcome);
+  return snapshot;
+}
+
+/// `trim` for a GPU's device buffers, which that leaves alone. It may WAIT for kernels.
+inline size_t device_trim(int32_t gpu, size_t keep_bytes = 0, error *outcome = nullptr) {
+  size_t released = 0;
+  check(pinned_device_trim(gpu, keep_bytes, &released), outcome);
+  return released;
+}
+
+/// Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit.
+inline void device_set_limits(int32_t gpu, size_t max_bytes, size_t keep_bytes, error *outcome = nullptr) {
+  check(pinned_device_set_limits(gpu, max_bytes, keep_bytes), outcome);
+}
+
 /// Writes every pool, region and block to a JSON file, for `pinnedctl report`. Never waits for the GPU.
 inline void dump(const char *path, error *outcome = nullptr) { check(pinned_dump(path), outcome); }
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

@@ -6,7 +6,7 @@
 #include "process.hpp"
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// The memory must stay mapped until this has ended, so declare it after the memory's owner.
 ///
@@ -44,7 +44,7 @@ public:
     pinned::record_use(data(), stream, outcome);
   }
   /// WAITS for the recorded uses, and gives whether they have ended.
-  bool wait(std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) const {
+  bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(data(), timeout, outcome);
   }
 
@@ -60,7 +60,7 @@ private:
   size_t bytes_ = 0;
 };
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

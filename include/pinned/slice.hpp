@@ -7,7 +7,7 @@
 #include <memory>
 
 namespace pinned {
-inline namespace PINNED_NAMESPACE {
+inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// A std::span that keeps its block alive, and converts to one under C++20. Copies share the elements, and may be used
 /// and destroyed on any threads. The last slice of a block destroys the buffer, and waits only if that does.
@@ -51,7 +51,7 @@ public:
     pinned::record_use(block(), stream, outcome);
   }
   /// WAITS for the recorded uses, and gives whether they have ended.
-  bool wait(std::chrono::microseconds timeout = wait_forever, error *outcome = nullptr) const {
+  bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(block(), timeout, outcome);
   }
 
@@ -67,7 +67,7 @@ private:
 
 template <class T> slice(buffer<T> &&) -> slice<T>;
 
-} // namespace PINNED_NAMESPACE
+} // namespace PINNED_DETAIL_NAMESPACE
 } // namespace pinned
 
 #endif

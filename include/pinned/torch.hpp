@@ -185,7 +185,8 @@ private:
 //
 // The pool is made, and its configuration checked, at the first allocation, or now if it has initial memory. A second
 // call with the same configuration does nothing. Errors are c10::Error, and a lack of memory is c10::OutOfMemoryError.
-inline void install(const pinned_pool_config_t &config = PINNED_INIT(pinned_pool_config_t)) {
+inline void install(pinned_pool_config_t config = {}) {
+  if (config.struct_size == 0) config.struct_size = sizeof config;
   detail::Allocator::install(config);
 }
 

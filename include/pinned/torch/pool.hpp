@@ -18,7 +18,7 @@ class Pool {
 public:
   explicit Pool(const pinned_pool_config_t &config) : config_(config), name_(config.name ? config.name : "torch") {
     TORCH_CHECK_VALUE(config.struct_size == sizeof config,
-                      "pinned: start the configuration from PINNED_INIT(pinned_pool_config_t)");
+                      "pinned: start the configuration from {} or PINNED_INIT(pinned_pool_config_t)");
     config_.name = nullptr;
   }
 
