@@ -1,4 +1,4 @@
-//! What every safe call does on its way into the library and out of it.
+//! What the safe calls add to [`entry`]: drops that cannot fail, and cudarc's streams.
 
 use crate::cuda::stream::{Capture, Stream};
 use crate::cuda::{self, Context, code};
@@ -6,19 +6,14 @@ use crate::error::{Error, Result, ensure};
 use crate::fence::{self, Fence};
 use crate::log;
 use crate::os::fork;
+use crate::process::entry;
 use cudarc::driver::CudaStream;
 
-pub fn call<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
-    let result = fork::enter().and_then(|()| work());
-    log::flush();
-    result
-}
+pub use entry::{call, configure};
 
-/// For a drop, which can only log a failure. In a forked child everything is the parent's, so it does nothing.
+/// For a drop, which can only log a failure.
 pub fn give_back(work: impl FnOnce() -> Result<()>) {
-    if !fork::is_child() {
-        let _ = call(|| work().inspect_err(|error| log::warn(format_args!("{error}"))));
-    }
+    let _ = entry::give_back(|| work().inspect_err(log::failure));
 }
 
 /// The result is for the length of the borrow.

@@ -2,11 +2,10 @@
 
 #![forbid(unsafe_code)]
 
-use super::entry::call;
+use super::entry::{call, configure};
 use super::memory::number;
 use crate::error::Result;
 use crate::log::{self, Level, Sink};
-use crate::os::fork;
 use crate::pool::Stats;
 use crate::process::pools;
 use crate::region::budget;
@@ -42,12 +41,12 @@ pub fn invalidate() -> Result<()> {
 
 /// Limits the bytes that all pools and registrations hold together. `None` goes back to `PINNED_LIMIT`.
 pub fn set_limit(bytes: Option<usize>) -> Result<()> {
-    fork::check().map(|()| budget::set_limit(bytes))
+    configure(|| budget::set_limit(bytes))
 }
 
 /// Sends the log to `sink`, which runs on the thread that caused a line, with no lock of the library held.
 pub fn set_log(sink: impl Fn(Level, &str) + Send + Sync + 'static) -> Result<()> {
-    fork::check().map(|()| log::set_sink(Some(Arc::new(sink) as Sink)))
+    configure(|| log::set_sink(Some(Arc::new(sink) as Sink)))
 }
 
 /// A snapshot of a GPU's [`DeviceBuffer`](crate::DeviceBuffer)s, which [`stats`] leaves out.

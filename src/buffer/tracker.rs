@@ -3,16 +3,15 @@
 use super::entry::{call, finish_or_abort, follow, give_back, on_stream, our_stream};
 use super::marks::{Copying, Marks};
 use crate::cuda::stream::{Capture, Stream};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::fence::{Deadline, Fence, Station, Uses};
 use crate::os::fork;
 use crate::process::streams::{self, Owner};
 use cudarc::driver::{CudaStream, SyncOnDrop};
+use std::convert::identity;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
-
-const BORROWED_IN_GRAPH: &str = "a graph would outlive the borrow of a registered slice; register memory that is owned";
 
 pub struct Tracker {
     /// That of a block or a registration, or 0 if there are no bytes.
@@ -51,10 +50,20 @@ impl Tracker {
         self.unfilled = true;
     }
 
-    /// Comes before a copy on `stream`. Gives whether that is being captured.
-    fn admit(&self, stream: Stream, writes: bool) -> Result<bool> {
+    /// Keeps borrowed memory out of graphs. For any other, `captured` is not asked.
+    fn check_borrow(&self, captured: impl FnOnce() -> bool) -> Result<()> {
+        ensure!(
+            self.outlives_graphs || !captured(),
+            Unsupported,
+            "a graph would outlive the borrow of a registered slice; register memory that is owned"
+        );
+        Ok(())
+    }
+
+    /// Comes before a copy on `stream`. Gives whether that is being captured. `refuse` sees a copy that must not be.
+    fn admit(&self, stream: Stream, writes: bool, refuse: fn(Error) -> Error) -> Result<bool> {
         let captured = stream.capture()? != Capture::None;
-        ensure!(self.outlives_graphs || !captured, Unsupported, "{BORROWED_IN_GRAPH}");
+        self.check_borrow(|| captured).map_err(refuse)?;
         // A graph that reads it cannot be ordered after the copy that fills it. For one that writes it, this wait would
         // clear the note of that very write.
         if captured && self.unfilled && !writes {
@@ -71,8 +80,7 @@ impl Tracker {
 
     pub fn record(&self, stream: &CudaStream) -> Result<()> {
         let record = |stream: Stream| {
-            let captured = || stream.capture().is_ok_and(|capture| capture == Capture::Active);
-            ensure!(self.outlives_graphs || !captured(), Unsupported, "{BORROWED_IN_GRAPH}");
+            self.check_borrow(|| stream.capture().is_ok_and(|capture| capture == Capture::Active))?;
             self.used.store(true, Relaxed);
             streams::record_use(self.address, Some(stream))
         };
@@ -82,7 +90,7 @@ impl Tracker {
     /// Comes before a copy by a copier, which records it. The guard is dropped once that is queued. Copies of parts
     /// leave no mark, so that those on two streams can run at once.
     pub fn open<'a>(&'a self, copying: Copying<'a, '_>, stream: Stream, whole: bool) -> Result<SyncOnDrop<'a>> {
-        if self.address == 0 || self.admit(stream, copying.writes)? {
+        if self.address == 0 || self.admit(stream, copying.writes, identity)? {
             return Ok(SyncOnDrop::Sync(None));
         }
         self.marks.order(copying)?;
@@ -92,8 +100,8 @@ impl Tracker {
     /// Gives what cudarc drops once it has queued a copy on `stream`. A copy that cannot be followed is a lost use.
     pub fn lend<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
         let lend = |ours: Stream, station: Option<&Arc<Station>>| {
-            assert!(self.outlives_graphs || ours.capture()? == Capture::None, "{BORROWED_IN_GRAPH}");
-            if self.admit(ours, writes)? {
+            // cudarc would queue the copy after an error, so only a panic stops it.
+            if self.admit(ours, writes, |refusal| panic!("{refusal}"))? {
                 // This use is tied to the graph, so it can be recorded beforehand. A failure leaves a lost use.
                 let _ = streams::record_use(self.address, Some(ours));
                 return Ok(SyncOnDrop::Sync(None));

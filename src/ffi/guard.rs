@@ -2,9 +2,9 @@
 
 use super::{PINNED_OK, pinned_status_t, status};
 use crate::error::{Error, Result, ensure, error};
-use crate::log;
 use crate::os::fork;
 use crate::pool::{self, Pool, Released, Unfinished};
+use crate::process::entry;
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,27 +19,26 @@ thread_local! {
     static CUDA_CODE: Cell<i32> = const { Cell::new(0) };
 }
 
-/// Runs a call that uses the library's state.
+/// [`entry::call`] for C.
 #[inline(never)]
 pub fn call(work: impl FnOnce() -> Result<()>) -> pinned_status_t {
-    configure(|| fork::enter().and_then(|()| work()))
+    to_status(|| entry::call(work))
 }
 
-/// Runs a call that gives something back. In a forked child that is the parent's business, so it does nothing.
+/// [`entry::give_back`] for C.
 #[inline]
 pub fn give_back(work: impl FnOnce() -> Result<()>) -> pinned_status_t {
-    configure(|| fork::enter().map_or_else(|error| if fork::is_child() { Ok(()) } else { Err(error) }, |()| work()))
+    to_status(|| entry::give_back(work))
 }
 
-/// Runs a call that does not count as first use.
+/// [`entry::configure`] for C.
+pub fn configure(work: impl FnOnce()) -> pinned_status_t {
+    to_status(|| entry::configure(work))
+}
+
 #[inline]
-pub fn configure(work: impl FnOnce() -> Result<()>) -> pinned_status_t {
-    let outcome = catch_unwind(AssertUnwindSafe(|| {
-        let result = work();
-        log::flush();
-        result
-    }));
-    match outcome {
+fn to_status(work: impl FnOnce() -> Result<()>) -> pinned_status_t {
+    match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(())) => PINNED_OK,
         Ok(Err(error)) => report(error),
         Err(panic) => report(from_panic(panic)),

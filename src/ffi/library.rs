@@ -2,7 +2,6 @@
 
 use super::{PINNED_LOG_INFO, PINNED_LOG_WARNING, guard, pinned_stats_t, pinned_status_t, translate};
 use crate::log::{self, Level, Sink};
-use crate::os::fork;
 use crate::process::pools;
 use crate::region::budget;
 use crate::transfer;
@@ -42,7 +41,7 @@ pub unsafe extern "C" fn pinned_set_log_callback(
             unsafe { callback(level, CString::new(line).unwrap_or_default().as_ptr(), user_data as *mut c_void) };
         })
     };
-    guard::configure(|| fork::check().map(|()| log::set_sink(callback.map(sink))))
+    guard::configure(|| log::set_sink(callback.map(sink)))
 }
 
 /// Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
@@ -50,7 +49,7 @@ pub unsafe extern "C" fn pinned_set_log_callback(
 /// spare is refused before a page is touched. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
-    guard::configure(|| fork::check().map(|()| budget::set_limit(translate::set(bytes))))
+    guard::configure(|| budget::set_limit(translate::set(bytes)))
 }
 
 /// `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.

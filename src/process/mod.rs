@@ -1,6 +1,7 @@
 //! What there is one of in a process.
 
 pub mod builtin;
+pub mod entry;
 mod exit;
 pub mod pools;
 pub mod query;
