@@ -28,15 +28,13 @@ pub struct PoolSnapshot {
 
 impl Snapshot {
     pub fn take() -> Result<Self> {
-        let (time, mut pools) = (SystemTime::now(), Vec::new());
+        let time = SystemTime::now();
         let (mut registrations, registered) = registrations::list();
         registrations.iter_mut().for_each(detach);
-        let stats = pools::add_up(registered, |pool| {
+        let (stats, pools) = pools::add_up(registered, |pool| {
             let mut layout = pool.layout();
             layout.regions.iter_mut().for_each(|(facts, _)| detach(facts));
-            let stats = layout.stats;
-            pools.push(PoolSnapshot { id: std::ptr::from_ref(pool).addr(), config: pool.config().clone(), layout });
-            stats
+            (layout.stats, PoolSnapshot { id: std::ptr::from_ref(pool).addr(), config: pool.config().clone(), layout })
         })?;
         let devices = device::gpus().into_iter().map(|gpu| Ok((gpu, device::stats(gpu)?))).collect::<Result<_>>()?;
         Ok(Self { time, stats, pools, registrations, devices })

@@ -76,17 +76,27 @@ pub fn invalidate(pool: Option<&Pool>) {
     }
 }
 
-/// Pools are read one after another, so memory that goes from one to another meanwhile can count twice. A sum that is
-/// more than the process ever held is taken again.
 pub fn stats() -> Result<Stats> {
-    const RETRIES: usize = 16;
-    let read = || add_up(registrations::stats(), Pool::stats);
-    let possible = |stats: &Stats| stats.held_bytes <= PROCESS_HELD.peak() + leftovers::bytes();
-    std::iter::repeat_with(read).take(RETRIES).find(|it| it.as_ref().map_or(true, possible)).unwrap_or_else(read)
+    add_up(registrations::stats(), |pool| (pool.stats(), ())).map(|(stats, _)| stats)
 }
 
-/// The statistics of the process, from those of the registrations and what `of_pool` gives for each pool.
-pub fn add_up(registered: Stats, mut of_pool: impl FnMut(&Pool) -> Stats) -> Result<Stats> {
+/// The statistics of the process, from those of the registrations and those that `read` gives for each pool, and the
+/// rest of the readings that went into them.
+///
+/// Pools are read one after another, so memory that goes from one to another meanwhile can count twice. A sum that is
+/// more than the process ever held is taken again.
+pub fn add_up<T>(registered: Stats, read: impl Fn(&Pool) -> (Stats, T)) -> Result<(Stats, Vec<T>)> {
+    const RETRIES: usize = 16;
+    for _ in 0..RETRIES {
+        let (stats, rest) = add_up_once(registered, &read)?;
+        if stats.held_bytes <= PROCESS_HELD.peak() + leftovers::bytes() {
+            return Ok((stats, rest));
+        }
+    }
+    add_up_once(registered, read)
+}
+
+fn add_up_once<T>(registered: Stats, read: impl Fn(&Pool) -> (Stats, T)) -> Result<(Stats, Vec<T>)> {
     let (live, ended) = {
         let pools = POOLS.lock().unpoisoned();
         (pools.live.clone(), pools.ended)
@@ -95,7 +105,8 @@ pub fn add_up(registered: Stats, mut of_pool: impl FnMut(&Pool) -> Stats) -> Res
     stats.tally.driver_ns += registrations::driver_ns();
     stats.quarantined_bytes = leftovers::bytes();
     stats.held_bytes = stats.quarantined_bytes;
-    live.iter().for_each(|pool| stats.add(&of_pool(pool)));
+    let rest =
+        live.iter().map(|pool| read(pool)).inspect(|(of_pool, _)| stats.add(of_pool)).map(|(_, it)| it).collect();
     stats.set_peaks(&PROCESS_HELD, &PROCESS_IN_USE);
-    Ok(stats)
+    Ok((stats, rest))
 }

@@ -1,0 +1,25 @@
+// What the library says while its pools change or are full.
+#include "support/dump.hpp"
+#include "support/gpu.hpp"
+#include "support/system.hpp"
+
+#include <utility>
+
+TEST(a_dump_does_not_count_twice_what_moves_between_pools, SIM) {
+  OK(pinned_set_limit(4 * MiB));
+  const Pool first, middle, last;
+  OK(pinned_pool_reserve(first, 2 * MiB));
+  middle.release(middle.acquire(KiB));
+  // The dump makes this call to look into our cache of the middle pool, when it has listed the first.
+  bool moved = false;
+  os::on("membarrier", [&](long *) -> std::optional<long> {
+    if (!std::exchange(moved, true)) on_threads(1, [&](int) { first.trim(), OK(pinned_pool_reserve(last, 2 * MiB)); });
+    return {};
+  });
+  Json dump;
+  on_threads(1, [&](int) { dump = take_dump(); });
+  os::on("membarrier", [](long *) { return std::optional<long>(); });
+  if (!moved) skip("this system has no membarrier");
+  CHECK_EQ(dump["stats"].number("held_bytes"), 4 * MiB);
+  CHECK_EQ(dump["pools"].items.size(), 3);
+}
