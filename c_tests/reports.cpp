@@ -23,3 +23,18 @@ TEST(a_dump_does_not_count_twice_what_moves_between_pools, SIM) {
   CHECK_EQ(dump["stats"].number("held_bytes"), 4 * MiB);
   CHECK_EQ(dump["pools"].items.size(), 3);
 }
+
+TEST(a_full_pool_advises_a_timeout_only_if_the_gpu_will_end_the_wait, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  const Pool mixed([](auto &config) { config.max_bytes = 2 * MiB; });
+  const Pool slots([](auto &config) { config.block_size = 2 * MiB, config.max_blocks = 1; });
+  for (const Pool *pool : {&mixed, &slots}) {
+    void *block = pool->acquire(2 * MiB), *next;
+    REFUSED(pinned_pool_acquire(*pool, 1, &next), EXHAUSTED, "; release blocks or raise max_b");
+    lane.hold_up();
+    OK(pinned_free_after(block, lane));
+    REFUSED(pinned_pool_acquire(*pool, 1, &next), EXHAUSTED, "; pass a timeout or raise max_b");
+    lane.finish();
+  }
+}

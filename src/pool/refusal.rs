@@ -56,8 +56,10 @@ impl Locked<'_> {
         let (config, waiting) = (&self.pool.config, self.waiting());
         let part = |bytes, what| if bytes == 0 { String::new() } else { format!(", {} {what}", Bytes(bytes)) };
         let parts = part(waiting.pending, "waiting on the GPU") + &part(waiting.quarantined, "in quarantine");
+        // The adapters wait for the GPU themselves, and their users have no timeout to pass.
+        let remedy = if waiting.pending > waiting.in_graphs { "pass a timeout" } else { "release blocks" };
         if let Some(slots) = config.slots.filter(|slots| !fit.oversize && self.carved.slots >= slots.max) {
-            return error!(Exhausted, "all {} slots are taken{parts}; pass a timeout or raise max_blocks", slots.max);
+            return error!(Exhausted, "all {} slots are taken{parts}; {remedy} or raise max_blocks", slots.max);
         }
         let trim = match self.idle_region_bytes(true) {
             0 => String::new(),
@@ -65,8 +67,7 @@ impl Locked<'_> {
         };
         error!(
             Exhausted,
-            "{} of {} is held, {} of it in use{parts}, and the largest free block is {}; pass a timeout{trim} or raise \
-             max_bytes",
+            "{} of {} is held, {} of it in use{parts}, and the largest free block is {}; {remedy}{trim} or raise max_bytes",
             Bytes(self.pool.held.level()),
             Bytes(config.limit()),
             Bytes(self.carved.bytes - waiting.pending - waiting.quarantined),
