@@ -101,9 +101,9 @@ pub fn numa(kind: u32, node: i32) -> Result<Numa> {
 pub fn huge_pages(number: u32) -> Result<HugePages> {
     match number {
         PINNED_HUGE_PAGES_PREFER => Ok(HugePages::Prefer),
-        PINNED_HUGE_PAGES_REQUIRE => Ok(HugePages::Any),
-        PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT => Ok(HugePages::Transparent),
-        PINNED_HUGE_PAGES_REQUIRE_RESERVED => Ok(HugePages::Reserved),
+        PINNED_HUGE_PAGES_REQUIRE => Ok(HugePages::Require),
+        PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT => Ok(HugePages::RequireTransparent),
+        PINNED_HUGE_PAGES_REQUIRE_RESERVED => Ok(HugePages::RequireReserved),
         PINNED_HUGE_PAGES_OFF => Ok(HugePages::Off),
         _ => Err(error!(InvalidArgument, "huge_pages is {number}; it must be a PINNED_HUGE_PAGES_* value")),
     }

@@ -34,8 +34,8 @@ impl Plot {
             error!(OutOfMemory, "{len} of reserved huge pages is needed, and {free} is free; raise vm.nr_hugepages")
         };
         match source.recipe.huge_pages {
-            HugePages::Reserved => map().map(Some).map_err(lacking),
-            HugePages::Any if shape.len.is_multiple_of(huge::reserved_size()) => Ok(map().ok()),
+            HugePages::RequireReserved => map().map(Some).map_err(lacking),
+            HugePages::Require if shape.len.is_multiple_of(huge::reserved_size()) => Ok(map().ok()),
             _ => Ok(None),
         }
     }

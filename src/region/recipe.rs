@@ -24,11 +24,11 @@ pub enum HugePages {
     #[default]
     Prefer,
     /// Reserved ones if there are enough, and else transparent ones.
-    Any,
+    Require,
     /// Transparent ones.
-    Transparent,
+    RequireTransparent,
     /// Those that `vm.nr_hugepages` reserves.
-    Reserved,
+    RequireReserved,
     /// None.
     Off,
 }

@@ -46,8 +46,8 @@ impl Source {
         let driver = recipe.driver()?;
         let page = match recipe.huge_pages {
             HugePages::Prefer | HugePages::Off => os::page_size(),
-            HugePages::Any | HugePages::Transparent => huge::transparent_size(),
-            HugePages::Reserved => huge::reserved_size(),
+            HugePages::Require | HugePages::RequireTransparent => huge::transparent_size(),
+            HugePages::RequireReserved => huge::reserved_size(),
         };
         let mut granule = os::page_size();
         let backing = match (driver, recipe.backing) {
@@ -121,7 +121,7 @@ impl Source {
     /// Makes a region of its own, of any backing but mapped.
     pub fn region(&self, backing: Backing, shape: Shape) -> Result<Region> {
         let reserved = Plot::reserved(self, shape)?;
-        let may_step_down = reserved.is_some() && self.recipe.huge_pages == HugePages::Any;
+        let may_step_down = reserved.is_some() && self.recipe.huge_pages == HugePages::Require;
         match self.region_on(reserved, backing, shape) {
             // The machine had reserved pages, but the node or the cgroup did not.
             Err(error) if may_step_down && error.kind() == Kind::OutOfMemory => self.region_on(None, backing, shape),

@@ -89,8 +89,13 @@ impl Machine {
                 .into(),
             numa_nodes: internal::numa_nodes().iter().map(on_node).collect(),
             huge_pages: vec![
-                huge("transparent", HugePages::Transparent, internal::transparent_size(), None),
-                huge("reserved", HugePages::Reserved, internal::reserved_size(), Some(internal::reserved_free())),
+                huge("transparent", HugePages::RequireTransparent, internal::transparent_size(), None),
+                huge(
+                    "reserved",
+                    HugePages::RequireReserved,
+                    internal::reserved_size(),
+                    Some(internal::reserved_free()),
+                ),
             ],
             limits: Limits::read(),
             variables,
