@@ -22,7 +22,7 @@ use std::time::Duration;
 ///
 /// ```
 /// # futures_lite::future::block_on(async {
-/// let pool = pinned::Pool::builder().slots(1 << 20).max_blocks(1).build()?;
+/// let pool = pinned::Pool::builder().block_size(1 << 20).max_blocks(1).build()?;
 /// let first = pool.acquire_async(1 << 20).await?;
 /// std::thread::spawn(move || drop(first));
 /// let second = pool.acquire_async(1 << 20).await?.into_zeroed::<u32>()?;

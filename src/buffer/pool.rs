@@ -6,8 +6,8 @@ use super::acquire::{Acquire, Queue};
 use super::entry::{call, give_back};
 use super::memory::Serve;
 use super::{Block, Memory, Source};
-use crate::error::{Result, ensure};
-use crate::pool::{self, Config, Keep, Request, Slots, Stats};
+use crate::error::Result;
+use crate::pool::{self, Config, Keep, Request, SlotOptions, Stats};
 use crate::process::pools;
 use crate::region::Startup;
 use std::ffi::c_void;
@@ -22,7 +22,7 @@ use std::time::Duration;
 /// ```
 /// use pinned::{Buffer, ErrorKind, Pool};
 ///
-/// let pool = Pool::builder().name("tokens").slots(4096).max_blocks(1).build()?;
+/// let pool = Pool::builder().name("tokens").block_size(4096).max_blocks(1).build()?;
 /// let first = Buffer::<u32>::zeroed_in(1024, &pool)?;
 /// assert_eq!(pool.acquire(4096).unwrap_err().kind(), ErrorKind::Exhausted);
 /// drop(first);
@@ -43,10 +43,7 @@ struct Handle {
 #[must_use]
 pub struct PoolBuilder {
     config: Config,
-    block_size: Option<usize>,
-    initial_blocks: Option<usize>,
-    max_blocks: Option<usize>,
-    no_oversize: bool,
+    slots: SlotOptions,
 }
 
 impl Pool {
@@ -174,39 +171,30 @@ impl PoolBuilder {
         Self { config: Config { keep: Keep::Bytes(bytes), ..self.config }, ..self }
     }
 
-    /// Makes a fixed-slot pool, in which any request up to `block_size` bytes takes one slot.
-    pub fn slots(self, block_size: usize) -> Self {
-        Self { block_size: Some(block_size), ..self }
+    /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot.
+    pub fn block_size(self, bytes: usize) -> Self {
+        Self { slots: SlotOptions { block_size: Some(bytes), ..self.slots }, ..self }
     }
 
     /// Pins this many slots at creation, as one region.
     pub fn initial_blocks(self, count: usize) -> Self {
-        Self { initial_blocks: Some(count), ..self }
+        Self { slots: SlotOptions { initial_blocks: Some(count), ..self.slots }, ..self }
     }
 
     /// The most slots that are out at once.
     pub fn max_blocks(self, count: usize) -> Self {
-        Self { max_blocks: Some(count), ..self }
+        Self { slots: SlotOptions { max_blocks: Some(count), ..self.slots }, ..self }
     }
 
     /// Refuses a request that is larger than a slot, instead of serving it outside the slots.
     pub fn no_oversize(self) -> Self {
-        Self { no_oversize: true, ..self }
+        Self { slots: SlotOptions { no_oversize: true, ..self.slots }, ..self }
     }
 
     /// Makes the pool. It blocks while the initial memory is pinned.
     pub fn build(self) -> Result<Pool> {
-        let Self { config, block_size, initial_blocks, max_blocks, no_oversize } = self;
-        ensure!(
-            block_size.is_some() || (initial_blocks.or(max_blocks).is_none() && !no_oversize),
-            InvalidArgument,
-            "initial_blocks, max_blocks and no_oversize are for a pool of slots; call slots too"
-        );
-        ensure!(block_size != Some(0), InvalidArgument, "a slot of 0 bytes holds nothing; give slots their size");
-        ensure!(max_blocks != Some(0), InvalidArgument, "max_blocks is 0; leave it out for no limit");
-        let (initial, max) = (initial_blocks.unwrap_or(0), max_blocks.unwrap_or(usize::MAX));
-        let slots = block_size.map(|size| Slots { size, initial, max, guard: 0, oversize: !no_oversize });
-        let core = call(|| pools::create(Config { slots, ..config }, Startup::default(), None))?;
+        let config = Config { slots: self.slots.slots()?, ..self.config };
+        let core = call(|| pools::create(config, Startup::default(), None))?;
         Ok(Pool(Arc::new(Handle { core, queues: Default::default() })))
     }
 }

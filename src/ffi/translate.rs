@@ -4,7 +4,7 @@ use super::flags::{self, ALWAYS, BACKINGS, FALLBACKS, Flags, KINDS};
 use super::guard::Extensible;
 use super::*;
 use crate::error::{Result, ensure};
-use crate::pool::{Config, Keep, Request, Slots, Stats};
+use crate::pool::{Config, Keep, Request, SlotOptions, Stats};
 use crate::process::query::{Export, Info};
 use crate::process::{builtin, registrations};
 use crate::region::{Listener, Recipe, Startup, Watcher};
@@ -106,20 +106,18 @@ impl pinned_pool_config_t {
     /// # Safety
     /// `name` is NULL or a C string, and the callbacks can be called.
     pub(super) unsafe fn translate(&self) -> Result<(Config, Startup, Option<Watcher>)> {
-        let flags = match self.block_size {
-            0 => Flags::new(self.flags, KINDS | PINNED_TRANSPORT, "a pool without block_size")?,
-            _ => Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?,
-        };
+        let flags = Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?;
         ensure!(
             self.region_callback.is_none() || flags.has(PINNED_TRANSPORT),
             InvalidArgument,
             "region_callback is set, but a block of this pool may span regions; add PINNED_TRANSPORT to flags"
         );
-        ensure!(
-            self.block_size != 0 || self.initial_blocks | self.max_blocks == 0,
-            InvalidArgument,
-            "initial_blocks and max_blocks count slots, but block_size is 0; set it"
-        );
+        let slots = SlotOptions {
+            block_size: set(self.block_size),
+            initial_blocks: set(self.initial_blocks),
+            max_blocks: set(self.max_blocks),
+            no_oversize: flags.has(PINNED_NO_OVERSIZE),
+        };
         let config = Config {
             // SAFETY: passed on to the caller.
             name: (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) }.to_string_lossy().into()),
@@ -127,13 +125,7 @@ impl pinned_pool_config_t {
             initial_bytes: self.initial_bytes,
             max_bytes: set(self.max_bytes),
             keep: set(self.keep_bytes).map_or(Keep::Everything, Keep::Bytes),
-            slots: set(self.block_size).map(|size| Slots {
-                size,
-                initial: self.initial_blocks,
-                max: set(self.max_blocks).unwrap_or(usize::MAX),
-                oversize: !flags.has(PINNED_NO_OVERSIZE),
-                guard: 0,
-            }),
+            slots: slots.slots()?,
             ..Config::default()
         };
         let data = self.region_data as usize;

@@ -32,6 +32,15 @@ pub struct Slots {
     pub oversize: bool,
 }
 
+/// What a caller has said about slots, in C or in Rust.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SlotOptions {
+    pub block_size: Option<usize>,
+    pub initial_blocks: Option<usize>,
+    pub max_blocks: Option<usize>,
+    pub no_oversize: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Tailored {
     pub size: usize,
@@ -80,6 +89,25 @@ impl Slots {
     #[inline]
     pub fn len(&self) -> usize {
         class::block_len(self.size + self.guard)
+    }
+}
+
+impl SlotOptions {
+    /// `None` is a pool of mixed sizes.
+    pub fn slots(self) -> Result<Option<Slots>> {
+        let Self { block_size, initial_blocks, max_blocks, no_oversize } = self;
+        if block_size.is_none() && initial_blocks.is_none() && max_blocks.is_none() && !no_oversize {
+            return Ok(None);
+        }
+        let (size, initial, max) =
+            (block_size.unwrap_or(0), initial_blocks.unwrap_or(0), max_blocks.unwrap_or(usize::MAX));
+        ensure!(
+            size != 0,
+            InvalidArgument,
+            "block_size is 0, but initial_blocks, max_blocks and PINNED_NO_OVERSIZE need slots of some size; set it"
+        );
+        ensure!(max != 0, InvalidArgument, "max_blocks is 0; leave it out for no limit");
+        Ok(Some(Slots { size, initial, max, guard: 0, oversize: !no_oversize }))
     }
 }
 

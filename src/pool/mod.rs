@@ -28,7 +28,7 @@ mod stats;
 mod stock;
 mod wait;
 
-pub use config::{Config, Keep, Request, Slots, Tailored, check_size};
+pub use config::{Config, Keep, Request, SlotOptions, Tailored, check_size};
 pub use release::{After, Unfinished, release, release_cached};
 pub use shrink::{Released, advise_trim, relieve};
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};

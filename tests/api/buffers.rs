@@ -13,7 +13,7 @@ unsafe impl Pod for Wide {}
 
 #[test]
 fn a_buffer_never_shows_what_its_block_held_before() -> Outcome {
-    let pool = Pool::builder().slots(4096).max_blocks(1).build()?;
+    let pool = Pool::builder().block_size(4096).max_blocks(1).build()?;
     let dirty = || pool.acquire(4096).unwrap().into_filled(0xabu8).unwrap().as_ptr();
     let address = dirty();
     let zeroed = Buffer::<u8>::zeroed_in(4096, &pool)?;
@@ -63,7 +63,7 @@ fn a_type_gets_its_alignment() -> Outcome {
 
 #[test]
 fn a_block_that_does_not_fit_a_type_is_refused_and_kept() -> Outcome {
-    let pool = Pool::builder().slots(3 * 4096).initial_blocks(2).build()?;
+    let pool = Pool::builder().block_size(3 * 4096).initial_blocks(2).build()?;
     let mut blocks = vec![pool.acquire(8192)?, pool.acquire(8192)?];
     let odd = blocks.iter_mut().position(|block| !block.as_uninit_mut().as_ptr().cast::<Wide>().is_aligned());
     let mut block = blocks.swap_remove(odd.unwrap());

@@ -217,7 +217,7 @@ fn a_device_buffer_is_not_reused_under_its_zeroing_or_a_recorded_use() -> Outcom
 #[test]
 #[ignore = "needs CUDA"]
 fn a_graph_never_reads_a_new_buffer_before_it_is_filled() -> Outcome {
-    let ((stream, copier, source), pool) = (setting(LEN), Pool::builder().slots(MIB).max_blocks(1).build()?);
+    let ((stream, copier, source), pool) = (setting(LEN), Pool::builder().block_size(MIB).max_blocks(1).build()?);
     let captured = stream.context().new_stream()?;
     let mut target = DeviceBuffer::zeroed(LEN, &captured)?;
     pool.acquire(MIB)?.into_filled(0xdead_u32)?;

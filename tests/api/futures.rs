@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 fn one_slot() -> (Pool, Block) {
-    let pool = Pool::builder().slots(4096).max_blocks(1).build().unwrap();
+    let pool = Pool::builder().block_size(4096).max_blocks(1).build().unwrap();
     let held = pool.acquire(1).unwrap();
     (pool, held)
 }
@@ -106,7 +106,7 @@ fn an_oversize_request_does_not_wait_behind_one_for_a_slot() -> Outcome {
 
 #[test]
 fn a_forgotten_future_keeps_only_its_block() -> Outcome {
-    let pool = Pool::builder().slots(4096).max_blocks(2).build()?;
+    let pool = Pool::builder().block_size(4096).max_blocks(2).build()?;
     let held = [pool.acquire(1)?, pool.acquire(1)?];
     std::mem::forget(waiting(&pool, 1));
     drop(held);
@@ -138,7 +138,7 @@ fn a_waker_that_panics_strands_no_other_future() -> Outcome {
 #[test]
 #[ignore = "needs CUDA"]
 fn a_future_is_woken_when_the_gpu_gives_a_block_back() -> Outcome {
-    let (stream, pool) = (new_stream(), Pool::builder().slots(4096).max_blocks(1).build()?);
+    let (stream, pool) = (new_stream(), Pool::builder().block_size(4096).max_blocks(1).build()?);
     let (buffer, mut on_gpu) = (Buffer::from_slice_in(&pattern(1024, 1), &pool)?, stream.alloc_zeros(1024)?);
     let hold = HoldUp::new(&stream);
     stream.memcpy_htod(&buffer, &mut on_gpu)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 pub const LEN: usize = MIB / 4;
 
 pub fn setting(stream: &Arc<CudaStream>) -> (Pool, Buffer<u32>, CudaSlice<u32>) {
-    let pool = Pool::builder().slots(MIB).max_blocks(1).build().unwrap();
+    let pool = Pool::builder().block_size(MIB).max_blocks(1).build().unwrap();
     let buffer = Buffer::from_slice_in(&pattern(LEN, 1), &pool).unwrap();
     (pool, buffer, stream.alloc_zeros(LEN).unwrap())
 }

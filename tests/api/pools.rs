@@ -22,13 +22,13 @@ fn a_pool_counts_trims_and_closes() -> Outcome {
 
 #[test]
 fn settings_that_cannot_be_right_are_refused() {
-    assert_fails(Pool::builder().max_blocks(4).build(), InvalidArgument, "call slots too");
-    assert_fails(Pool::builder().no_oversize().build(), InvalidArgument, "call slots too");
-    assert_fails(Pool::builder().slots(0).build(), InvalidArgument, "0 bytes");
-    assert_fails(Pool::builder().slots(1).max_blocks(0).build(), InvalidArgument, "max_blocks is 0");
+    assert_fails(Pool::builder().max_blocks(4).build(), InvalidArgument, "block_size is 0");
+    assert_fails(Pool::builder().no_oversize().build(), InvalidArgument, "block_size is 0");
+    assert_fails(Pool::builder().block_size(0).build(), InvalidArgument, "block_size is 0");
+    assert_fails(Pool::builder().block_size(1).max_blocks(0).build(), InvalidArgument, "max_blocks is 0");
     assert_fails(Pool::builder().max_bytes(0).build(), InvalidArgument, "less than one page");
-    assert_fails(Pool::builder().slots(usize::MAX).build(), InvalidArgument, "more than any machine has");
-    assert_fails(Pool::builder().slots(64).no_oversize().build().unwrap().acquire(65), TooLarge, "64 bytes");
+    assert_fails(Pool::builder().block_size(usize::MAX).build(), InvalidArgument, "more than any machine has");
+    assert_fails(Pool::builder().block_size(64).no_oversize().build().unwrap().acquire(65), TooLarge, "64 bytes");
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn a_buffer_outlives_its_pool() -> Outcome {
 
 #[test]
 fn a_wait_ends_with_a_release_or_at_its_deadline() -> Outcome {
-    let pool = Pool::builder().slots(4096).max_blocks(1).build()?;
+    let pool = Pool::builder().block_size(4096).max_blocks(1).build()?;
     let held = pool.acquire(1)?;
     assert_fails(pool.acquire_timeout(1, Duration::from_millis(20)), Timeout, "all 1 slots are taken");
     std::thread::scope(|scope| {
@@ -92,7 +92,7 @@ fn a_log_sink_may_own_a_pool() -> Outcome {
 #[test]
 #[ignore = "needs a process of its own"]
 fn a_forked_child_is_refused_and_its_drops_do_nothing() -> Outcome {
-    let pool = Pool::builder().slots(64).max_blocks(1).build()?;
+    let pool = Pool::builder().block_size(64).max_blocks(1).build()?;
     let (buffer, mut future) = (Buffer::from_slice_in(&[1u8], &pool)?, pool.acquire_async(1));
     assert!(block_on(poll_once(&mut future)).is_none());
     let registered = pinned::Registrar::new().register(vec![0u8; 100])?;
