@@ -54,6 +54,7 @@ impl Error {
     }
 
     /// The driver's code behind this error, or 0.
+    #[doc(alias = "cuda_error")]
     pub fn cuda_code(&self) -> i32 {
         self.0.cuda_code
     }

@@ -62,8 +62,7 @@ mod units;
 
 pub use buffer::*;
 pub use error::{Error, Kind as ErrorKind, Result};
-pub use log::Level;
-pub use pool::{Stats, Tally};
+pub use log::Level as LogLevel;
 pub use region::{Backing, HugePages};
 pub use {bytemuck, bytes, cudarc};
 

@@ -50,9 +50,14 @@ impl Memory {
         Self { recipe: Recipe { gpu: Some(number(ordinal)), ..self.recipe } }
     }
 
-    /// Puts it on this NUMA node and no other, or with `None` wherever the system does.
-    pub fn numa_node(self, node: Option<usize>) -> Self {
-        Self { recipe: Recipe { numa: node.map(number).map_or(Numa::Anywhere, Numa::Only), ..self.recipe } }
+    /// Puts it on this NUMA node and no other.
+    pub fn numa_node(self, node: usize) -> Self {
+        Self { recipe: Recipe { numa: Numa::Only(number(node)), ..self.recipe } }
+    }
+
+    /// Puts it wherever the system, or a policy such as numactl's, does.
+    pub fn numa_anywhere(self) -> Self {
+        Self { recipe: Recipe { numa: Numa::Anywhere, ..self.recipe } }
     }
 
     /// Names the backing.

@@ -14,6 +14,7 @@ mod pool;
 mod process;
 mod refused;
 mod registered;
+mod stats;
 mod tracker;
 mod typed;
 
@@ -26,4 +27,5 @@ pub use pool::{Pool, PoolBuilder};
 pub use process::*;
 pub use refused::Refused;
 pub use registered::{Borrowed, Owned, ReadOnly, Registrar};
+pub use stats::Stats;
 pub use typed::{Buffer, Storage, Writable};

@@ -5,12 +5,11 @@
 use super::acquire::{Acquire, Queue};
 use super::entry::{call, give_back};
 use super::memory::Serve;
-use super::{Block, Memory, Source};
+use super::{Block, Memory, Source, Stats};
 use crate::error::Result;
-use crate::pool::{self, Config, Keep, Request, SlotOptions, Stats};
+use crate::pool::{self, Config, Keep, Request, SlotOptions};
 use crate::process::pools;
 use crate::region::Startup;
-use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -84,6 +83,14 @@ impl Pool {
         call(|| self.core().trim(keep_bytes).into_result())
     }
 
+    /// [`invalidate`](crate::invalidate) for this pool alone. Blocks that are still out are not pooled again.
+    pub fn invalidate(&self) -> Result<()> {
+        call(|| {
+            pools::invalidate(Some(self.core()));
+            Ok(())
+        })
+    }
+
     /// Makes every waiting and later acquire fail as cancelled.
     pub fn close(&self) -> Result<()> {
         call(|| {
@@ -94,7 +101,7 @@ impl Pool {
 
     /// An exact snapshot, the caches of all threads included.
     pub fn stats(&self) -> Result<Stats> {
-        call(|| Ok(self.core().stats()))
+        call(|| Ok(Stats::of(self.core().stats())))
     }
 
     /// Sets the two peaks to their present values.
@@ -105,9 +112,8 @@ impl Pool {
         })
     }
 
-    /// The `pinned_pool_t *` for the C functions. It lasts as long as the handles do, and is not to be destroyed.
-    pub fn as_raw(&self) -> *mut c_void {
-        Arc::as_ptr(&self.0.core).cast_mut().cast()
+    pub(crate) fn core_ptr(&self) -> *const pool::Pool {
+        Arc::as_ptr(&self.0.core)
     }
 
     #[inline]

@@ -2,11 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+use super::Stats;
 use super::entry::{call, configure};
 use super::memory::number;
 use crate::error::Result;
-use crate::log::{self, Level, Sink};
-use crate::pool::Stats;
+use crate::log::{self, Level as LogLevel, Sink};
 use crate::process::pools;
 use crate::region::budget;
 use crate::transfer::{self, device};
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 /// A snapshot of every pool and registration.
 pub fn stats() -> Result<Stats> {
-    call(pools::stats)
+    call(pools::stats).map(Stats::of)
 }
 
 /// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. No lock of the
@@ -44,14 +44,19 @@ pub fn set_limit(bytes: Option<usize>) -> Result<()> {
     configure(|| budget::set_limit(bytes))
 }
 
-/// Sends the log to `sink`, which runs on the thread that caused a line, with no lock of the library held.
-pub fn set_log(sink: impl Fn(Level, &str) + Send + Sync + 'static) -> Result<()> {
-    configure(|| log::set_sink(Some(Arc::new(sink) as Sink)))
+/// Sends the log to `callback`, which runs on the thread that caused a line, with no lock of the library held.
+pub fn set_log_callback(callback: impl Fn(LogLevel, &str) + Send + Sync + 'static) -> Result<()> {
+    configure(|| log::set_sink(Some(Arc::new(callback) as Sink)))
+}
+
+/// Drops the callback, once no thread runs it. The log then goes nowhere, unless `PINNED_LOG` is set.
+pub fn remove_log_callback() -> Result<()> {
+    configure(|| log::set_sink(None))
 }
 
 /// A snapshot of a GPU's [`DeviceBuffer`](crate::DeviceBuffer)s, which [`stats`] leaves out.
 pub fn device_stats(gpu: usize) -> Result<Stats> {
-    call(|| device::stats(number(gpu)))
+    call(|| device::stats(number(gpu))).map(Stats::of)
 }
 
 /// [`trim`] for a GPU's device buffers. It waits for running kernels, if memory is given back.

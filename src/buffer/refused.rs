@@ -8,6 +8,7 @@ use std::fmt;
 /// The failure of a call that consumes a value, with that value as it was. `?` turns it into an [`Error`].
 #[derive(thiserror::Error)]
 #[error("{error}")]
+#[non_exhaustive]
 pub struct Refused<T> {
     /// Why the call failed.
     pub error: Error,

@@ -130,6 +130,7 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
     }
 
     /// Notes that the work queued on `stream` so far reads it, such as a kernel that was given [`Self::device_ptr`].
+    #[doc(alias = "record_use")]
     pub fn record_read(&self, stream: &CudaStream) -> Result<()> {
         self.tracker.record(stream)
     }
@@ -181,6 +182,7 @@ impl<T: Pod, S: Writable> Buffer<T, S> {
     }
 
     /// Notes that the work queued on `stream` so far writes it.
+    #[doc(alias = "record_use")]
     pub fn record_write(&mut self, stream: &CudaStream) -> Result<()> {
         self.tracker.note_write();
         self.tracker.record(stream)

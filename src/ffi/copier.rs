@@ -21,6 +21,7 @@ pub type pinned_copier_t = pinned_copier;
 /// How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_copier_config_t {
     pub struct_size: usize,
     /// The pinned memory that pageable memory and files pass through: 1 MiB at least. One call takes half of it at
@@ -50,6 +51,7 @@ pub struct pinned_copy_t {
 /// A copier's limits and use. Start from `PINNED_INIT(pinned_copier_stats_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_copier_stats_t {
     pub struct_size: usize,
     /// Its staging memory, which `pinned_stats` counts as in use.

@@ -11,6 +11,7 @@ use std::ffi::c_void;
 /// A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_device_buffer_t {
     pub struct_size: usize,
     /// Its device address, aligned to 256 bytes, or NULL if it is empty.

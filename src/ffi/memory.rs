@@ -72,7 +72,7 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
     guard::call(|| {
         // SAFETY: there is no callback, and the caller keeps the range mapped.
         unsafe {
-            let options = pinned_register_options_t { flags, ..guard::read(std::ptr::null())? };
+            let options = pinned_register_options_t { flags, ..Default::default() };
             registrations::register(ptr as usize, size, options.translate(false)?)
         }
     })

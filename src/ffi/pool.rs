@@ -4,6 +4,7 @@ use super::{
     PINNED_OK, guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t,
     translate,
 };
+use crate::buffer;
 use crate::error::{Error, Result, error};
 use crate::pool::{Pool, Request};
 use crate::process::pools;
@@ -16,6 +17,13 @@ use std::sync::Arc;
 pub(super) unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
     // SAFETY: a handle is a counted reference to a `Pool`.
     unsafe { handle.cast::<Pool>().as_ref() }.ok_or_else(no_pool)
+}
+
+impl buffer::Pool {
+    /// Its handle for the C functions. That lasts as long as this pool's clones do, and is not to be destroyed.
+    pub fn as_raw(&self) -> *mut pinned_pool_t {
+        self.core_ptr().cast_mut().cast()
+    }
 }
 
 fn no_pool() -> Error {

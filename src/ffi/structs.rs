@@ -40,6 +40,7 @@ pub type pinned_region_callback_t =
 /// How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_pool_config_t {
     pub struct_size: usize,
     /// Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
@@ -94,6 +95,7 @@ pub struct pinned_pool_config_t {
 /// Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_alloc_options_t {
     pub struct_size: usize,
     /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
@@ -128,6 +130,7 @@ pub struct pinned_alloc_options_t {
 /// Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_register_options_t {
     pub struct_size: usize,
     /// As in `pinned_alloc_options_t`.
@@ -155,6 +158,7 @@ pub struct pinned_register_options_t {
 /// What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_export_t {
     pub struct_size: usize,
     /// Where the block starts in the file.
@@ -172,6 +176,7 @@ pub struct pinned_export_t {
 /// Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_acquire_options_t {
     pub struct_size: usize,
     /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
@@ -187,6 +192,7 @@ pub struct pinned_acquire_options_t {
 /// What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_info_t {
     pub struct_size: usize,
     /// Its start.
@@ -220,6 +226,7 @@ pub struct pinned_info_t {
 /// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct pinned_stats_t {
     pub struct_size: usize,
     /// All the memory held. It is the sum of the next four.

@@ -21,6 +21,14 @@ macro_rules! extensible {
             const NAME: &'static str = stringify!($name);
             const FIRST_SIZE: usize = $first_size;
         }
+
+        /// What `PINNED_INIT` gives in C.
+        impl Default for $name {
+            fn default() -> Self {
+                // SAFETY: any bytes make a valid one.
+                Self { struct_size: size_of::<Self>(), ..unsafe { std::mem::zeroed() } }
+            }
+        }
     )*};
 }
 

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// A snapshot. [`pinned_stats_t`](crate::ffi::pinned_stats_t) documents the fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stats {
     pub held_bytes: usize,
     pub in_use_bytes: usize,
@@ -28,7 +27,6 @@ pub struct Stats {
 
 /// The counts of requests, which threads keep apart and which add up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Tally {
     // One thread's count wraps, since it may release what another acquired.
     pub requested_bytes: usize,

@@ -99,12 +99,12 @@ fn blocks_pass_to_and_from_the_c_functions() -> Outcome {
     let (pool, mut raw) = (Pool::new()?, std::ptr::null_mut());
     // SAFETY: the handle is live, and the block has one owner at a time.
     unsafe {
-        assert_eq!(ffi::pinned_pool_acquire(pool.as_raw().cast(), 1000, &mut raw), ffi::PINNED_OK);
+        assert_eq!(ffi::pinned_pool_acquire(pool.as_raw(), 1000, &mut raw), ffi::PINNED_OK);
         assert_fails(Block::from_raw(raw.cast::<u8>().add(256)), InnerPointer, "256 bytes into the block");
         assert_fails(Block::from_raw([0u8; 1].as_mut_ptr()), UnknownPointer, "no block of this library");
         let block = Block::from_raw(raw.cast())?;
         assert_eq!(block.len(), 1000);
-        assert_eq!(ffi::pinned_pool_release(pool.as_raw().cast(), block.into_raw().cast()), ffi::PINNED_OK);
+        assert_eq!(ffi::pinned_pool_release(pool.as_raw(), block.into_raw().cast()), ffi::PINNED_OK);
     }
     assert_eq!(pool.stats()?.in_use_blocks, 0);
     Ok(())
@@ -116,7 +116,8 @@ fn a_named_backing_is_what_the_buffer_has() -> Outcome {
     assert_eq!((buffer.backing()?, buffer.device_ptr()?), (Some(Backing::Pageable), None));
     let contradiction = Memory::new().backing(Backing::OsLocked).require_cuda();
     assert_fails(Buffer::<u8>::zeroed_in(1, &contradiction), InvalidArgument, "contradicts");
-    assert_fails(Buffer::<u8>::zeroed_in(1, &Memory::new().numa_node(Some(usize::MAX))), InvalidArgument, "no NUMA");
+    assert_fails(Buffer::<u8>::zeroed_in(1, &Memory::new().numa_node(usize::MAX)), InvalidArgument, "no NUMA");
+    assert!(Buffer::<u8>::zeroed_in(1, &Memory::new().numa_node(usize::MAX).numa_anywhere()).is_ok());
     Ok(())
 }
 

@@ -19,7 +19,7 @@ fn waiting(pool: &Pool, size: usize) -> Acquire {
 }
 
 fn await_waits(pool: &Pool, count: u64) {
-    eventually(|| pool.stats().unwrap().tally.waits == count);
+    eventually(|| pool.stats().unwrap().waits == count);
 }
 
 fn our_threads() -> usize {

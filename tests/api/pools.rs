@@ -1,6 +1,6 @@
 use crate::support::*;
 use futures_lite::future::{block_on, poll_once};
-use pinned::{Buffer, ErrorKind::*, Level, Pool};
+use pinned::{Buffer, ErrorKind::*, LogLevel, Pool, ffi};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ fn a_pool_counts_trims_and_closes() -> Outcome {
     assert_fails(pool.acquire(5 * MIB), TooLarge, "loader");
     drop(pool.acquire(1000)?);
     let stats = pool.stats()?;
-    assert_eq!((stats.tally.hits, stats.tally.failures, stats.tally.served_bytes), (1, 1, 1000));
+    assert_eq!((stats.hits, stats.failures, stats.served_bytes), (1, 1, 1000));
     pool.reset_peaks()?;
     pool.reserve(4 * MIB)?;
     assert_eq!((stats.peak_in_use_bytes, pool.stats()?.peak_in_use_bytes, pool.trim(0)?), (1024, 0, 4 * MIB));
@@ -41,6 +41,29 @@ fn a_dump_names_the_pool_or_the_writers_failure() -> Outcome {
 }
 
 #[test]
+fn c_gives_the_same_statistics_for_a_pools_handle() -> Outcome {
+    let (pool, mut raw) = (Pool::new()?, ffi::pinned_stats_t::default());
+    drop(pool.acquire(MIB)?);
+    let _held = [pool.acquire(1000)?, pool.acquire(24)?];
+    // SAFETY: the handle is live, and the struct is as large as it says.
+    assert_eq!(unsafe { ffi::pinned_pool_stats(pool.as_raw(), &mut raw) }, ffi::PINNED_OK);
+    let stats = pool.stats()?;
+    assert_eq!((stats.requested_bytes, raw.requested_bytes, raw.struct_size), (1024, 1024, size_of_val(&raw)));
+    assert_eq!((stats.hits, stats.misses, stats.driver_ns), (raw.hits, raw.misses, raw.driver_ns));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a process of its own"]
+fn invalidating_a_pool_leaves_the_others_alone() -> Outcome {
+    let reserved = || Pool::builder().initial_bytes(2 * MIB).build();
+    let (pool, other) = (reserved()?, reserved()?);
+    pool.invalidate()?;
+    assert_eq!((pool.stats()?.held_bytes, other.stats()?.held_bytes), (0, 2 * MIB));
+    Ok(())
+}
+
+#[test]
 fn a_buffer_outlives_its_pool() -> Outcome {
     let mut buffer = Buffer::from_slice_in(&pattern(MIB, 1), &Pool::new()?)?;
     buffer.as_mut_slice()?[0] = 1;
@@ -55,7 +78,7 @@ fn a_wait_ends_with_a_release_or_at_its_deadline() -> Outcome {
     assert_fails(pool.acquire_timeout(1, Duration::from_millis(20)), Timeout, "all 1 slots are taken");
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| pool.acquire_timeout(7, Duration::MAX));
-        eventually(|| pool.stats().unwrap().tally.waits == 2);
+        eventually(|| pool.stats().unwrap().waits == 2);
         drop(held);
         assert_eq!(waiter.join().unwrap()?.len(), 7);
         Ok(())
@@ -67,10 +90,10 @@ fn a_wait_ends_with_a_release_or_at_its_deadline() -> Outcome {
 fn the_process_is_counted_limited_logged_and_trimmed() -> Outcome {
     let lines = Arc::new(Mutex::new(Vec::new()));
     let heard = lines.clone();
-    pinned::set_log(move |level, line| heard.lock().unwrap().push((level, line.to_owned())))?;
+    pinned::set_log_callback(move |level, line| heard.lock().unwrap().push((level, line.to_owned())))?;
     pinned::set_limit(Some(8 * MIB))?;
     let buffer = Buffer::<u8>::zeroed(4 * MIB)?;
-    assert!(lines.lock().unwrap().iter().any(|(level, line)| *level == Level::Info && line.contains("default")));
+    assert!(lines.lock().unwrap().iter().any(|(level, line)| *level == LogLevel::Info && line.contains("default")));
     assert_fails(Buffer::<u8>::zeroed(6 * MIB), OutOfMemory, "8 MiB");
     drop(Pool::builder().initial_bytes(2 * MIB).build()?);
     assert_eq!(pinned::stats()?.held_bytes, 4 * MIB);
@@ -81,10 +104,11 @@ fn the_process_is_counted_limited_logged_and_trimmed() -> Outcome {
 
 #[test]
 #[ignore = "needs a process of its own"]
-fn a_log_sink_may_own_a_pool() -> Outcome {
+fn a_log_callback_may_own_a_pool_until_it_is_removed() -> Outcome {
     let pool = Pool::builder().initial_bytes(2 * MIB).build()?;
-    pinned::set_log(move |_, _| _ = pool.as_raw())?;
-    pinned::set_log(|_, _| ())?;
+    pinned::set_log_callback(move |_, _| _ = pool.as_raw())?;
+    assert_eq!(pinned::stats()?.held_bytes, 2 * MIB);
+    pinned::remove_log_callback()?;
     assert_eq!(pinned::stats()?.held_bytes, 0);
     Ok(())
 }

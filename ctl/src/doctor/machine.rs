@@ -72,7 +72,7 @@ impl Machine {
     pub fn examine(variables: Vec<Variable>, gpu: Option<usize>) -> Self {
         let (memory, (major, minor)) = (kinds::near(gpu), internal::kernel_version());
         let (driver, gpus) = driver();
-        let on_node = |&node: &i32| Trial::new(node, memory.numa_node(Some(node as usize)));
+        let on_node = |&node: &i32| Trial::new(node, memory.numa_node(node as usize));
         let huge = |name, kind, page_size, free_bytes| {
             // Without a backing of its own, a fault of the GPU would pass for a lack of huge pages.
             Huge { trial: Trial::new(name, memory.backing(Backing::Pageable).huge_pages(kind)), page_size, free_bytes }
