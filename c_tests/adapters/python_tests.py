@@ -45,6 +45,7 @@ def test_structs_and_constants_are_those_of_the_header() -> None:
         assert mirrored == declared[: len(mirrored)], (mirrored, declared)
     for name in "REQUIRE_CUDA", "INHERIT", "KEEP_NONE":
         assert f"#define PINNED_{name} {getattr(_library, name)}\n" in header
+    assert pinned.__version__ == ".".join(re.findall(r"#define PINNED_VERSION_\w+ (\d+)", header))
 
 
 def test_statistics_and_trim_cover_the_process() -> None:
@@ -91,6 +92,17 @@ def test_an_error_has_its_status_and_cause() -> None:
         assert error.status == "PINNED_ERR_TOO_LARGE" and "max_bytes" in str(error), error
     else:
         raise AssertionError("the pool passed its limit")
+
+
+def test_an_error_has_the_drivers_code() -> None:
+    new_stream()
+    _pool.driver().sim_fail(b"cuMem", ctypes.c_uint64(0), ctypes.c_uint64(-1), 999)
+    try:
+        new_pool().acquire(MiB)
+    except pinned.Error as error:
+        assert error.cuda_error == 999, error
+    else:
+        raise AssertionError("the pool grew without the driver")
 
 
 def test_a_thread_with_no_context_releases_on_the_default_stream() -> None:

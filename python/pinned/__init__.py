@@ -11,6 +11,7 @@ from . import _library, _pool
 from ._library import Error, Stats
 
 __all__ = ["Error", "Stats", "dump", "stats", "trim"]
+__version__: str = _library.c.pinned_version_string().decode()
 
 
 def stats() -> Stats:

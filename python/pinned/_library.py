@@ -14,12 +14,16 @@ KEEP_NONE = 1
 
 
 class Error(RuntimeError):
-    """A call to the library failed. `status` is the name of its status, such as "PINNED_ERR_IO"."""
+    """A call to the library failed.
+
+    `status` is the name of its status, such as "PINNED_ERR_IO", and `cuda_error` the driver's code behind it, or 0.
+    """
 
     status = ""
+    cuda_error = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """The fields of `pinned_stats_t`, which pinned.h describes."""
 
@@ -91,7 +95,7 @@ try:
 except OSError as cause:
     raise ImportError(f"{cause}; put LIBDIR/python of an installed pinned on PYTHONPATH, and leave it there") from None
 
-c.pinned_last_error.restype = c.pinned_status_name.restype = c_char_p
+c.pinned_last_error.restype = c.pinned_status_name.restype = c.pinned_version_string.restype = c_char_p
 c.pinned_trim.argtypes = (c_size_t, c_void_p)
 c.pinned_pool_acquire.argtypes = c.pinned_pool_trim.argtypes = (c_void_p, c_size_t, c_void_p)
 c.pinned_pool_acquire_with.argtypes = (c_void_p, c_size_t, c_void_p, c_void_p)
@@ -110,7 +114,7 @@ def last_error() -> str:
 def check(status: int) -> None:
     if status:
         error = Error(last_error())
-        error.status = status_name(status)
+        error.status, error.cuda_error = status_name(status), c.pinned_last_cuda_error()
         raise error
 
 
@@ -136,4 +140,4 @@ def limits(max_bytes: int | None, keep_bytes: int | None) -> tuple[int, int]:
 def read_stats(pool: c_void_p | None) -> Stats:
     raw = RawStats(ctypes.sizeof(RawStats))
     check(c.pinned_pool_stats(pool, ctypes.byref(raw)) if pool else c.pinned_stats(ctypes.byref(raw)))
-    return Stats(*(getattr(raw, field.name) for field in dataclasses.fields(Stats)))
+    return Stats(**{field.name: getattr(raw, field.name) for field in dataclasses.fields(Stats)})
