@@ -102,6 +102,9 @@ INTERPOSE(posix_fadvise, EINVAL)
 INTERPOSE(uname, -1)
 INTERPOSE(pthread_create, EAGAIN)
 
+// A sanitizer's munlock would unlock nothing.
+extern "C" int munlock(const void *start, size_t size) noexcept { return syscall(SYS_munlock, start, size); }
+
 extern "C" long interposed_syscall(long, long, long, long, long, long, long) __asm__("syscall");
 long interposed_syscall(long number, long a, long b, long c, long d, long e, long f) {
   long with[] = {a, b, c, d, e, f};
