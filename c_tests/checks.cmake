@@ -30,7 +30,7 @@ elseif(CHECKER STREQUAL valgrind)
   set_source_files_properties(faults.cpp PROPERTIES COMPILE_DEFINITIONS SWEEP_STRIDE=29)
   # Without fair scheduling, a thread that spins can starve the one that it waits for.
   set(launcher "${VALGRIND}" --quiet --error-exitcode=99 --exit-on-first-error=yes --fair-sched=yes
-    --show-leak-kinds=definite --errors-for-leak-kinds=definite --vgdb=no)
+    --show-leak-kinds=definite --errors-for-leak-kinds=definite --vgdb=no "--suppressions=${PROJECT_SOURCE_DIR}/valgrind.supp")
   set(checker_environment VALGRIND_OPTS=--leak-check=full)
 endif()
 
@@ -58,9 +58,6 @@ leave_out(tsan many_small_blocks_take_few_mappings_and_waste_little "it counts m
 leave_out(tsan nothing_happens_at_load_and_no_thread_outlives_a_call "it counts threads, and the checker has one")
 leave_out(tsan six_hundred_gibibytes_are_pinned_in_chunks "it takes many minutes")
 leave_out(valgrind six_hundred_gibibytes_are_pinned_in_chunks "valgrind has too few addresses")
-foreach(name another_process_maps_and_pins_a_pools_blocks a_forked_child_reads_a_region_only_if_asked)
-  leave_out(valgrind ${name} "it gives msync an unmapped address on purpose")
-endforeach()
 leave_out(valgrind what_cannot_be_shared_safely_is_refused "valgrind changes the error of a refused mmap")
 foreach(name
     the_limit_is_read_as_people_type_it

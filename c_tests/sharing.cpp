@@ -71,6 +71,11 @@ private:
   int socket_;
 };
 
+bool is_unmapped(void *page) {
+  unsigned char present = 0;
+  return mincore(page, 1, &present) != 0 && errno == ENOMEM;
+}
+
 } // namespace
 
 TEST(another_process_maps_and_pins_a_pools_blocks, ANY) {
@@ -84,7 +89,7 @@ TEST(another_process_maps_and_pins_a_pools_blocks, ANY) {
     first.meet(), first.meet();
     CHECK(holds(memory, block, block));
     OK(pinned_unregister(memory));
-    CHECK(msync(memory, 1, MS_ASYNC) != 0);
+    CHECK(is_unmapped(memory));
   });
   {
     Pool pool([](auto &it) { it.flags = PINNED_SHAREABLE, it.block_size = block, it.initial_blocks = blocks; });
@@ -177,7 +182,7 @@ TEST(a_forked_child_reads_a_region_only_if_asked, ANY) {
     char *memory = allocate_with(size, [&](auto &it) { it.flags = flags, it.block_size = MiB; });
     fill(memory, size, 4);
     passes_in_child([&] {
-      flags || !has_cuda() ? CHECK(holds(memory, size, 4)) : CHECK(msync(memory, 1, MS_ASYNC) != 0), std::_Exit(0);
+      flags || !has_cuda() ? CHECK(holds(memory, size, 4)) : CHECK(is_unmapped(memory)), std::_Exit(0);
     });
     round_trip(memory, MiB);
     OK(pinned_free(memory));
