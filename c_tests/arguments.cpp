@@ -73,7 +73,8 @@ TEST(a_flag_that_does_not_apply_is_refused, ANY) {
     if (!(flag & (always | fallbacks | PINNED_READ_ONLY)))
       REFUSED(pinned_register(buffer, sizeof buffer, flag), INVALID_ARGUMENT, "flags");
     if (!(flag & (always | fallbacks | kinds | PINNED_TRANSPORT)))
-      REFUSED(try_create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT, "flags");
+      REFUSED(try_create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT,
+              flag == PINNED_NO_OVERSIZE ? "block_size is 0" : "flags");
   }
   for (uint32_t backing : {PINNED_BACKING_MAPPED, PINNED_BACKING_HOST_ALLOC, PINNED_BACKING_PAGEABLE})
     REFUSED(pinned_alloc(1, backing, &block), INVALID_ARGUMENT, "backing field");
