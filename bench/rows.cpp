@@ -27,7 +27,7 @@ void warm() {
 
 void large() {
   const auto torch = measure_torch("large", 4);
-  std::puts("Warm acquire and release of 4 MiB, and of 16 MiB, which no thread's cache holds, ns");
+  std::puts("Warm acquire and release of large blocks, ns");
   for (int i = 0; i < 4; i++) {
     const size_t size = i < 2 ? 4 * MiB : 16 * MiB;
     const double pool = warm_pair<PinnedPool>(size, i % 2 ? 8 : 1);

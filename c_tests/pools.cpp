@@ -135,6 +135,45 @@ TEST(blocks_cached_by_an_idle_or_ended_thread_are_reachable, ANY) {
   idle.join();
 }
 
+TEST(a_long_block_that_a_thread_keeps_is_counted_and_reachable, ANY) {
+  constexpr size_t size = 16 * MiB;
+  Pool pool;
+  auto hoard = [&] {
+    for (int i = 0; i < 4; i++) pool.release(pool.acquire(size - i));
+  };
+  std::promise<void> hoarded, done;
+  std::thread idle([&] { hoard(), hoarded.set_value(), done.get_future().wait(); });
+  hoarded.get_future().wait();
+  std::thread(hoard).join();
+  hoard();
+  char *block = pool.acquire(size);
+  OK(pinned_pool_release(pool, block));
+  REFUSED(pinned_pool_release(pool, block), DOUBLE_FREE, "already released");
+  const pinned_stats_t stats = pool.stats();
+  CHECK(stats.peak_held_bytes == size && stats.cached_bytes == size && stats.peak_in_use_bytes == size);
+  CHECK(stats.hits == 12 && stats.misses == 1 && stats.served_bytes == 13 * size - 18 && stats.requested_bytes == 0);
+
+  hoard();
+  pool.release(pool.acquire(size / 2 + MiB)), pool.release(pool.acquire(KiB));
+  CHECK_EQ(pool.stats().peak_held_bytes, size);
+  hoard();
+  CHECK_EQ(pool.trim(), size);
+  done.set_value();
+  idle.join();
+}
+
+TEST(a_long_block_is_not_kept_across_an_invalidate, ANY) {
+  Pool pool;
+  for (int i = 0; i < 3; i++) pool.release(pool.acquire(16 * MiB));
+  char *old = pool.acquire(16 * MiB);
+  OK(pinned_pool_invalidate(pool));
+  char *small = pool.acquire(KiB);
+  pool.release(old);
+  const uint64_t misses = pool.stats().misses;
+  pool.release(pool.acquire(16 * MiB)), pool.release(small);
+  CHECK_EQ(pool.stats().misses, misses + 1);
+}
+
 TEST(pools_and_threads_come_and_go_without_a_leak, ANY) {
   auto cycle = [](int count) {
     for (int i = 0; i < count; i++) {

@@ -4,6 +4,7 @@ use super::Pool;
 use super::block::Idle;
 use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
+use super::front::Front;
 use super::grow::Shortage;
 use super::plan::Order;
 use crate::error::{Result, ensure};
@@ -53,16 +54,23 @@ impl Pool {
             return Ok(0);
         }
         let fit = self.config.fit(&request);
-        let needed = fit.as_ref().ok().filter(|fit| fit.cacheable).map(|fit| fit.len);
-        let cached = |len| self.ticket.with_front(|front| front.acquire(request.size, len, &self.in_use))?;
-        let collected = |len| {
-            self.collect_own(len);
-            cached(len)
-        };
-        let base = needed.and_then(|len| cached(len).or_else(|| collected(len)));
+        let base = fit.as_ref().ok().and_then(|fit| self.acquire_own(request.size, fit));
         let base = base.map_or_else(|| self.acquire_centrally(&request, fit, withdrawn), Ok)?;
         // SAFETY: the block is ours until we return it.
         Ok(unsafe { ready(base, &request) })
+    }
+
+    /// Looks in this thread's cache, and among the blocks that are parked there.
+    #[inline(always)]
+    fn acquire_own(&self, size: usize, fit: &Fit) -> Option<usize> {
+        if self.config.is_long(fit) {
+            return self.ticket.with_front(|front| front.acquire_long(size, fit.len, &self.in_use))?;
+        }
+        let cached = || self.ticket.with_front(|front| front.acquire(size, fit.len, &self.in_use))?;
+        fit.cacheable.then(cached)?.or_else(|| {
+            self.collect_own(fit.len);
+            cached()
+        })
     }
 
     /// A block for a checked request, if the pool holds enough and all of it is idle.
@@ -200,7 +208,17 @@ impl Locked<'_> {
 
     pub fn take(&mut self, fit: &Fit) -> Option<Idle> {
         let cached = if fit.cacheable { self.take_cached(fit.len) } else { None };
-        cached.or_else(|| self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit))
+        cached.or_else(|| {
+            // The heap then places the block as if no long one had been kept.
+            if let Some(long) = self.pool.ticket.with_front(Front::take_long).flatten() {
+                self.dissolve(long);
+            }
+            let idle = self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit)?;
+            if self.pool.config.is_long(fit) {
+                self.pool.ticket.with_front(|front| front.note_long(fit.len));
+            }
+            Some(idle)
+        })
     }
 
     /// Also restocks this thread's cache. Blocks that do not fit their class's demand are merged on the way.

@@ -269,6 +269,7 @@ impl Locked<'_> {
         if front.shelf.bytes() > 0 {
             front.shelf.drain().for_each(|idle| self.dissolve(idle));
         }
+        front.take_long().into_iter().for_each(|idle| self.dissolve(idle));
         self.records.append(&mut front.records);
         front.hand_over_parked(&mut self.pending)
     }

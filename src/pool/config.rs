@@ -209,6 +209,14 @@ impl Config {
         }
     }
 
+    /// Whether a thread may keep one such block, beyond [`Self::front_bytes`]. That could pass any `keep_bytes`.
+    pub fn is_long(&self, fit: &Fit) -> bool {
+        fit.len > self.largest_cached()
+            && fit.alignment == class::alignment(fit.len)
+            && !fit.oversize
+            && self.keep == Keep::Everything
+    }
+
     /// What a cached block must hold to serve `size`, if one can.
     #[inline(always)]
     pub fn cached_size(&self, size: usize) -> Option<usize> {

@@ -17,6 +17,10 @@ const MAX_PARKED: usize = 1024;
 pub struct Front {
     pub shelf: Shelf,
     pub records: Records,
+    /// One block that is too long for the shelf. It is kept only if the thread's last two such blocks from the heap
+    /// had its length, since the thread is otherwise unlikely to ask for it again.
+    long: Option<Idle>,
+    long_lens: [usize; 2],
     /// Released on a stream, and not yet known to be done.
     parked: Pending<Idle>,
     parked_blocks: usize,
@@ -36,6 +40,8 @@ impl Front {
         Self {
             shelf: Shelf::new(max_bytes, PER_CLASS),
             records: Records::default(),
+            long: None,
+            long_lens: [0; 2],
             parked: Pending::default(),
             parked_blocks: 0,
             parked_bytes: 0,
@@ -50,14 +56,23 @@ impl Front {
     /// Serves `size` bytes with a cached block of the class of `needed`, and at least that long.
     #[inline(always)]
     pub fn acquire(&mut self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
-        let idle = self.shelf.take(needed)?;
+        self.shelf.take(needed).map(|idle| self.serve(idle, size, in_use))
+    }
+
+    /// Serves `size` bytes with the long block, if it has `len`.
+    pub fn acquire_long(&mut self, size: usize, len: usize, in_use: &Gauge) -> Option<usize> {
+        self.long.take_if(|idle| idle.len == len).map(|idle| self.serve(idle, size, in_use))
+    }
+
+    #[inline(always)]
+    fn serve(&mut self, idle: Idle, size: usize, in_use: &Gauge) -> usize {
         match self.credit.checked_sub(idle.len) {
             Some(left) => self.credit = left,
             None => in_use.raise(idle.len - std::mem::take(&mut self.credit)),
         }
         self.hits += 1;
         self.served = self.served.wrapping_add(size);
-        Some(idle.hand_out(size))
+        idle.hand_out(size)
     }
 
     #[inline(always)]
@@ -75,6 +90,25 @@ impl Front {
         self.shelf.put_quickly(idle)?;
         self.retire(len, requested);
         Ok(())
+    }
+
+    /// The same for the long block.
+    pub fn release_long(&mut self, idle: Idle) -> Result<(), Idle> {
+        if self.long.is_some() || self.long_lens != [idle.len; 2] || idle.stock() != self.stock {
+            return Err(idle);
+        }
+        self.retire(idle.len, idle.requested());
+        self.long = Some(idle);
+        Ok(())
+    }
+
+    pub fn take_long(&mut self) -> Option<Idle> {
+        self.long.take()
+    }
+
+    /// Notes that this thread got a long block from the heap.
+    pub fn note_long(&mut self, len: usize) {
+        self.long_lens = [self.long_lens[1], len];
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use super::Pool;
 use super::block::{self, Idle};
 use super::central::Locked;
+use super::front::Front;
 use crate::cuda::stream::Stream;
 use crate::error::Result;
 use crate::fence::{self, Fence, Uses};
@@ -94,7 +95,8 @@ fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
     let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
     if uses.is_empty() {
-        ticket.with_front(|front| kept = kept.take().and_then(|idle| front.release(idle).err()));
+        let cache = |front: &mut Front, idle| front.release(idle).or_else(|idle| front.release_long(idle));
+        ticket.with_front(|front| kept = kept.take().and_then(|idle| cache(front, idle).err()));
     }
     let Some(idle) = kept else { return };
     let owner = pool_of(&idle);
