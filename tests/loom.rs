@@ -108,21 +108,30 @@ fn a_poll_never_passes_an_event_that_the_stream_has_not_even_if_events_are_recyc
     model.check(|| {
         // Each event holds the number under which it was last recorded. The stream stops after the second.
         let (queue, recorded) = (Arc::new(Queue::new()), Arc::new(Mutex::new([1, 2, 0, 0])));
-        queue.push(0);
-        queue.push(1);
+        for event in [0, 1] {
+            queue.line_up(event);
+            queue.advance();
+        }
         let poll = |queue: &Queue<usize>, recorded: &Mutex<[u64; 4]>| {
             queue.poll(|event| Ok::<_, ()>(recorded.lock().unwrap()[event] <= 2)).unwrap();
         };
         let theirs = (queue.clone(), recorded.clone());
         let poller = spawn(move || poll(&theirs.0, &theirs.1));
+        let mut next = Vec::new();
         for number in [3, 4] {
-            let event = queue.spare().unwrap_or(number as usize - 1);
+            if next.is_empty() {
+                queue.line_up_spare(&mut next);
+            }
+            let event = next.pop().unwrap_or_else(|| {
+                queue.line_up(number as usize - 1);
+                number as usize - 1
+            });
             recorded.lock().unwrap()[event] = number;
-            assert_eq!(queue.push(event).0, number);
+            assert_eq!(queue.advance(), number);
             poll(&queue, &recorded);
         }
         poller.join().unwrap();
-        assert_eq!((queue.passed(), queue.pushed()), (2, 4));
+        assert_eq!((queue.passed(), queue.recorded()), (2, 4));
     });
 }
 

@@ -28,7 +28,8 @@ impl Lane {
     /// A lane of one event that was recorded elsewhere.
     pub(super) fn of_lent(station: Arc<Station>, event: Event, lender: Box<dyn Send + Sync>) -> Self {
         let mut lane = Self::new(station);
-        lane.queue.push(event);
+        lane.queue.line_up(event);
+        lane.queue.advance();
         lane.lender = Some(lender);
         lane
     }
@@ -63,8 +64,8 @@ impl Lane {
     }
 
     fn ask(&self) -> Result<()> {
-        let pushed = self.queue.pushed();
-        if pushed <= self.queue.passed() {
+        let recorded = self.queue.recorded();
+        if recorded <= self.queue.passed() {
             return Ok(());
         }
         match self.station.standing()? {
@@ -74,7 +75,7 @@ impl Lane {
             Standing::Doubtful => {
                 return Err(crate::error::error!(Cuda, "its events may be from before a device reset"));
             }
-            Standing::Gone => self.queue.pass(pushed),
+            Standing::Gone => self.queue.pass(recorded),
         }
         Ok(())
     }

@@ -1,28 +1,32 @@
 //! Events that complete in order, so that one query answers for all before it.
 //!
-//! One thread pushes, and any thread polls. No lock is held while an event is queried, so it may have been recycled and
-//! recorded again meanwhile. That is harmless: it is only recycled once it has passed, and "not yet" is always safe.
+//! One thread lines events up in batches, and then counts each as it records it, which takes no lock. Any thread polls.
+//! No lock is held while an event is queried, so it may have been recycled and recorded again meanwhile. That is
+//! harmless: it is only recycled once it has passed, and "not yet" is always safe.
 
 use crate::sync::Unpoisoned;
 use crate::sync::checked::{AtomicU64, Mutex};
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub struct Queue<E> {
     /// How many events have passed. It changes only under the lock.
     passed: AtomicU64,
+    /// How many have been recorded. Only the recording thread changes it.
+    recorded: AtomicU64,
     events: Mutex<Events<E>>,
 }
 
 struct Events<E> {
-    /// The first is number `passed + 1`.
+    /// The first is number `passed + 1`. Those after `recorded` are only lined up.
     waiting: VecDeque<E>,
     spare: Vec<E>,
 }
 
 impl<E: Copy> Queue<E> {
     pub fn new() -> Self {
-        Self { passed: AtomicU64::new(0), events: Mutex::new(Events { waiting: VecDeque::new(), spare: Vec::new() }) }
+        let events = Mutex::new(Events { waiting: VecDeque::new(), spare: Vec::new() });
+        Self { passed: AtomicU64::new(0), recorded: AtomicU64::new(0), events }
     }
 
     #[inline]
@@ -30,22 +34,29 @@ impl<E: Copy> Queue<E> {
         self.passed.load(Acquire)
     }
 
-    /// Adds an event that was just recorded. Gives its number, and a spare event for the next time.
-    #[inline(always)]
-    pub fn push(&self, event: E) -> (u64, Option<E>) {
-        let mut events = self.events.lock().unpoisoned();
-        events.waiting.push_back(event);
-        (self.passed() + events.waiting.len() as u64, events.spare.pop())
-    }
-
-    pub fn spare(&self) -> Option<E> {
-        self.events.lock().unpoisoned().spare.pop()
-    }
-
     /// The number of the newest event.
-    pub fn pushed(&self) -> u64 {
-        let events = self.events.lock().unpoisoned();
-        self.passed() + events.waiting.len() as u64
+    pub fn recorded(&self) -> u64 {
+        self.recorded.load(Acquire)
+    }
+
+    /// Makes `event` the next to be recorded. No other is lined up.
+    pub fn line_up(&self, event: E) {
+        self.events.lock().unpoisoned().waiting.push_back(event);
+    }
+
+    /// Lines up the spare events, and moves them to `next`, from whose end they have to be recorded. It is empty.
+    pub fn line_up_spare(&self, next: &mut Vec<E>) {
+        let Events { waiting, spare } = &mut *self.events.lock().unpoisoned();
+        waiting.extend(spare.iter().rev());
+        std::mem::swap(spare, next);
+    }
+
+    /// Notes that the first event that was lined up has been recorded, and gives its number.
+    #[inline(always)]
+    pub fn advance(&self) -> u64 {
+        let number = self.recorded.load(Relaxed) + 1;
+        self.recorded.store(number, Release);
+        number
     }
 
     /// Finds how far the events have come: one query if all have passed, two if none has, and a bisection otherwise.
@@ -61,7 +72,7 @@ impl<E: Copy> Queue<E> {
             }
             Ok(reached)
         };
-        let mut unreached = self.pushed();
+        let mut unreached = self.recorded();
         if reached(unreached)? {
             return Ok(());
         }

@@ -16,7 +16,8 @@ const POLL_AT: u64 = 64;
 
 struct Recorder {
     lane: Arc<Lane>,
-    next: Option<Event>,
+    /// What is lined up in the lane, last first.
+    next: Vec<Event>,
 }
 
 /// The most recently used is first.
@@ -63,33 +64,34 @@ impl Recorders {
 impl Recorder {
     #[cold]
     fn new(stream: Stream) -> Result<Self> {
-        Ok(Self { lane: Arc::new(Lane::new(Station::of(stream.context()?))), next: None })
+        Ok(Self { lane: Arc::new(Lane::new(Station::of(stream.context()?))), next: Vec::new() })
     }
 
     #[inline(always)]
     fn record(&mut self, stream: Stream) -> Result<u64> {
-        let event = self.next.map_or_else(|| self.find_event(), Ok)?;
-        self.next = Some(event);
+        let event = self.next.last().copied().map_or_else(|| self.line_up(), Ok)?;
         // SAFETY: the lane's station is that of the stream's context.
         unsafe { stream.record(event) }?;
-        let count;
-        (count, self.next) = self.lane.queue.push(event);
-        Ok(count)
+        self.next.pop();
+        Ok(self.lane.queue.advance())
     }
 
+    /// Gives the first of the events that it lines up.
     #[cold]
-    fn find_event(&self) -> Result<Event> {
+    fn line_up(&mut self) -> Result<Event> {
         let Lane { queue, station, .. } = &*self.lane;
-        if queue.pushed().saturating_sub(queue.passed()) >= POLL_AT {
+        queue.line_up_spare(&mut self.next);
+        if self.next.is_empty() && queue.recorded().saturating_sub(queue.passed()) >= POLL_AT {
             self.lane.poll();
+            queue.line_up_spare(&mut self.next);
         }
-        queue.spare().map_or_else(|| station.take_event(), Ok)
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        self.lane.station.return_events(self.next);
+        if let Some(&event) = self.next.last() {
+            return Ok(event);
+        }
+        let event = station.take_event()?;
+        queue.line_up(event);
+        self.next.push(event);
+        Ok(event)
     }
 }
 

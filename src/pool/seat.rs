@@ -62,7 +62,10 @@ impl Ticket {
     /// Runs `work` on this thread's cache, unless it has none or it is frozen.
     #[inline(always)]
     pub fn with_front<R>(self, work: impl FnOnce(&mut Front) -> R) -> Option<R> {
-        self.with_owner(|owner| owner?.with(work))
+        self.with_owner(
+            #[inline(always)]
+            |owner| owner?.with(work),
+        )
     }
 
     /// Gives this thread a cache, unless its end could not be noticed.
