@@ -58,8 +58,9 @@ impl Call<'_> {
         let (count, bytes) =
             legs.iter().filter(suits).fold((0, 0), |(count, sum), leg| (count + 1, sum + leg.copy.len));
         let kernel = self.copier.kernel.filter(|kernel| count >= FEWEST && kernel.context.is_same(&self.queue.context));
+        let unsuited = legs.len() - kernel.map_or(0, |_| count);
         let mut rest: Vec<_> =
-            legs.iter().filter(|leg| !(kernel.is_some() && suits(leg))).map(|leg| leg.copy).collect();
+            legs.iter().filter(|leg| !(kernel.is_some() && suits(leg))).take(unsuited).map(|leg| leg.copy).collect();
         if let Some(kernel) = kernel {
             // Each warp gets many tiles, so that all end together.
             let tile = (bytes / (32 * BLOCKS * WARPS_PER_BLOCK)).clamp(4 * KIB, 64 * KIB).next_power_of_two();

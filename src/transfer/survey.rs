@@ -31,10 +31,21 @@ struct Place {
     pooled: bool,
 }
 
+/// The GPU's end of a copy that is in order.
+#[derive(Clone, Copy)]
+pub struct DeviceEnd {
+    direction: Direction,
+    allocation: usize,
+    /// Whether a kernel can reach it all.
+    reachable: bool,
+}
+
 pub struct Survey<'a> {
     call: &'a Call<'a>,
     /// What the driver has told during this call, by address.
     places: Vec<Place>,
+    /// Where the last copy had its GPU's end, and what holds for any other there. Most copies of a batch follow it.
+    track: Option<(Range<usize>, DeviceEnd)>,
     /// The block that was looked up last.
     block: Range<usize>,
     owners: Vec<Owner>,
@@ -50,22 +61,23 @@ impl<'a> Survey<'a> {
         let copies = copies.min(1 << 16);
         let (places, block, buffers, allocations, pageable) = Default::default();
         let (owners, pinned) = (Vec::with_capacity(copies), Vec::with_capacity(copies));
-        Self { call, places, block, owners, buffers, allocations, pinned, pageable }
+        Self { call, places, track: None, block, owners, buffers, allocations, pinned, pageable }
     }
 
     /// Adds a copy of at least one byte. Without a direction, its ends tell.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, to: usize, from: usize, len: usize, direction: Option<Direction>) -> Result<()> {
         check_range(to, len)?;
         check_range(from, len)?;
-        let direction = match direction {
-            Some(direction) => direction,
-            None if self.place(to)?.is_some_and(|place| place.known.device.is_some()) => Direction::Up,
-            None if self.is_the_graphs(to)? => Direction::Up,
-            None => Direction::Down,
+        let follows = |(range, end): &&(Range<usize>, DeviceEnd)| {
+            let start = Move::new(to, from, len, end.direction).device;
+            direction.is_none() && range.start <= start && start + len <= range.end
         };
-        let mut rest @ Move { device, host, .. } = Move::new(to, from, len, direction);
-        let (allocation, reachable) = self.device_end(device, len, direction)?;
+        let end = match self.track.as_ref().filter(follows) {
+            Some(&(_, end)) => end,
+            None => self.leave_track(to, from, len, direction)?,
+        };
+        let mut rest @ Move { host, .. } = Move::new(to, from, len, end.direction);
         while rest.len > 0 {
             // A copy that has left a block goes on in another, or it has overrun.
             if rest.host != host && rest.host == self.block.end {
@@ -76,15 +88,27 @@ impl<'a> Survey<'a> {
                     rest.host - host
                 );
             }
-            let done = self.add_leg(rest, allocation, reachable)?;
+            let done = self.add_leg(rest, end)?;
             rest = rest.part(done, rest.len - done);
         }
         Ok(())
     }
 
+    /// Finds and checks the GPU's end of a copy.
+    #[inline(never)]
+    fn leave_track(&mut self, to: usize, from: usize, len: usize, direction: Option<Direction>) -> Result<DeviceEnd> {
+        let direction = match direction {
+            Some(direction) => direction,
+            None if self.place(to)?.is_some_and(|place| place.known.device.is_some()) => Direction::Up,
+            None if self.is_the_graphs(to)? => Direction::Up,
+            None => Direction::Down,
+        };
+        self.device_end(Move::new(to, from, len, direction).device, len, direction)
+    }
+
     /// Starts the two cache misses of finding a block, for copies that come soon and later. They are taken to go the
     /// way that the last one went, and only matter if the copies keep changing blocks.
-    #[inline]
+    #[inline(always)]
     pub fn foresee(&self, soon: [usize; 3], later: [usize; 3]) {
         if let Some(last) = self.pinned.last().filter(|_| self.owners.len() > 1) {
             let host = usize::from(last.copy.direction == Direction::Up);
@@ -92,11 +116,11 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// Checks a range of GPU memory. Gives its allocation, and whether a kernel can reach it all.
+    /// Checks a range of GPU memory.
     #[inline]
-    pub fn device_end(&mut self, start: usize, len: usize, direction: Direction) -> Result<(usize, bool)> {
+    pub fn device_end(&mut self, start: usize, len: usize, direction: Direction) -> Result<DeviceEnd> {
         if self.is_the_graphs(start)? {
-            return Ok((start, false));
+            return Ok(DeviceEnd { direction, allocation: start, reachable: false });
         }
         let (mut reached, mut allocation, mut reachable) = (start, None, true);
         while reached < start + len {
@@ -112,10 +136,16 @@ impl<'a> Survey<'a> {
                 });
             };
             ensure!(!known.read_only || direction == Direction::Down, InvalidArgument, "{reached:#x} is read-only");
-            reachable &= known.for_kernels == Some(known.range.start);
-            (reached, allocation) = (known.range.end, Some(known.allocation));
+            let range = known.range.clone();
+            let here = DeviceEnd {
+                direction,
+                allocation: known.allocation,
+                reachable: known.for_kernels == Some(range.start),
+            };
+            (reached, allocation, reachable) = (range.end, Some(here.allocation), reachable && here.reachable);
+            self.track = Some((range, here));
         }
-        Ok((allocation.unwrap_or(0), reachable))
+        Ok(DeviceEnd { direction, allocation: allocation.unwrap_or(0), reachable })
     }
 
     /// Whether `address` may be GPU memory that the graph being captured allocates, which is not there until it runs.
@@ -124,9 +154,9 @@ impl<'a> Survey<'a> {
         Ok(self.call.capturing && self.place(address)?.is_none() && !inspect::is_readable(&(address..address + 1)))
     }
 
-    /// Adds as much of `rest` as can go one way, and gives its length. The GPU's end is in `allocation`.
-    #[inline]
-    fn add_leg(&mut self, rest: Move, allocation: usize, reachable: bool) -> Result<usize> {
+    /// Adds as much of `rest` as can go one way, and gives its length.
+    #[inline(always)]
+    fn add_leg(&mut self, rest: Move, DeviceEnd { allocation, reachable, .. }: DeviceEnd) -> Result<usize> {
         let start = rest.host;
         let Some(Place { known, pooled }) = self.place(start)? else {
             return self.add_pageable(rest, allocation);
@@ -160,7 +190,7 @@ impl<'a> Survey<'a> {
     }
 
     /// Notes the block of a pool that `address` has to lie in, and gives its end.
-    #[inline]
+    #[inline(always)]
     fn enter_block(&mut self, address: usize) -> Result<usize> {
         if !self.block.contains(&address) {
             let found = block::around(address).ok_or_else(|| query::unknown(address))?;
@@ -200,7 +230,7 @@ impl<'a> Survey<'a> {
         Ok(copy.len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&mut self, address: usize) -> Result<Option<&Place>> {
         let index = self.places.partition_point(|place| place.known.range.end <= address);
         let known = self.places.get(index).is_some_and(|place| place.known.range.start <= address);
@@ -252,7 +282,7 @@ impl Leg {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn check_range(start: usize, len: usize) -> Result<()> {
     ensure!(start != 0, InvalidArgument, "a pointer is NULL");
     ensure!(
