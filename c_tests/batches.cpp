@@ -130,6 +130,27 @@ TEST(a_batch_with_no_room_for_its_table_goes_by_the_driver, CUDA) {
   hog.finish();
 }
 
+TEST(the_drivers_batch_call_rests_while_a_graph_holds_our_memory, MODERN) {
+  const Copier copier([](auto &it) { it.flags = PINNED_NO_KERNEL; });
+  const Lane lane, other;
+  auto is_batched = [&] {
+    char *host = allocate(MiB);
+    Model model(lane, host, MiB);
+    model.scatter(100, KiB);
+    const uint64_t before = copier.stats().batched_bytes;
+    OK(model.run(copier));
+    CHECK(model.is_true());
+    return OK(pinned_free(host)), copier.stats().batched_bytes > before;
+  };
+  if (!cu::symbol("cuMemcpyBatchAsync")) skip("the driver has no batch call");
+  CHECK(is_batched());
+  char *block = allocate(KiB);
+  cu::Handle executable = capture(other, [&] { OK(pinned_upload(copier, on_gpu(other), block, KiB, other)); });
+  CHECK(!is_batched());
+  CU(GraphExecDestroy(executable));
+  CHECK(eventually(is_batched));
+}
+
 TEST(neighbours_are_merged_within_a_region_only, SIMS) {
   const Copier copier([](auto &it) { it.flags = PINNED_NO_KERNEL; });
   const Lane lane(8 * MiB, nullptr, true);
@@ -181,6 +202,8 @@ TEST(one_bad_copy_refuses_the_whole_batch, CUDA) {
                             {host, host + 9, 1},
                             {gpu, gpu + 9, 1},
                             {gpu + MiB - 1, host, 2},
+                            {host, gpu + MiB - 1, 2},
+                            {gpu, nullptr, 1},
                             {gpu, host, SIZE_MAX}}) {
     model.copies[33] = bad;
     REFUSED(model.run(copier), INVALID_ARGUMENT, "copies[33]");

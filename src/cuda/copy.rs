@@ -2,7 +2,7 @@
 
 use super::context::Entered;
 use super::pointer::Known;
-use super::stream::Stream;
+use super::stream::{self, Stream};
 use super::table::{CopyAttributes, Location};
 use super::{Context, Device, Driver, code};
 use crate::error::Result;
@@ -99,9 +99,12 @@ impl Queue {
         self.context.locate_entered(address)
     }
 
-    /// Whether the driver's batch call takes this stream, unless it is being captured.
+    /// Whether the driver's batch call can be used on this stream, unless it is being captured. It would now and then
+    /// fail another thread's launch, on the same stream, of a graph that holds a user object.
     pub fn takes_batches(&self) -> bool {
-        self.context.driver.table.has_batch_copies() && self.stream.handle as usize > LEGACY_HANDLE
+        self.context.driver.table.has_batch_copies()
+            && self.stream.handle as usize > LEGACY_HANDLE
+            && !stream::watches_graphs()
     }
 
     /// Gives false, with nothing queued, if the driver cannot do that.

@@ -6,12 +6,20 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUgraph, CUstream, CUstreamCap
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
 const NOT_CAPTURING: i32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as i32;
 const CAPTURING: i32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as i32;
 /// The highest of the handles that stand for a default stream of the current context.
 const PER_THREAD_HANDLE: usize = 2;
+
+/// Our user objects that the driver has not yet destroyed.
+static WATCHERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether a graph with a user object of ours may still be launched.
+pub(super) fn watches_graphs() -> bool {
+    WATCHERS.load(Relaxed) > 0
+}
 
 /// A stream of the caller's, for the length of one call.
 #[derive(Clone, Copy)]
@@ -107,6 +115,7 @@ impl Stream {
         const NO_DESTRUCTOR_SYNC: u32 = 1;
         const MOVE: u32 = 1;
         unsafe extern "C" fn set(flag: *mut c_void) {
+            WATCHERS.fetch_sub(1, Relaxed);
             // SAFETY: this is the reference that was made for the user object, which is destroyed once.
             unsafe { Arc::from_raw(flag.cast::<AtomicBool>()) }.store(true, Release);
         }
@@ -121,6 +130,7 @@ impl Stream {
             let reference = Arc::into_raw(flag.clone());
             let created = table.cuUserObjectCreate(&mut object, reference as *mut c_void, set, 1, NO_DESTRUCTOR_SYNC);
             created.check().inspect_err(|_| Arc::decrement_strong_count(reference))?;
+            WATCHERS.fetch_add(1, Relaxed);
             let retained = table.cuGraphRetainUserObject(graph, object, 1, MOVE);
             retained.check().inspect_err(|_| drop(table.cuUserObjectRelease(object, 1).check()))?;
         }
