@@ -1,5 +1,6 @@
 // One thread of the soak. In each step it sends blocks to the GPU, gives each up while its copy is still queued, and
 // then reads everything back. Whoever gets a block fills it at once, so one that is reused early shows as wrong bytes.
+#include "../support/graph_calls.hpp"
 #include "soak.hpp"
 
 #include <algorithm>
@@ -12,15 +13,6 @@
 namespace cu {
 CU_DECLARE(EventQuery, , Handle)
 CU_DECLARE(MemsetD8Async, , DevicePointer, unsigned char, size_t, Stream)
-CU_DECLARE(LaunchHostFunc, , Stream, void (*)(void *), void *)
-CU_DECLARE(StreamBeginCapture, _v2, Stream, int)
-CU_DECLARE(StreamEndCapture, , Stream, Handle *)
-CU_DECLARE(GraphInstantiateWithFlags, , Handle *, Handle, unsigned long long)
-CU_DECLARE(GraphLaunch, , Handle, Stream)
-CU_DECLARE(GraphDestroy, , Handle)
-CU_DECLARE(GraphExecDestroy, , Handle)
-CU_DECLARE(ThreadExchangeStreamCaptureMode, , int *)
-constexpr int global_mode = 0, thread_local_mode = 1, relaxed_mode = 2, not_ready = 600;
 constexpr unsigned without_timing = 2;
 } // namespace cu
 

@@ -1,25 +1,12 @@
 // Streams that a test can hold up, GPU buffers, and graphs.
 #pragma once
 
+#include "graph_calls.hpp"
 #include "system.hpp"
 #include "test.hpp"
 
 #include <chrono>
 #include <future>
-
-namespace cu {
-CU_DECLARE(LaunchHostFunc, , Stream, void (*)(void *), void *)
-CU_DECLARE(StreamQuery, , Stream)
-CU_DECLARE(StreamBeginCapture, _v2, Stream, int)
-CU_DECLARE(StreamEndCapture, , Stream, Handle *)
-CU_DECLARE(GraphInstantiateWithFlags, , Handle *, Handle, unsigned long long)
-CU_DECLARE(GraphLaunch, , Handle, Stream)
-CU_DECLARE(GraphDestroy, , Handle)
-CU_DECLARE(GraphExecDestroy, , Handle)
-CU_DECLARE(ThreadExchangeStreamCaptureMode, , int *)
-constexpr int global_mode = 0, thread_local_mode = 1, not_ready = 600;
-inline const Stream per_thread = reinterpret_cast<Stream>(2);
-} // namespace cu
 
 using namespace std::chrono_literals;
 
