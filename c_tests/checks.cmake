@@ -75,6 +75,11 @@ foreach(name
     killed_processes_leave_nothing_behind)
   leave_out(compute-sanitizer ${name} "it starts CUDA in a forked child, which then hangs")
 endforeach()
+leave_out(compute-sanitizer a_recycled_stream_handle_does_not_answer_for_the_old_stream
+  "the tool makes cuStreamDestroy wait for the stream's kernel")
+foreach(name a_block_used_on_several_streams_waits_for_the_last random_programs_agree_with_the_model)
+  leave_out(compute-sanitizer ${name} "the tool runs one kernel at a time, so a stream that is held up stops the others")
+endforeach()
 
 # These are checked for everything but leaks.
 set(leaking

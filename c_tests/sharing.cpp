@@ -181,9 +181,8 @@ TEST(a_forked_child_reads_a_region_only_if_asked, ANY) {
   for (uint32_t flags : {uint32_t{PINNED_INHERIT}, uint32_t{PINNED_INHERIT | PINNED_SHAREABLE}, 0u}) {
     char *memory = allocate_with(size, [&](auto &it) { it.flags = flags, it.block_size = MiB; });
     fill(memory, size, 4);
-    passes_in_child([&] {
-      flags || !has_cuda() ? CHECK(holds(memory, size, 4)) : CHECK(is_unmapped(memory)), std::_Exit(0);
-    });
+    passes_in_child(
+        [&] { flags || !has_cuda() ? CHECK(holds(memory, size, 4)) : CHECK(is_unmapped(memory)), std::_Exit(0); });
     round_trip(memory, MiB);
     OK(pinned_free(memory));
   }
