@@ -162,6 +162,16 @@ TEST(a_long_block_that_a_thread_keeps_is_counted_and_reachable, ANY) {
   idle.join();
 }
 
+TEST(long_blocks_that_threads_keep_do_not_add_to_the_peak, ANY) {
+  Pool pool([](auto &config) { config.initial_bytes = 48 * MiB; });
+  std::function<void(int)> in_turn = [&](int left) {
+    for (int i = 0; i < 3; i++) pool.release(pool.acquire(16 * MiB));
+    if (left > 0) std::thread(in_turn, left - 1).join();
+  };
+  in_turn(2);
+  CHECK_EQ(pool.stats().peak_in_use_bytes, 16 * MiB);
+}
+
 TEST(a_long_block_is_not_kept_across_an_invalidate, ANY) {
   Pool pool;
   for (int i = 0; i < 3; i++) pool.release(pool.acquire(16 * MiB));

@@ -91,7 +91,9 @@ impl Pool {
 
     fn acquire_held_if(&self, request: Request, allowed: impl FnOnce(&mut Locked) -> bool) -> Option<usize> {
         let (fit, mut pool) = (self.config.fit(&request).ok()?, self.lock());
-        let idle = allowed(&mut pool).then(|| pool.take(&fit))??;
+        let idle = allowed(&mut pool).then(|| pool.take(&fit))?;
+        // Another thread's cache may hold a long block.
+        let idle = idle.or_else(|| (self.config.is_long(&fit) && pool.recall()).then(|| pool.take(&fit))?)?;
         pool.tally.hits += 1;
         let base = pool.serve(idle, request.size);
         drop(pool);

@@ -92,12 +92,13 @@ impl Front {
         Ok(())
     }
 
-    /// The same for the long block.
-    pub fn release_long(&mut self, idle: Idle) -> Result<(), Idle> {
+    /// The same for the long block. It earns no credit, which could raise the peak by any amount.
+    pub fn release_long(&mut self, idle: Idle, in_use: &Gauge) -> Result<(), Idle> {
         if self.long.is_some() || self.long_lens != [idle.len; 2] || idle.stock() != self.stock {
             return Err(idle);
         }
-        self.retire(idle.len, idle.requested());
+        in_use.lower(idle.len);
+        self.retire(0, idle.requested());
         self.long = Some(idle);
         Ok(())
     }

@@ -95,7 +95,13 @@ fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     // SAFETY: a pool lives while it has a carved block, and this one is in our hands.
     let (ticket, mut kept) = (unsafe { (*idle.pool()).ticket }, Some(idle));
     if uses.is_empty() {
-        let cache = |front: &mut Front, idle| front.release(idle).or_else(|idle| front.release_long(idle));
+        let cache = |front: &mut Front, idle| {
+            front.release(idle).or_else(|idle| {
+                // SAFETY: as above. No other thread gets the block before this one has left its cache.
+                let in_use = unsafe { &(*idle.pool()).in_use };
+                front.release_long(idle, in_use)
+            })
+        };
         ticket.with_front(|front| kept = kept.take().and_then(|idle| cache(front, idle).err()));
     }
     let Some(idle) = kept else { return };

@@ -37,6 +37,15 @@ fn a_free_block_is_ready_at_the_first_poll() -> Outcome {
 }
 
 #[test]
+fn a_long_block_that_another_thread_keeps_is_ready_at_the_first_poll() -> Outcome {
+    let pool = Pool::new()?;
+    (0..3).try_for_each(|_| pool.acquire(16 * MIB).map(drop))?;
+    let is_ready = || block_on(poll_once(pool.acquire_async(16 * MIB))).is_some_and(|block| block.is_ok());
+    assert!(std::thread::scope(|scope| scope.spawn(is_ready).join()).unwrap());
+    Ok(())
+}
+
+#[test]
 fn growth_is_left_to_the_thread() -> Outcome {
     assert_eq!(block_on(waiting(&Pool::new()?, 3 * MIB))?.len(), 3 * MIB);
     Ok(())
