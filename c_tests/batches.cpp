@@ -151,6 +151,16 @@ TEST(the_drivers_batch_call_rests_while_a_graph_holds_our_memory, MODERN) {
   CHECK(eventually(is_batched));
 }
 
+TEST(one_copy_across_regions_does_without_the_batch_call, CUDA) {
+  const Copier copier;
+  const Lane lane(8 * MiB);
+  char *host = map_untouched(8 * MiB);
+  OK(pinned_register(host, 4 * MiB, 0)), OK(pinned_register(host + 4 * MiB, 4 * MiB, 0));
+  fill(host, 8 * MiB, 3);
+  OK(pinned_upload(copier, on_gpu(lane), host, 8 * MiB, lane));
+  CHECK(lane.received(8 * MiB, 3) && copier.stats().direct_bytes == 8 * MiB);
+}
+
 TEST(neighbours_are_merged_within_a_region_only, SIMS) {
   const Copier copier([](auto &it) { it.flags = PINNED_NO_KERNEL; });
   const Lane lane(8 * MiB, nullptr, true);

@@ -1279,8 +1279,8 @@ pinned_status_t pinned_upload_file(pinned_copier_t *copier,
  * four multiprocessors while it runs, and the rest by the driver's batch call or one by one.
  *
  * The driver's batch call can fail another thread's `cuGraphLaunch` on the same stream, if the graph holds a user
- * object. So it is not used while any graph holds memory of ours. A graph with someone else's user object must not be
- * launched on `stream` during this call.
+ * object. So it is not used if any graph holds memory of ours. Do not launch on `stream`, during this call, a graph
+ * with someone else's user object, or one that was captured after this call began.
  *
  * For pinned memory it never waits for the GPU. For pageable memory it WAITS as those calls do.
  */

@@ -218,7 +218,8 @@ impl<'a> Call<'a> {
         }
         // SAFETY: passed on to the caller.
         let outcome = unsafe {
-            self.copy_pinned(&survey.pinned).and_then(|()| pageable.try_for_each(|&copy| self.copy_unpinned(copy)))
+            self.copy_pinned(&survey.pinned, count > 1)
+                .and_then(|()| pageable.try_for_each(|&copy| self.copy_unpinned(copy)))
         };
         // Some of it may be queued even after a failure.
         outcome.and(survey.record_uses())

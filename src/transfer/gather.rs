@@ -47,13 +47,13 @@ pub fn load(context: Context) -> Result<Kernel> {
 }
 
 impl Call<'_> {
-    /// Queues the legs.
+    /// Queues the legs. Those of one copy are few and long, and have no need of the driver's batch call.
     ///
     /// # Safety
     /// Their ranges are the copy's until the stream is past it.
-    pub unsafe fn copy_pinned(&self, legs: &[Leg]) -> Result<()> {
-        let batches = !self.capturing && self.queue.takes_batches();
-        let longest = if batches { LONGEST_BESIDE_BATCH_CALL } else { LONGEST_BESIDE_LOOP };
+    pub unsafe fn copy_pinned(&self, legs: &[Leg], of_a_batch: bool) -> Result<()> {
+        let batches = || of_a_batch && !self.capturing && self.queue.takes_batches();
+        let longest = if batches() { LONGEST_BESIDE_BATCH_CALL } else { LONGEST_BESIDE_LOOP };
         let suits = |leg: &&Leg| leg.for_kernels.is_some() && leg.copy.len <= longest;
         let (count, bytes) =
             legs.iter().filter(suits).fold((0, 0), |(count, sum), leg| (count + 1, sum + leg.copy.len));
@@ -87,7 +87,7 @@ impl Call<'_> {
         }
         // SAFETY: passed on to the caller.
         unsafe {
-            if batches && rest.len() > 1 && self.queue.copy_batch(&rest)? {
+            if rest.len() > 1 && batches() && self.queue.copy_batch(&rest)? {
                 self.copier.count(Route::Batched, rest.iter().map(|copy| copy.len).sum());
                 return Ok(());
             }

@@ -143,7 +143,8 @@ impl<'a> Survey<'a> {
                 reachable: known.for_kernels == Some(range.start),
             };
             (reached, allocation, reachable) = (range.end, Some(here.allocation), reachable && here.reachable);
-            self.track = Some((range, here));
+            // In a capture, the other end may be GPU memory that is not there yet.
+            self.track = (!self.call.capturing).then_some((range, here));
         }
         Ok(DeviceEnd { direction, allocation: allocation.unwrap_or(0), reachable })
     }
