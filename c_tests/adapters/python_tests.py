@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pinned
-from harness import ROOT, MiB, eventually, held_up, on_new_thread, raises, run
+from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run
 from pinned import _library, _pool
 
 
@@ -228,3 +228,10 @@ def test_a_package_that_is_taken_from_its_library_says_so() -> None:
         shutil.copytree(_library.PACKAGE, f"{folder}/python/pinned")
         code = "try: import pinned\nexcept ImportError as error: print(error)"
         assert "put LIBDIR/python" in run(sys.executable, "-c", code, PYTHONPATH=f"{folder}/python")
+
+
+def test_the_libtorch_example_has_the_code_of_the_manual() -> None:
+    example = ROOT / "examples/torch"
+    for language, file in ("cpp", "feed.cpp"), ("cmake", "CMakeLists.txt"):
+        lines = iter(line.strip() for line in (example / file).read_text().splitlines())
+        assert all(line.strip() in lines for line in code_in("pytorch.md", language).splitlines() if line)

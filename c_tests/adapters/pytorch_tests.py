@@ -268,11 +268,8 @@ def test_the_python_example_and_the_manual_run() -> None:
     assert int(run(sys.executable, "-c", code_in("pytorch.md", "python"))) > 0
 
 
-def test_the_libtorch_example_runs_and_has_the_code_of_the_manual() -> None:
+def test_the_libtorch_example_runs() -> None:
     example = ROOT / "examples/torch"
-    for language, file in ("cpp", "feed.cpp"), ("cmake", "CMakeLists.txt"):
-        lines = iter(line.strip() for line in (example / file).read_text().splitlines())
-        assert all(line.strip() in lines for line in code_in("pytorch.md", language).splitlines() if line)
     packages = next(_library.LIBRARY.parent.glob("cmake/pinned")), Path(torch.utils.cmake_prefix_path)
     with tempfile.TemporaryDirectory() as build:
         cmake, prefixes = os.environ["CMAKE"], ";".join(map(str, packages))

@@ -7,7 +7,7 @@
 static torch::Tensor last_batch;
 
 int main() try {
-  pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+  pinned_pool_config_t config{};
   config.max_bytes = 256 << 20;
   pinned::pytorch::install(config);
 
