@@ -87,6 +87,7 @@ endforeach()
 set(leaking
   # A forked child lacks the threads that hold some of its memory.
   a_child_forked_amid_allocations_gets_forked_and_never_hangs
+  a_forked_child_reads_a_region_only_if_asked
   cpp_without_exceptions_every_call_that_can_fail_reports_it
   # The test itself forgets something.
   rust_a_forgotten_future_keeps_only_its_block
