@@ -11,7 +11,7 @@ ARCHIVE := build/dist/$(RELEASE).tar.gz
 export PATH := $(TOOLS)/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test rust-test c-test bench package dist sim nixl stage-nixl safetensors header ptx lint cmake clean
+.PHONY: demo test rust-test c-test bench package dist sim nixl stage-nixl safetensors header ptx chart lint cmake clean
 .NOTPARALLEL:
 
 # $(call fetch,folder,packages) installs from PyPI, without root. A Python without pip usually still has venv.
@@ -116,6 +116,10 @@ ptx:
 	@$(compile_kernel)
 	cp build/gather.ptx kernels/gather.ptx
 
+chart:
+	@mkdir -p build && python3 bench/chart.py >build/performance.svg
+	cp build/performance.svg docs/performance.svg
+
 lint:
 	@$(call fetch,clang-format,'clang-format==23.*')
 	@$(call fetch,python-lint,ruff mypy)
@@ -133,6 +137,7 @@ lint:
 		$$(find bench c_tests examples kernels python -name '*.py')
 	@$(compile_kernel)
 	@cmp -s build/gather.ptx kernels/gather.ptx || { echo 'kernels/gather.ptx is stale; run `make ptx`'; false; }
+	@python3 bench/chart.py | cmp -s - docs/performance.svg || { echo 'docs/performance.svg is stale; run `make chart`'; false; }
 
 cmake:
 	@cmake --version 2>/dev/null | grep -Eq 'version (3\.[2-9][0-9]|[4-9]\.)' || { $(call fetch,cmake,'cmake==4.*'); }
