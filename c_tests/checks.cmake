@@ -88,6 +88,7 @@ set(leaking
   # A forked child lacks the threads that hold some of its memory.
   a_child_forked_amid_allocations_gets_forked_and_never_hangs
   a_forked_child_reads_a_region_only_if_asked
+  rust_a_forked_child_is_refused_and_its_drops_do_nothing
   cpp_without_exceptions_every_call_that_can_fail_reports_it
   # The test itself forgets something.
   rust_a_forgotten_future_keeps_only_its_block
