@@ -24,7 +24,7 @@ class Bar(NamedTuple):
 BARS = (
     Bar("Warm pair, 1 thread: PyTorch", "Warm, 1 thread", 2),
     Bar("Warm pair, 8 threads: PyTorch", "Warm, 8 threads", 2),
-    Bar("Warm pair of 16 MiB: PyTorch", "16 MiB, 1 thread", 2),
+    Bar("Warm pair of 16 MiB, repeated: PyTorch", "16 MiB, 1 thread", 2),
     Bar("Released by another thread: PyTorch", "One thread acquires", 2),
     Bar("Released on a stream, 1 thread: PyTorch", "Released on an idle stream", 2),
     Bar("Released on a stream, 8 threads: PyTorch", "The same on 8 threads", 2),
@@ -33,7 +33,7 @@ BARS = (
     Bar("Pageable upload: cuMemcpy", "Up", 2),
     Bar("Pageable download: cuMemcpy", "Down", 2),
     Bar("A cached file: mmap and cuMemcpy", "In the page cache", 2),
-    Bar("Scattered 4 KiB, the slower way: cuMemcpyBatchAsync", "4 KiB, blocks of a pool", 2),
+    Bar("Scattered 4 KiB: cuMemcpyBatchAsync", "4 KiB, blocks of a pool", 2),
     Bar("Scattered 256 KiB: cuMemcpyBatchAsync", "256 KiB, blocks of a pool", 2),
     Bar("A pinned tensor from Python: PyTorch", "PyTorch: a pinned tensor", 2),
     Bar("A small cupy.asarray: CuPy", "`cupy.asarray`", 2),
