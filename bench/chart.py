@@ -28,6 +28,7 @@ BARS = (
     Bar("Released by another thread: PyTorch", "One thread acquires", 2),
     Bar("Released on a stream, 1 thread: PyTorch", "Released on an idle stream", 2),
     Bar("Released on a stream, 8 threads: PyTorch", "The same on 8 threads", 2),
+    Bar("Median acquire in serving: PyTorch with its thread", "PyTorch with its background", 1),
     Bar("Cold 4 GiB: PyTorch, registering", "Cold `pinned_alloc`", 2),
     Bar("40 GiB: cuMemHostAlloc", "`cuMemHostAlloc`, after", 1),
     Bar("Pageable upload: cuMemcpy", "Up", 2),
