@@ -5,21 +5,34 @@
 
 #include <utility>
 
-TEST(a_dump_does_not_count_twice_what_moves_between_pools, SIM) {
+// Runs `read` on another thread. Midway, 2 MiB of the 4 MiB that are held move from the first of three pools to the
+// last.
+static void while_memory_moves(const std::function<void()> &read) {
   OK(pinned_set_limit(4 * MiB));
   const Pool first, middle, last;
   OK(pinned_pool_reserve(first, 2 * MiB));
   middle.release(middle.acquire(KiB));
-  // The dump makes this call to look into our cache of the middle pool, when it has listed the first.
+  // Another thread needs this call to look into our cache of the middle pool, by when it has read the first.
   bool moved = false;
   os::on("membarrier", [&](long *) -> std::optional<long> {
     if (!std::exchange(moved, true)) on_threads(1, [&](int) { first.trim(), OK(pinned_pool_reserve(last, 2 * MiB)); });
     return {};
   });
-  Json dump;
-  on_threads(1, [&](int) { dump = take_dump(); });
+  on_threads(1, [&](int) { read(); });
   os::on("membarrier", [](long *) { return std::optional<long>(); });
   if (!moved) skip("this system has no membarrier");
+}
+
+TEST(memory_that_moves_between_pools_is_not_counted_twice, SIM) {
+  pinned_stats_t stats;
+  while_memory_moves([&] { stats = process_stats(); });
+  CHECK_EQ(stats.held_bytes, 4 * MiB);
+  CHECK_EQ(stats.peak_held_bytes, 4 * MiB);
+}
+
+TEST(a_dump_does_not_count_twice_what_moves_between_pools, SIM) {
+  Json dump;
+  while_memory_moves([&] { dump = take_dump(); });
   CHECK_EQ(dump["stats"].number("held_bytes"), 4 * MiB);
   CHECK_EQ(dump["pools"].items.size(), 3);
 }
