@@ -52,7 +52,11 @@ unsafe fn stream_lines(to: usize, from: usize, len: usize) {
         }
     }
     // Nothing else orders streaming stores before the news that they are done.
-    _mm_sfence();
+    #[allow(unused_unsafe, reason = "Rust 1.88 needs it")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        _mm_sfence();
+    }
 }
 
 #[cfg(test)]
