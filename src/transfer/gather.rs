@@ -58,6 +58,7 @@ impl Call<'_> {
         let (count, bytes) =
             legs.iter().filter(suits).fold((0, 0), |(count, sum), leg| (count + 1, sum + leg.copy.len));
         let kernel = self.copier.kernel.filter(|kernel| count >= FEWEST && kernel.context.is_same(&self.queue.context));
+        // Counting them spares a pass over a batch that all goes by the kernel.
         let unsuited = legs.len() - kernel.map_or(0, |_| count);
         let mut rest: Vec<_> =
             legs.iter().filter(|leg| !(kernel.is_some() && suits(leg))).take(unsuited).map(|leg| leg.copy).collect();
