@@ -77,6 +77,8 @@ foreach(name
     killed_processes_leave_nothing_behind)
   leave_out(compute-sanitizer ${name} "it starts CUDA in a forked child, which then hangs")
 endforeach()
+leave_out(compute-sanitizer each_thread_has_its_own_per_thread_stream
+  "under the tool an event may pass a little after its stream")
 leave_out(compute-sanitizer a_recycled_stream_handle_does_not_answer_for_the_old_stream
   "the tool makes cuStreamDestroy wait for the stream's kernel")
 foreach(name a_block_used_on_several_streams_waits_for_the_last random_programs_agree_with_the_model)

@@ -206,8 +206,7 @@ TEST(each_thread_has_its_own_per_thread_stream, CUDA) {
     OK(pinned_free_after(pool.acquire(4 * KiB), cu::per_thread));
     CU(StreamSynchronize(cu::per_thread));
   });
-  // Under compute-sanitizer an event passes a little after its stream.
-  CHECK(eventually([&] { return pool.stats().pending_bytes == MiB; }));
+  CHECK_EQ(pool.stats().pending_bytes, MiB);
   mine.finish();
 }
 
