@@ -23,7 +23,7 @@
 //!
 //! The modules are layers. Each uses only those before it:
 //!
-//! 1. `error`, `units`, `sync`, `options`, `log`, `leftovers`
+//! 1. `error`, `units`, `sync`, `backing`, `options`, `log`, `leftovers`
 //! 2. `heap`: splitting and merging ranges
 //! 3. `os`: Linux
 //! 4. `cuda`: the driver
@@ -40,6 +40,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
+mod backing;
 mod buffer;
 mod cuda;
 mod dump;

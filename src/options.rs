@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::backing::Backing;
 use crate::error::{Result, error};
 use crate::units::Amount;
 use std::sync::OnceLock;
@@ -12,6 +13,10 @@ pub struct Options {
     pub log: bool,
     pub check: bool,
     pub limit: Option<Amount>,
+    /// What a request that names no backing gets, where it allows that.
+    pub backing: Option<Backing>,
+    /// Whether the check of the machine's and the cgroups' free memory is skipped.
+    pub ignore_headroom: bool,
 }
 
 struct Setting {
@@ -30,6 +35,16 @@ const SETTINGS: &[Setting] = &[
         apply: |options, text| Amount::parse(text).map(|amount| options.limit = Some(amount)),
     },
     Setting {
+        variable: "PINNED_HEADROOM",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.ignore_headroom = !on),
+    },
+    Setting {
+        variable: "PINNED_BACKING",
+        expects: "auto, mapped, registered, host-alloc or pageable",
+        apply: |options, text| backing(text).map(|backing| options.backing = backing),
+    },
+    Setting {
         variable: "PINNED_CHECK",
         expects: SWITCH,
         apply: |options, text| switch(text).map(|on| options.check = on),
@@ -46,6 +61,18 @@ fn switch(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Some(true),
         "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// The inner `None` is `auto`. The dump spells host-alloc with an underscore, so that is taken too.
+fn backing(text: &str) -> Option<Option<Backing>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Some(None),
+        "mapped" => Some(Some(Backing::Mapped)),
+        "registered" => Some(Some(Backing::Registered)),
+        "host-alloc" | "host_alloc" => Some(Some(Backing::HostAlloc)),
+        "pageable" => Some(Some(Backing::Pageable)),
         _ => None,
     }
 }

@@ -122,6 +122,7 @@ driver_calls! {
         world.device(device)?;
         *value = match attribute {
             99 | 102 | 113 => 1,
+            91 => setting("SIM_SAME_ADDRESS", 1),
             115 => 0,
             141 if cfg!(feature = "modern") => setting("SIM_MAPS_HOST", 1),
             100 => walks_host_page_tables().into(),

@@ -105,6 +105,17 @@ impl Driver {
         Ok(node.filter(|node| numa::nodes().contains(node)))
     }
 
+    /// Whether every GPU finds registered memory at its host address. On WSL2 it has another.
+    pub fn registered_memory_keeps_its_address(&self) -> Result<bool> {
+        const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: i32 = 91;
+        for device in self.devices() {
+            if self.attribute(device, CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)? == 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     fn attribute(&self, device: Device, attribute: i32) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the pointer is to a live integer.

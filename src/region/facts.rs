@@ -1,5 +1,6 @@
 //! What is known about a region or a registration.
 
+use super::Backing;
 use super::chunks::Chunks;
 use crate::cuda::Context;
 use crate::error::Result;
@@ -7,45 +8,6 @@ use crate::os::huge::Pages;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
-
-/// How memory is pinned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backing {
-    /// Made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread.
-    Mapped,
-    /// Given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
-    Registered,
-    /// From `cuMemHostAlloc`. Returning it waits for running kernels.
-    HostAlloc,
-    /// Locked with `mlock`, and unknown to CUDA. The default with no GPU.
-    OsLocked,
-    /// Not pinned at all.
-    Pageable,
-}
-
-impl Backing {
-    /// Whether it is CUDA that pins it.
-    pub fn needs_cuda(self) -> bool {
-        matches!(self, Self::Mapped | Self::Registered | Self::HostAlloc)
-    }
-
-    /// Whether it can be made piece by piece in a `Space`, where free blocks merge across pieces.
-    pub(super) fn grows_in_place(self) -> bool {
-        !matches!(self, Self::Registered | Self::HostAlloc)
-    }
-
-    /// Its name in messages, such as "host-alloc".
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Mapped => "mapped",
-            Self::Registered => "registered",
-            Self::HostAlloc => "host-alloc",
-            Self::OsLocked => "OS-locked",
-            Self::Pageable => "pageable",
-        }
-    }
-}
 
 /// What a query tells about a region.
 #[derive(Clone)]

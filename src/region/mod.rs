@@ -14,7 +14,8 @@ mod space;
 mod startup;
 pub mod table;
 
-pub use facts::{Backing, Facts};
+pub use crate::backing::Backing;
+pub use facts::Facts;
 pub use locked::note_pageable;
 pub use recipe::{HugePages, Numa, Recipe};
 pub use source::{Shape, Source};
