@@ -25,6 +25,7 @@ endif()
 # Cargo knows what is out of date, so it always runs. Leaving out the rlib lets it optimise across crates.
 add_custom_target(pinned_build ALL
   COMMAND "${PINNED_CARGO}" rustc --quiet --lib --release --locked --crate-type cdylib,staticlib
+          --features c-library
           --target-dir "${PINNED_CARGO_TARGET_DIR}"
   COMMAND "${CMAKE_COMMAND}" "-DFROM=${PINNED_CARGO_TARGET_DIR}/release" "-DTO=${pinned_lib}"
           "-DHEADER=${PROJECT_SOURCE_DIR}/include/pinned.h" "-DLD=${CMAKE_LINKER}" "-DOBJCOPY=${CMAKE_OBJCOPY}"

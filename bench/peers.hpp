@@ -18,9 +18,9 @@ struct RawBlocks {
 
 class PinnedPool : public RawBlocks {
 public:
-  explicit PinnedPool(size_t max_bytes = 0) {
+  explicit PinnedPool(size_t max_bytes = 0, uint32_t flags = 0) {
     pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
-    config.max_bytes = max_bytes;
+    config.max_bytes = max_bytes, config.flags = flags;
     check(pinned_pool_create(&config, &pool_));
   }
   ~PinnedPool() { check(pinned_pool_destroy(pool_)); }
@@ -51,6 +51,11 @@ private:
   pinned_pool_t *pool_ = nullptr;
 };
 
+// What the adapters make.
+struct DeviceMapPool : PinnedPool {
+  DeviceMapPool() : PinnedPool(0, PINNED_DEVICE_MAP | PINNED_INHERIT) {}
+};
+
 struct PinnedAlloc : RawBlocks {
   Block get(size_t size) {
     void *block;
@@ -58,7 +63,20 @@ struct PinnedAlloc : RawBlocks {
     return block;
   }
   void put(Block block) { check(pinned_free(block)); }
+  Block get(size_t size, cu::Stream) { return get(size); }
+  void put(Block block, cu::Stream stream) { check(pinned_free_after(block, stream)); }
   void trim() { check(pinned_trim(0, nullptr)); }
+};
+
+// It starts with nothing cached.
+struct ColdPinnedAlloc : PinnedAlloc {
+  ColdPinnedAlloc() { trim(); }
+  // Only a call that waits gives its memory back, so what it holds at the end is its peak.
+  size_t peak_held() {
+    pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
+    check(pinned_stats(&stats));
+    return stats.held_bytes;
+  }
 };
 
 struct HostAlloc : RawBlocks {

@@ -39,14 +39,15 @@ void large() {
 const char *const background_threads = "pinned_use_background_threads:True";
 
 void on_streams() {
-  const auto pool = warm_pairs<PinnedPool, true>(), driver = warm_pairs<DriverPool, true>();
+  const auto pool = warm_pairs<PinnedPool, true>(), alloc = warm_pairs<PinnedAlloc, true>(), driver = warm_pairs<DriverPool, true>();
   const auto plain = measure_torch("stream", pool.size()),
              helped = measure_torch("stream", pool.size(), background_threads);
   for (size_t i = 0; i < pool.size(); i++) {
     const double torch = std::fmin(plain[i], helped[i]);
     start_pair_line("Acquire and release on a stream", i);
-    std::printf(" pool %5.0f  PyTorch %6.0f (%4.1fx)  driver's pool %6.0f (%4.1fx)\n", pool[i], torch, torch / pool[i],
-                driver[i], driver[i] / pool[i]);
+    const double slower = std::max(pool[i], alloc[i]);
+    std::printf(" pool %5.0f  pinned_alloc %5.0f  PyTorch %6.0f (%4.1fx)  driver's pool %6.0f (%4.1fx)\n", pool[i],
+                alloc[i], torch, torch / slower, driver[i], driver[i] / slower);
   }
 }
 
@@ -82,7 +83,7 @@ void cross_thread() {
 void cold() {
   touch_memory_once(12 * GiB);
   const double driver = cold_allocation<HostAlloc>(), ours = cold_allocation<PinnedAlloc>();
-  const double torch = measure_torch("cold", 1, "pinned_use_cuda_host_register:True,pinned_num_register_threads:16")[0];
+  const double torch = measure_torch("cold", 1, registering_torch)[0];
   std::printf("Cold 4 GiB, ms\n  pinned_alloc %.0f  cuMemHostAlloc %.0f (%.1fx)  PyTorch, registering %.0f (%.2fx)\n",
               ours, driver, driver / ours, torch, torch / ours);
 }
@@ -101,13 +102,20 @@ void stall() {
               pool, driver, measure_torch("stall", 1)[0], idle);
 }
 
-void churn() {
+template <class Allocator> void churn_of(const char *name) {
   std::vector<double> ratios;
-  for (unsigned seed = 1; seed <= 20; seed++) ratios.push_back(churn_ratio<PinnedPool>(seed));
+  for (unsigned seed = 1; seed <= 20; seed++) ratios.push_back(churn_ratio<Allocator>(seed));
+  std::printf("  %-15s seeds 1 to 20: median %.3f  worst %.3f  seed 1 %.3f\n", name, quantile(ratios, 0.5),
+              quantile(ratios, 1), ratios[0]);
+}
+
+void churn() {
+  std::puts("Peak held over peak asked");
+  churn_of<PinnedPool>("mapped pool");
+  churn_of<DeviceMapPool>("device-map pool");
+  churn_of<ColdPinnedAlloc>("pinned_alloc");
   const double driver = churn_ratio<DriverPool>(1);
-  std::printf("Peak held over peak asked\n  seeds 1 to 20: median %.3f  worst %.3f\n"
-              "  seed 1: pool %.3f  PyTorch %.3f  driver's pool %.3f\n",
-              quantile(ratios, 0.5), quantile(ratios, 1), ratios[0], measure_torch("churn", 1)[0], driver);
+  std::printf("  seed 1: PyTorch %.3f  driver's pool %.3f\n", measure_torch("churn", 1)[0], driver);
 }
 
 void copies() {
@@ -140,6 +148,9 @@ const std::vector<std::pair<const char *, void (*)()>> rows = {
     {"large", large},
     {"handoff", cross_thread},
     {"cold", cold},
+    {"model", pinning_a_model},
+    {"growth", growth},
+    {"pointers", device_pointers},
     {"stall", stall},
     {"churn", churn},
     {"copy", copies},

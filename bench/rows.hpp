@@ -13,3 +13,6 @@ void cached_file();
 void uncached_file();
 void scattered_blocks();
 void beside_a_product();
+void pinning_a_model();
+void growth();
+void device_pointers();

@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <pinned/torch.hpp>
 
 namespace {
 
@@ -38,6 +39,11 @@ private:
 } // namespace
 
 std::vector<double> measure_torch_here(const std::string &row) {
+  if (const std::string adapter = "adapter-"; row.rfind(adapter, 0) == 0) {
+    pinned::pytorch::install();
+    return measure_torch_here(row.substr(adapter.size()));
+  }
+  if (row == "model") return model_pinning_times<Torch>();
   if (row == "warm") return warm_pairs<Torch>();
   if (row == "stream") return warm_pairs<Torch, true>();
   if (row == "serving") {

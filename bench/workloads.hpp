@@ -88,6 +88,27 @@ template <class Allocator> double cold_allocation() {
   });
 }
 
+// Milliseconds to get 8 GiB when nothing is cached: as one block, and as a model's weights of 8 to 224 MiB.
+template <class Allocator> std::vector<double> model_pinning_times() {
+  constexpr size_t layer_mib[] = {128, 16, 16, 128, 224, 224, 224, 56, 8};
+  std::vector<size_t> weights;
+  for (int layer = 0; layer < 8; layer++)
+    for (size_t mib : layer_mib) weights.push_back(mib * MiB);
+  Allocator allocator;
+  std::vector<double> times;
+  for (const std::vector<size_t> &sizes : {std::vector<size_t>{8 * GiB}, weights})
+    times.push_back(median_of(5, [&] {
+      std::vector<typename Allocator::Block> blocks;
+      const double took = seconds([&] {
+        for (size_t size : sizes) blocks.push_back(allocator.get(size));
+      });
+      for (auto &block : blocks) allocator.put(std::move(block));
+      allocator.trim();
+      return took * 1e3;
+    }));
+  return times;
+}
+
 // The worst launch of another thread in milliseconds, while 2 GiB is got and given back beside a kernel that runs for
 // that long, or for two seconds if giving back waits for it.
 template <class Allocator> double worst_launch() {

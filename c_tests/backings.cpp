@@ -36,7 +36,7 @@ TEST(a_query_agrees_with_the_driver, ANY) {
     for (size_t offset : {0, 1, 4096, 4999}) {
       const pinned_info_t info = query(static_cast<char *>(block) + offset);
       CHECK(info.base == block && info.size == 5000);
-      CHECK_EQ(info.backing, backing == PINNED_BACKING_AUTO ? default_backing() : backing);
+      CHECK_EQ(info.backing, backing == PINNED_BACKING_AUTO ? allocation_backing() : backing);
       CHECK_EQ(info.flags, is_cuda(info.backing) ? PINNED_PORTABLE | PINNED_DEVICE_MAP : 0);
       CHECK_EQ(driver_has_pinned(block), is_cuda(info.backing));
       CHECK_EQ(info.device_ptr != nullptr, is_cuda(info.backing));

@@ -57,15 +57,15 @@ TEST(other_pools_give_up_idle_pieces_before_a_request_fails, MODERN) {
   REFUSED(pinned_alloc(33 * MiB, 0, &refused), OUT_OF_MEMORY, "pinned_trim would free 28 MiB");
   char *block = allocate(20 * MiB);
   CHECK_EQ(mapped.stats().held_bytes, 0);
-  REFUSED(pinned_alloc(8 * MiB, 0, &refused), OUT_OF_MEMORY, "pinned_trim would free 12 MiB");
-  OK(pinned_trim(0, nullptr));
+  REFUSED(pinned_pool_acquire(mapped, 8 * MiB, &refused), OUT_OF_MEMORY, "pinned_trim would free 12 MiB");
   OK(pinned_free(allocate(8 * MiB)));
+  CHECK_EQ(registered.stats().held_bytes, 0);
   OK(pinned_free(block));
 }
 
 TEST(the_driver_running_out_also_frees_idle_pieces_for_one_more_try, SIM) {
   Pool idle([](auto &config) { config.initial_bytes = 16 * MiB; });
-  sim::fail("cuMemCreate", cu::out_of_memory, 1);
+  sim::fail("cuMemHostRegister", cu::out_of_memory, 1);
   OK(pinned_free(allocate(4 * MiB)));
   CHECK(sim::heal() == 1 && idle.stats().held_bytes == 0);
 }

@@ -120,12 +120,17 @@ TEST(a_second_block_is_never_cut_from_the_rest_of_a_huge_page, SIM) {
 }
 
 TEST(a_registration_that_would_leak_is_never_tried, SIMS) {
-  for (const char *release : {"6.11.0-19-generic", "6.12.8", "6.13.0-rc1"})
+  for (const char *release : {"6.11.0-19-generic", "6.11.0-rc1"})
     passes_in_child([&] {
       pretend_endless_memory(), pretend_kernel(release);
       const size_t bytes = 2 * GiB + 4 * MiB;
       auto reserved = [](auto &it) { it.huge_pages = PINNED_HUGE_PAGES_REQUIRE_RESERVED; };
-      REFUSED(try_allocate(bytes, reserved), UNSUPPORTED, "Linux 6.11 to 6.13");
+      REFUSED(try_allocate(bytes, reserved), UNSUPPORTED, "Linux 6.11");
+      for (uint32_t flags : {PINNED_DEVICE_MAP, PINNED_WRITE_COMBINED})
+        REFUSED(try_allocate(bytes, [&](auto &it) { it.flags = flags; }), UNSUPPORTED, "Linux 6.11");
+      REFUSED(try_allocate(bytes, [](auto &it) { it.backing = PINNED_BACKING_HOST_ALLOC; }), UNSUPPORTED, "Linux 6.11");
+      if (machine_is("old")) REFUSED(try_allocate(bytes, [](auto &) {}), UNSUPPORTED, "Linux 6.11");
+      CHECK_EQ(sim::count("cuMemHostAlloc"), 0);
       char *theirs = map_untouched(bytes);
       REFUSED(pinned_register(theirs, bytes, 0), UNSUPPORTED, "set a block_size");
       REFUSED(pinned_register(theirs + 1, 2 * GiB, 0), UNSUPPORTED, "set a block_size");
@@ -140,8 +145,11 @@ TEST(a_registration_that_would_leak_is_never_tried, SIMS) {
       OK(try_register(theirs, bytes, [](auto &it) { it.block_size = GiB; }));
       CHECK_EQ(chunk_ends(theirs).size(), 3);
     });
-  pretend_endless_memory(), pretend_kernel("6.14.0");
-  OK(pinned_register(map_untouched(3 * GiB), 3 * GiB, 0));
+  for (const char *release : {"6.10.14", "6.12.8", "6.13.0-rc1", "6.14.0"})
+    passes_in_child([&] {
+      pretend_endless_memory(), pretend_kernel(release);
+      OK(pinned_register(map_untouched(3 * GiB), 3 * GiB, 0));
+    });
 }
 
 TEST(a_region_that_is_half_unpinned_is_never_handed_out, SIMS) {

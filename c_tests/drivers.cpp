@@ -115,7 +115,7 @@ TEST(past_the_lock_limit_memory_is_pageable_and_says_so, NONE) {
 TEST(with_a_gpu_pageable_memory_is_given_only_where_allowed, SIMS) {
   OK(pinned_free(allocate(1)));
   OK(pinned_trim(0, nullptr));
-  sim::fail(machine_is("old") ? "cuMemHostRegister" : "cuMemCreate", cu::out_of_memory);
+  sim::fail("cuMemHostRegister", cu::out_of_memory);
   char *block = allocate(100, PINNED_ALLOW_PAGEABLE);
   CHECK_EQ(query(block).backing, PINNED_BACKING_PAGEABLE);
   CHECK_EQ(process_stats().pageable_bytes, process_stats().held_bytes);

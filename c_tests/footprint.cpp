@@ -18,7 +18,7 @@ TEST(a_size_just_over_a_power_of_two_is_not_doubled, ANY) {
   OK(pinned_free(allocate(256 * MiB)));
   for (size_t size : {256 * MiB + 1, 33 * MiB, 64 * MiB + 1, 2 * MiB + 1}) {
     in_case(std::to_string(size));
-    const uint32_t backing = size >= 256 * MiB ? PINNED_BACKING_REGISTERED : default_backing();
+    const uint32_t backing = size >= 256 * MiB ? PINNED_BACKING_REGISTERED : allocation_backing();
     size_t before = 0, after = 0;
     system_count(before, backing);
     char *block = allocate(size);
@@ -168,13 +168,13 @@ TEST(a_reservation_outlasts_keep_bytes_but_not_a_trim, ANY) {
 TEST(the_default_pool_neither_hoards_nor_thrashes, MODERN) {
   std::vector<char *> blocks(12);
   for (char *&block : blocks) block = allocate(64 * MiB);
-  for (int i = 0; i < 6; i++) OK(pinned_free(blocks[i]));
+  for (int i = 0; i < 6; i++) OK(pinned_free_sync(blocks[i]));
   CHECK_EQ(process_stats().cached_bytes, 384 * MiB);
-  for (int i = 6; i < 12; i++) OK(pinned_free(blocks[i]));
+  for (int i = 6; i < 12; i++) OK(pinned_free_sync(blocks[i]));
   CHECK_EQ(process_stats().held_bytes, 256 * MiB);
   OK(pinned_free(allocate(200 * MiB)));
   const uint64_t misses = process_stats().misses;
-  for (int i = 0; i < 20; i++) OK(pinned_free(allocate(200 * MiB)));
+  for (int i = 0; i < 20; i++) OK(pinned_free_sync(allocate(200 * MiB)));
   CHECK_EQ(process_stats().misses, misses);
 }
 

@@ -149,9 +149,26 @@ TEST(a_full_node_is_refused_if_it_was_named_and_left_if_not, SIM) {
           "node 1 has only 64 MiB");
   OK(try_allocate(size, [](auto &it) { it.block_size = MiB; }));
   sim::fail("cuMemCreate", cu::out_of_memory, 1);
-  CHECK_EQ(query(allocate(MiB)).numa_node, 0);
+  CHECK_EQ(query(Pool().acquire(MiB)).numa_node, 0);
   sim::fail("cuMemCreate", cu::out_of_memory, 1);
-  CHECK_EQ(query(allocate_with(MiB, on_node(1))).numa_node, 1);
+  CHECK_EQ(query(Pool(on_node(1)).acquire(MiB)).numa_node, 1);
+}
+
+TEST(with_gpus_on_two_nodes_a_warm_allocation_only_looks_at_the_current_context, SIMS) {
+  TwoNodes machine;
+  for (int gpu : {0, 1, 0}) {
+    CHECK(cu::use_gpu(gpu));
+    char *first = allocate(KiB);
+    CHECK(machine.all_on(gpu, first, KiB));
+    OK(pinned_free(first));
+    const uint64_t calls = sim::count("cu"), looks = sim::count("cuCtxGetCurrent");
+    for (int i = 0; i < 100; i++) {
+      char *block = allocate(KiB);
+      CHECK(block == first);
+      OK(pinned_free(block));
+    }
+    CHECK(sim::count("cu") - calls == 100 && sim::count("cuCtxGetCurrent") - looks == 100);
+  }
 }
 
 TEST(where_mbind_is_refused_pages_are_touched_on_the_nodes_cpus, NO_GPU) {

@@ -50,7 +50,8 @@ TEST(a_process_that_uses_one_gpu_gets_no_context_on_another, SIMS) {
 }
 
 TEST(mapped_memory_makes_no_context, MODERN) {
-  OK(pinned_free(allocate(MiB)));
+  const Pool pool;
+  pool.release(pool.acquire(MiB));
   OK(pinned_invalidate());
   CHECK(!has_context(0));
 }
@@ -172,7 +173,7 @@ TEST(a_child_forked_before_first_use_works_fully, ANY) {
   OK(pinned_free(nullptr));
   passes_in_child([] {
     char *block = allocate(MiB);
-    CHECK_EQ(query(block).backing, default_backing());
+    CHECK_EQ(query(block).backing, allocation_backing());
     round_trip(block, MiB);
     OK(pinned_free(block));
   });

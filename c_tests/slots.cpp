@@ -38,13 +38,13 @@ TEST(a_max_bytes_of_whole_slots_gives_every_one, ANY) {
     }
 }
 
-TEST(initial_slots_are_registered_and_later_ones_mapped, MODERN) {
+TEST(initial_slots_and_later_ones_are_registered, MODERN) {
   Pool pool([](auto &config) { config.block_size = 4 * MiB, config.initial_blocks = 2; });
   CHECK(pool.stats().held_bytes == 8 * MiB && pool.stats().free_blocks == 2);
   char *slots[] = {pool.acquire(1), pool.acquire(1), pool.acquire(1)};
   CHECK_EQ(pool.stats().misses, 1);
   CHECK_EQ(query(slots[1]).backing, PINNED_BACKING_REGISTERED);
-  CHECK_EQ(query(slots[2]).backing, PINNED_BACKING_MAPPED);
+  CHECK_EQ(query(slots[2]).backing, PINNED_BACKING_REGISTERED);
   for (char *slot : slots) pool.release(slot);
 }
 

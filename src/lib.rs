@@ -23,7 +23,7 @@
 //!
 //! The modules are layers. Each uses only those before it:
 //!
-//! 1. `error`, `units`, `sync`, `backing`, `options`, `log`, `leftovers`
+//! 1. `error`, `units`, `sync`, `bookkeeping`, `backing`, `options`, `log`, `leftovers`
 //! 2. `heap`: splitting and merging ranges
 //! 3. `os`: Linux
 //! 4. `cuda`: the driver
@@ -41,6 +41,7 @@
 compile_error!("pinned supports 64-bit Linux only");
 
 mod backing;
+mod bookkeeping;
 mod buffer;
 mod cuda;
 mod dump;

@@ -19,8 +19,8 @@ from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, rais
 from pinned import _library, _pool
 
 
-def new_pool(max_bytes: int | None = None, keep_bytes: int | None = None) -> _pool.Pool:
-    return _pool.Pool("test", _library.limits(max_bytes, keep_bytes))
+def new_pool(max_bytes: int | None = None, keep_bytes: int | None = None, backing: str = "auto") -> _pool.Pool:
+    return _pool.Pool("test", _library.settings(max_bytes, keep_bytes, backing=backing))
 
 
 def new_stream() -> _pool.Stream:
@@ -43,8 +43,10 @@ def test_structs_and_constants_are_those_of_the_header() -> None:
         declared = [(field, 4 if "32" in kind else 8) for kind, field in re.findall(r"\n  (\w.*\W)(\w+);", body)]
         mirrored = [(field[0], ctypes.sizeof(field[1])) for field in mirror._fields_]
         assert mirrored == declared[: len(mirrored)], (mirrored, declared)
-    for name in "REQUIRE_CUDA", "INHERIT", "KEEP_NONE":
+    for name in "DEVICE_MAP", "REQUIRE_CUDA", "INHERIT", "KEEP_NONE":
         assert f"#define PINNED_{name} {getattr(_library, name)}\n" in header
+    for name, number in _library.BACKINGS.items():
+        assert f"#define PINNED_BACKING_{name.upper().replace('-', '_')} {number}\n" in header
     assert pinned.__version__ == ".".join(re.findall(r"#define PINNED_VERSION_\w+ (\d+)", header))
 
 
@@ -80,7 +82,7 @@ def test_sizes_that_c_would_wrap_are_refused() -> None:
 
 
 def test_keep_bytes_of_zero_keeps_nothing() -> None:
-    pool = new_pool(keep_bytes=0)
+    pool = new_pool(keep_bytes=0, backing="mapped")
     pool.release(pool.acquire(32 * MiB), [])
     assert pinned.stats().held_bytes == 0
 
@@ -163,7 +165,6 @@ def test_a_full_pool_waits_for_a_buffer_that_is_dropped_meanwhile() -> None:
 
 def test_idle_registered_memory_is_given_back_only_if_that_makes_room() -> None:
     pool = new_pool(max_bytes=64 * MiB)
-    pool._config.backing = 2 << 24  # PINNED_BACKING_REGISTERED, as where the driver has no mapped memory
     kept = pool.acquire(32 * MiB)
     pool.release(pool.acquire(30 * MiB), [])
     held = pinned.stats().held_bytes
@@ -200,6 +201,30 @@ def test_a_cupy_buffer_waits_for_the_streams_of_its_allocation_and_of_its_drop()
             time.sleep(0.05)
             assert pinned.stats().pending_bytes == MiB
         assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
+
+
+def test_the_driver_finds_a_buffer_at_its_own_address() -> None:
+    new_stream()
+    pool, found = new_pool(), ctypes.c_void_p()
+    for block in [pool.acquire(4096) for _ in range(3)]:
+        assert _pool.driver().cuMemHostGetDevicePointer_v2(ctypes.byref(found), ctypes.c_void_p(block + 8), 0) == 0
+        assert found.value == block + 8
+
+
+def test_cupy_is_installed_with_a_backing_and_initial_bytes_or_not_at_all() -> None:
+    new_stream()
+    cupy = sys.modules["cupy"] = unittest.mock.Mock()
+    install = importlib.import_module("pinned.cupy").install
+    with raises(ValueError, "backing must be one of 'auto', 'mapped', 'registered', 'host-alloc', not 'pageable'"):
+        install(backing="pageable")
+    with raises(pinned.Error, "initial_bytes needs"):
+        install(initial_bytes=8 * MiB, max_bytes=4 * MiB)
+    cupy.cuda.set_pinned_memory_allocator.assert_not_called()
+    for _ in range(2):
+        install(initial_bytes=8 * MiB, backing="host-alloc")
+    assert (pinned.stats().held_bytes, _pool.driver().sim_count(b"cuMemHostAlloc")) == (8 * MiB, 1)
+    with raises(RuntimeError, "already, with other settings"):
+        install(initial_bytes=8 * MiB)
 
 
 def test_starting_a_threads_context_for_cupy_ruins_no_capture() -> None:

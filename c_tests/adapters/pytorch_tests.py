@@ -55,6 +55,32 @@ def test_every_way_to_pin_uses_the_pool() -> None:
     assert filled(0, 0).to("cuda", non_blocking=True).to("cpu", non_blocking=True).numel() == 0
 
 
+def test_a_kernel_writes_through_the_device_pointer_into_the_right_tensor() -> None:
+    import cupy
+
+    pinned.torch.install()
+    set_bytes = cupy.RawKernel('extern "C" __global__ void set(char *to, int value) { to[threadIdx.x] = value; }', "set")
+    runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
+    tensors = [filled(size, 0) for size in (1024, 1024, 100_000, 6 * MiB, 300 * MiB) for _ in range(2)]
+    for value, tensor in enumerate(tensors, 1):
+        for part in tensor[:256], tensor[-256:]:
+            found = ctypes.c_uint64()
+            assert runtime.cudaHostGetDevicePointer(ctypes.byref(found), ctypes.c_void_p(part.data_ptr()), 0) == 0
+            set_bytes((1,), (256,), (cupy.uint64(found.value), cupy.int32(value)))
+    torch.cuda.synchronize()
+    for value, tensor in enumerate(tensors, 1):
+        assert holds(tensor[:256], value) and holds(tensor[-256:], value) and holds(tensor[256:-256], 0)
+
+
+def test_install_takes_a_backing_and_initial_bytes() -> None:
+    pinned.torch.install(backing="mapped", initial_bytes=64 * MiB, keep_bytes=0)
+    assert pinned.stats().held_bytes == 64 * MiB
+    assert filled(64 * MiB, 1).is_pinned() and pinned.stats().misses == 0
+    # Only mapped memory goes back at a release.
+    filled(100 * MiB, 1)
+    assert pinned.stats().held_bytes == 64 * MiB
+
+
 def test_an_upload_gets_the_bytes_of_a_dropped_tensor() -> None:
     pinned.torch.install(keep_bytes=0)
     for stream in torch.cuda.default_stream(), torch.cuda.Stream():

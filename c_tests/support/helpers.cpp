@@ -36,6 +36,8 @@ uint32_t default_backing() {
   return !has_cuda() ? PINNED_BACKING_OS_LOCKED : machine_is("old") ? PINNED_BACKING_REGISTERED : PINNED_BACKING_MAPPED;
 }
 
+uint32_t allocation_backing() { return has_cuda() ? PINNED_BACKING_REGISTERED : PINNED_BACKING_OS_LOCKED; }
+
 std::vector<uint32_t> backings() {
   std::vector<uint32_t> all = {PINNED_BACKING_AUTO, PINNED_BACKING_OS_LOCKED, PINNED_BACKING_PAGEABLE};
   if (has_cuda()) all.insert(all.end(), {PINNED_BACKING_REGISTERED, PINNED_BACKING_HOST_ALLOC});

@@ -49,6 +49,8 @@ bool has_cuda();
 bool is_simulated();
 // What a pool of mixed sizes is made of here.
 uint32_t default_backing();
+// What pinned_alloc gives here.
+uint32_t allocation_backing();
 // Every backing that can be named here, AUTO first.
 std::vector<uint32_t> backings();
 

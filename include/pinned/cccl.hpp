@@ -16,7 +16,8 @@ inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Takes blocks from pinned_alloc, or from a pool, which must outlive every allocation call. Copies are equal, as are
 /// all that use the same pool. Every block is usable by the CPU and by kernels at one address: memory that is not, as
-/// with no GPU or from a pool that fell back to pageable memory, is refused.
+/// with no GPU or from a pool that fell back to pageable memory, is refused. Make a pool with PINNED_DEVICE_MAP,
+/// so that its blocks answer every CUDA call as cudaHostAlloc's do.
 class cccl_resource {
 public:
   cccl_resource() noexcept = default;
@@ -24,11 +25,11 @@ public:
 
   /// No bytes give null. At a pool's limit it throws out_of_memory and does not wait.
   [[nodiscard]] void *allocate_sync(size_t bytes, size_t alignment = default_alignment) const {
-    detail::owned<void, pinned_free> block(source_.allocate(bytes, alignment, PINNED_REQUIRE_CUDA, nullptr));
+    detail::owned<void, pinned_free> block(source_.allocate(bytes, alignment, PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP, nullptr));
     if (block.get() && query(block.get()).device_ptr != block.get())
       detail::refuse(nullptr, PINNED_ERR_UNSUPPORTED,
-                     "kernels cannot use the pool's %zu bytes at their host address; make it with PINNED_REQUIRE_CUDA "
-                     "and a backing that CUDA pins, and without PINNED_ALLOW_PAGEABLE",
+                     "kernels cannot use the pool's %zu bytes at their host address; make it with PINNED_DEVICE_MAP, "
+                     "PINNED_REQUIRE_CUDA and a backing that CUDA pins, and without PINNED_ALLOW_PAGEABLE",
                      bytes);
     return block.detach();
   }

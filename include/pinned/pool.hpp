@@ -9,6 +9,7 @@ inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Its destructor is `destroy`, which WAITS for running kernels if registered or host-alloc memory is given back.
 /// Blocks that are still out stay valid, so a buffer or a container may outlive its pool.
+/// If other code will see its blocks, give it PINNED_DEVICE_MAP: pinned_pool_create says why.
 class pool {
 public:
   /// A pool of mixed sizes with no limit of its own.

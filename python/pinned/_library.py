@@ -5,12 +5,16 @@ import dataclasses
 import operator
 from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 PACKAGE = Path(__file__).resolve().parent
 
+DEVICE_MAP = 2
 REQUIRE_CUDA = 64
 INHERIT = 512
 KEEP_NONE = 1
+# Those that CUDA pins, by the names that PINNED_BACKING takes.
+BACKINGS = {"auto": 0, "mapped": 1 << 24, "registered": 2 << 24, "host-alloc": 3 << 24}
 
 
 class Error(RuntimeError):
@@ -129,11 +133,23 @@ def byte_count(name: str, value: int, least: int = 0) -> int:
     return count
 
 
-def limits(max_bytes: int | None, keep_bytes: int | None) -> tuple[int, int]:
-    """The two as a pool's configuration has them, where 0 is the default."""
-    return (
+class Settings(NamedTuple):
+    """The arguments of an `install`, as a pool's configuration has them, where 0 is the default."""
+
+    max_bytes: int
+    keep_bytes: int
+    initial_bytes: int
+    backing: int
+
+
+def settings(max_bytes: int | None, keep_bytes: int | None, initial_bytes: int = 0, backing: str = "auto") -> Settings:
+    if not isinstance(backing, str) or backing not in BACKINGS:
+        raise ValueError(f"backing must be one of {', '.join(map(repr, BACKINGS))}, not {backing!r}")
+    return Settings(
         0 if max_bytes is None else byte_count("max_bytes", max_bytes, least=1),
         0 if keep_bytes is None else byte_count("keep_bytes", keep_bytes) or KEEP_NONE,
+        byte_count("initial_bytes", initial_bytes),
+        BACKINGS[backing],
     )
 
 

@@ -58,18 +58,18 @@ def relaxed() -> Iterator[None]:
 
 
 class Pool:
-    """It is made at the first request. It takes no lock, since the garbage collector may release a block anywhere."""
+    """It is made at the first request, or by `make`. It takes no lock: the garbage collector releases blocks anywhere."""
 
-    def __init__(self, name: str, limits: tuple[int, int]) -> None:
-        self.limits = limits
-        self._config = _library.PoolConfig(ctypes.sizeof(_library.PoolConfig), 0, *limits)
+    def __init__(self, name: str, settings: _library.Settings) -> None:
+        self.settings = settings
+        self._config = _library.PoolConfig(ctypes.sizeof(_library.PoolConfig), **settings._asdict())
         self._config.name = name.encode()
-        self._config.flags = _library.INHERIT | _library.REQUIRE_CUDA
+        self._config.flags = _library.INHERIT | _library.REQUIRE_CUDA | _library.DEVICE_MAP
         self._made: dict[None, c_void_p] = {}
 
     def acquire(self, size: int) -> int:
         release_held()
-        pool, block = self._made.get(None) or self._make(), c_void_p()
+        pool, block = self._made.get(None) or self.make(), c_void_p()
         status = c.pinned_pool_acquire(pool, size, byref(block))
         if status and _library.status_name(status) in SHORTAGES:
             self._make_room(pool, size, block)
@@ -86,7 +86,7 @@ class Pool:
         else:
             c.pinned_free(block)
 
-    def _make(self) -> c_void_p:
+    def make(self) -> c_void_p:
         pool = c_void_p()
         _library.check(c.pinned_pool_create(byref(self._config), byref(pool)))
         first = self._made.setdefault(None, pool)

@@ -17,17 +17,26 @@ _installed: _pool.Pool | None = None
 _first_streams: dict[int, _pool.Stream] = {}
 
 
-def install(*, max_bytes: int | None = None, keep_bytes: int | None = None) -> None:
+def install(
+    *, max_bytes: int | None = None, keep_bytes: int | None = None, initial_bytes: int = 0, backing: str = "auto"
+) -> None:
     """From now on CuPy's pinned memory comes from a pool. Buffers that were pinned before stay valid.
 
-    The pool holds at most `max_bytes`, and gives back idle memory beyond `keep_bytes`. None is no limit.
+    The pool holds at most `max_bytes`. Idle memory beyond `keep_bytes` goes back in calls that wait for the GPU anyway,
+    such as `pinned.trim`. None is no limit. `initial_bytes` are pinned now, which starts CUDA, so choose the GPU first.
+    `backing` is "auto", "registered", "host-alloc" or "mapped". Mapped memory goes back without a wait, but
+    cudaHostGetDevicePointer gives a wrong address for it.
 
-    CUDA is not started. A second call with the same settings keeps the pool, and one with others raises RuntimeError.
+    A second call with the same settings keeps the pool, and one with others raises RuntimeError.
     """
     global _installed
-    limits = _library.limits(max_bytes, keep_bytes)
-    pool = _installed = _installed or _pool.Pool("cupy", limits)
-    if pool.limits != limits:
+    settings = _library.settings(max_bytes, keep_bytes, initial_bytes, backing)
+    pool = _installed or _pool.Pool("cupy", settings)
+    if pool is not _installed and settings.initial_bytes:
+        _start_context()
+        pool.make()
+    _installed = pool
+    if pool.settings != settings:
         raise RuntimeError("pinned is installed in CuPy already, with other settings; give them to the first call")
     cupy.cuda.set_pinned_memory_allocator(lambda size: cupy.cuda.PinnedMemoryPointer(_Memory(pool, size), 0))
 

@@ -70,6 +70,13 @@ impl Memory {
         Self { recipe: Recipe { huge_pages, ..self.recipe } }
     }
 
+    /// Makes a [`Pool`](crate::Pool) of it answer every CUDA call as `cudaHostAlloc`'s memory does. An acquire that
+    /// would otherwise fail then waits for running kernels, to give back idle regions. As a [`Source`] it does both
+    /// anyway.
+    pub fn device_map(self) -> Self {
+        Self { recipe: Recipe { device_map: true, ..self.recipe } }
+    }
+
     /// Makes it write-combined, which the CPU reads very slowly.
     pub fn write_combined(self) -> Self {
         Self { recipe: Recipe { write_combined: true, ..self.recipe } }

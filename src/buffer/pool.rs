@@ -16,6 +16,9 @@ use std::time::Duration;
 
 /// A pool of pinned blocks. Clones are handles to the same pool.
 ///
+/// If other code will see its blocks, make it of [`Memory::device_map`]. It may otherwise be of mapped memory, for which
+/// `cudaHostGetDevicePointer` gives a wrong address, and which memsets and some graph updates refuse.
+///
 /// Dropping the last handle waits as [`Pool::trim`] does. Blocks and buffers that are still out stay valid.
 ///
 /// ```
@@ -80,7 +83,7 @@ impl Pool {
     /// Gives back idle memory beyond `keep_bytes`, and tells how much went. It waits for running kernels, if that is
     /// registered or host-alloc memory.
     pub fn trim(&self, keep_bytes: usize) -> Result<usize> {
-        call(|| self.core().trim(keep_bytes).into_result())
+        call(|| pools::trim_one(self.core(), keep_bytes).into_result())
     }
 
     /// [`invalidate`](crate::invalidate) for this pool alone. Blocks that are still out are not pooled again.
@@ -172,7 +175,8 @@ impl PoolBuilder {
         Self { config: Config { max_bytes: Some(bytes), ..self.config }, ..self }
     }
 
-    /// Idle memory beyond this is given back, where that needs no wait for the GPU. 0 keeps nothing.
+    /// Idle memory beyond this is given back: mapped memory at a release, and other memory in the next call that
+    /// waits for running kernels anyway. 0 keeps nothing.
     pub fn keep_bytes(self, bytes: usize) -> Self {
         Self { config: Config { keep: Keep::Bytes(bytes), ..self.config }, ..self }
     }

@@ -41,6 +41,15 @@ impl Driver {
         found.then_some(device)
     }
 
+    /// The handle of this thread's current context, or 0. It is far cheaper than asking for its GPU.
+    #[inline]
+    pub fn current_handle(&self) -> usize {
+        let mut context = null_mut();
+        // SAFETY: the pointer is to a live handle, which a failure leaves NULL.
+        let _ = unsafe { self.table.cuCtxGetCurrent(&mut context) };
+        context as usize
+    }
+
     /// The current GPU, else one that the process already uses, else the first.
     pub fn default_device(&self) -> Device {
         let active = || self.devices().find(|&device| self.is_active(device).unwrap_or(false));

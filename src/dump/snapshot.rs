@@ -1,5 +1,6 @@
 //! A copy of the bookkeeping that keeps no pool, memory or file alive.
 
+use crate::bookkeeping;
 use crate::cuda::Device;
 use crate::error::Result;
 use crate::os::numa;
@@ -9,6 +10,9 @@ use crate::process::{pools, registrations};
 use crate::region::Facts;
 use crate::transfer::device;
 use std::time::SystemTime;
+
+/// What the lists of a snapshot take for each block or free range, at their peak.
+const BYTES_PER_EXTENT: usize = 256;
 
 pub struct Snapshot {
     pub time: SystemTime,
@@ -29,6 +33,7 @@ pub struct PoolSnapshot {
 impl Snapshot {
     pub fn take() -> Result<Self> {
         let time = SystemTime::now();
+        bookkeeping::check_list(pools::extent_count(), BYTES_PER_EXTENT)?;
         let (mut registrations, registered) = registrations::list();
         registrations.iter_mut().for_each(detach);
         let (stats, pools) = pools::add_up(registered, |pool| {

@@ -2,7 +2,8 @@
 
 /// Flag: every context may use the memory. It always holds for memory that CUDA pins.
 pub const PINNED_PORTABLE: u32 = 1;
-/// Flag: kernels may use the memory, at `device_ptr`. It always holds for memory that CUDA pins.
+/// Flag: kernels may use the memory, at `device_ptr`. That always holds for memory that CUDA pins. A pool that is made
+/// with this flag also answers every CUDA call as `cudaHostAlloc`'s memory does: see `pinned_pool_create`.
 pub const PINNED_DEVICE_MAP: u32 = 2;
 /// Flag, for allocation and pools: write-combined memory, which the CPU reads very slowly.
 pub const PINNED_WRITE_COMBINED: u32 = 4;
@@ -10,7 +11,8 @@ pub const PINNED_WRITE_COMBINED: u32 = 4;
 pub const PINNED_READ_ONLY: u32 = 8;
 /// Flag, for allocation and acquiring: the block is zeroed. Without it the contents are unspecified.
 pub const PINNED_ZERO: u32 = 16;
-/// Flag, for allocation, registration and pools: if pinning fails, give pageable memory instead of an error.
+/// Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, give pageable memory instead of
+/// an error. Limits still hold, and count that memory. To go past them, see `PINNED_PAGEABLE_AT_LIMIT`.
 pub const PINNED_ALLOW_PAGEABLE: u32 = 32;
 /// Flag, for allocation, registration and pools: with no GPU, fail instead of giving OS-locked or pageable memory.
 pub const PINNED_REQUIRE_CUDA: u32 = 64;
@@ -18,8 +20,9 @@ pub const PINNED_REQUIRE_CUDA: u32 = 64;
 pub const PINNED_NO_OVERSIZE: u32 = 128;
 /// Flag, for allocation and pools: other processes can map the memory. See `pinned_export`.
 pub const PINNED_SHAREABLE: u32 = 256;
-/// Flag, for allocation, pools and imports: forked children can read the memory. Without it, registered regions are not
-/// mapped in a child. With it they are shared with the child, so `fork` copies nothing.
+/// Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
+/// for dedicated regions, initial slots, and memory that is registered because the request says so. Registered memory
+/// is shared with the child, so `fork` copies nothing.
 pub const PINNED_INHERIT: u32 = 512;
 /// Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
 /// block lies in one, and only a trim, an invalidate or a destroy takes one away.
@@ -31,10 +34,17 @@ pub const PINNED_NO_KERNEL: u32 = 2048;
 pub const PINNED_CACHED_STORES: u32 = 4096;
 /// Flag, for copiers: the CPU's stores always bypass its caches, if it has AVX.
 pub const PINNED_STREAMING_STORES: u32 = 8192;
+/// Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
+/// timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Such a block is
+/// released like any other, and shows in `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or
+/// `PINNED_TRANSPORT`.
+pub const PINNED_PAGEABLE_AT_LIMIT: u32 = 16384;
 
-/// Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
+/// Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
+/// refuses it, the next one stands in: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
 pub const PINNED_BACKING_AUTO: u32 = 0;
-/// Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread.
+/// Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread, but
+/// some CUDA calls mistake or refuse it: see `pinned_pool_create`.
 pub const PINNED_BACKING_MAPPED: u32 = 0x1000000;
 /// Backing: huge pages given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
 pub const PINNED_BACKING_REGISTERED: u32 = 0x2000000;

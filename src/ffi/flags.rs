@@ -4,7 +4,6 @@ use super::*;
 use crate::error::{Error, Result, ensure, error};
 use crate::pool::Request;
 use crate::region::{Backing, HugePages, Numa, Recipe};
-use std::time::Duration;
 
 pub const BACKINGS: [(u32, Backing); 5] = [
     (PINNED_BACKING_MAPPED, Backing::Mapped),
@@ -48,13 +47,14 @@ impl Flags {
 
     #[inline]
     pub fn request(self, size: usize, alignment: usize) -> Request {
-        Request { size, alignment, zero: self.has(PINNED_ZERO), timeout: Duration::ZERO }
+        Request { size, alignment, zero: self.has(PINNED_ZERO), ..Request::default() }
     }
 
     #[inline]
     pub fn recipe(self) -> Recipe {
         Recipe {
             write_combined: self.has(PINNED_WRITE_COMBINED),
+            device_map: self.has(PINNED_DEVICE_MAP),
             allow_pageable: self.has(PINNED_ALLOW_PAGEABLE),
             require_cuda: self.has(PINNED_REQUIRE_CUDA),
             shareable: self.has(PINNED_SHAREABLE),

@@ -10,14 +10,17 @@ use crate::process::{builtin, query, registrations};
 use crate::region::Startup;
 use std::ffi::{c_int, c_void};
 
-/// Allocates `size` bytes, which one copy can always span. The caller owns the block until a `pinned_free*`.
+/// Allocates `size` bytes, which one copy can always span, and which answer every CUDA call as `cudaHostAlloc`'s do. The
+/// caller owns the block until a `pinned_free*`. Linux 6.11 cannot pin more than 2 GiB at once, so there a larger block
+/// is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
 ///
-/// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`,
-/// `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool, which keeps idle the
-/// larger of 256 MiB and what is in use. A larger one, or a shareable one, gets a dedicated region.
+/// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
+/// `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
+/// which keeps idle the larger of 256 MiB and what is in use; see IDLE MEMORY above. A larger one, or a shareable one,
+/// gets a dedicated region.
 ///
-/// Never waits for the GPU. It blocks while new memory is pinned, and so do other threads' launches while a dedicated
-/// region is registered.
+/// It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
+/// kernels only where it would otherwise run out of memory, to give back the idle regions of any pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
@@ -66,7 +69,8 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 /// `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
 /// already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
 ///
-/// It blocks, and so do other threads' launches, for about 30 ms a GiB.
+/// It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
+/// would otherwise run out of memory, to give back the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags: u32) -> pinned_status_t {
     guard::call(|| {

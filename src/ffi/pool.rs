@@ -32,6 +32,14 @@ fn no_pool() -> Error {
 
 /// Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
 ///
+/// GIVE `PINNED_DEVICE_MAP` TO A POOL WHOSE BLOCKS OTHER CODE WILL SEE. They then answer every CUDA call as
+/// `cudaHostAlloc`'s do. Without it a pool may be of mapped memory, which merges across growth and goes back without a
+/// wait. Copies and kernels can use that, but it has these quirks:
+///
+/// - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
+/// - `cudaMemset` and its kin can fail with `cudaErrorInvalidValue`.
+/// - So can moving a graph's copy node between it and `cudaHostAlloc`'s memory.
+///
 /// It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_create(
@@ -57,9 +65,9 @@ pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_s
 
 /// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
 /// this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
-/// registered and host-alloc memory under them then goes with the next `pinned_trim`.
+/// the memory under them then goes back as IDLE MEMORY above says.
 ///
-/// WAITS as `pinned_pool_trim` does.
+/// WAITS for running kernels, if the pool holds registered or host-alloc memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned_status_t {
     guard::give_back(|| {
@@ -76,7 +84,8 @@ pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned
 /// also fails while other requests are waiting.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
-/// growth that fails, or is refused, after some of it was registered.
+/// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
+/// them where it would otherwise fail, to give back idle regions that are in the way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire(
     pool: *mut pinned_pool_t,
@@ -97,7 +106,7 @@ pub unsafe extern "C" fn pinned_pool_acquire(
 /// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
 /// Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
 /// `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
-/// `PINNED_ERR_CUDA`.
+/// `PINNED_ERR_CUDA`. In a pool with `PINNED_DEVICE_MAP`, giving back idle regions can outlast the deadline.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,
@@ -140,14 +149,14 @@ pub unsafe extern "C" fn pinned_pool_trim(
     released: *mut usize,
 ) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and `released` is NULL or writable.
-    unsafe { guard::trim(released, || Ok(open(pool)?.trim(keep_bytes))) }
+    unsafe { guard::trim(released, || Ok(pools::trim_one(open(pool)?, keep_bytes))) }
 }
 
 /// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from
 /// new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
 /// that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
 ///
-/// WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
+/// WAITS as `pinned_pool_destroy` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
 /// older than CUDA 12.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pinned_status_t {

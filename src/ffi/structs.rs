@@ -45,13 +45,13 @@ pub struct pinned_pool_config_t {
     pub struct_size: usize,
     /// Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
     pub initial_bytes: usize,
-    /// The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge and
-    /// go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no
-    /// limit of its own.
+    /// The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge, so
+    /// a pool of them can be full of idle memory that a larger block cannot use until a trim. With
+    /// `PINNED_DEVICE_MAP`, an acquire gives that back itself. Default: no limit of its own.
     pub max_bytes: usize,
-    /// Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
-    /// hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly
-    /// idle. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+    /// Idle memory beyond this is given back, as IDLE MEMORY above says. Each thread's cache may hold a quarter as much
+    /// again, up to 16 MiB, and memory goes in regions, or mapped pieces of 2 to 32 MiB, that have to be wholly idle.
+    /// Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
     pub keep_bytes: usize,
     /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
     /// outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
@@ -62,10 +62,11 @@ pub struct pinned_pool_config_t {
     pub max_blocks: usize,
     /// For messages. It is copied. Default: none.
     pub name: *const c_char,
-    /// Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`,
-    /// `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
+    /// Any of `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
+    /// `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`, `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
     pub flags: u32,
-    /// A `PINNED_BACKING_*` value. Default: mapped, but registered for initial slots.
+    /// A `PINNED_BACKING_*` value. Default: registered with `PINNED_DEVICE_MAP`, for initial slots, and for later ones
+    /// unless `keep_bytes` is set. Else mapped, whose quirks `pinned_pool_create` lists.
     pub backing: u32,
     /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
     pub gpu_kind: u32,
@@ -106,7 +107,8 @@ pub struct pinned_alloc_options_t {
     pub block_size: usize,
     /// As for `pinned_alloc`.
     pub flags: u32,
-    /// A `PINNED_BACKING_*` value. Default: mapped, but registered from 256 MiB.
+    /// A `PINNED_BACKING_*` value. Default: registered, or host-alloc where kernels would find registered memory at
+    /// another address, as on WSL2.
     pub backing: u32,
     /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
     pub gpu_kind: u32,

@@ -13,7 +13,7 @@ mod tests;
 
 use bins::{Bins, NONE};
 pub use gaps::{Need, Plan};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, TryReserveError};
 use std::ops::Range;
 
 /// How many extents of a bin are compared. More gives a closer fit and a slower search.
@@ -22,6 +22,8 @@ const CANDIDATES: usize = 8;
 /// From this length, the lowest fit that is at most half as long again as the closest one wins. That keeps the top of a
 /// growing span clear for the largest requests, and holds several percent less than the closest fit alone.
 const PACK_FROM: usize = 16 << 10;
+
+const NODES_AHEAD: usize = 32;
 
 /// Names an extent until it is freed, vacated or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +68,13 @@ impl Heap {
     /// Forgets a taken extent that is a whole span.
     pub fn remove_span(&mut self, Extent(id): Extent) {
         debug_assert!(self.node(id).left == NONE && self.node(id).right == NONE);
-        self.spare_nodes.push(id);
+        self.recycle(id);
+    }
+
+    /// Makes room for the extents that the next few calls may add.
+    #[inline]
+    pub fn try_reserve(&mut self) -> Result<(), TryReserveError> {
+        self.nodes.try_reserve(NODES_AHEAD)
     }
 
     pub fn range(&self, Extent(id): Extent) -> Range<usize> {
@@ -76,7 +84,18 @@ impl Heap {
 
     /// Takes `len` bytes from a close fit. It fails only if no free extent can hold them.
     pub fn take(&mut self, len: usize, alignment: usize) -> Option<Extent> {
-        let id = self.find(len, alignment, CANDIDATES).or_else(|| self.find(len, alignment, usize::MAX))?;
+        self.take_where(len, alignment, |_| true)
+    }
+
+    /// The same, from a free extent whose range is `allowed`.
+    pub fn take_where(
+        &mut self,
+        len: usize,
+        alignment: usize,
+        allowed: impl Fn(Range<usize>) -> bool,
+    ) -> Option<Extent> {
+        let find = |candidates| self.find(len, alignment, candidates, &allowed);
+        let id = find(CANDIDATES).or_else(|| find(usize::MAX))?;
         let start = align_up(self.node(id).start, alignment);
         Some(self.take_part(Extent(id), start..start + len))
     }
@@ -127,15 +146,26 @@ impl Heap {
         ids.filter(move |&id| self.node(id).len >= len).map(Extent)
     }
 
+    /// Whether a free extent is shorter than `len`, but at least half as long.
+    pub fn has_near_miss(&self, len: usize) -> bool {
+        self.free_extents(len / 2).any(|Extent(id)| self.node(id).len < len)
+    }
+
     /// Every taken extent, among names that are out of use.
     pub fn maybe_taken(&self) -> impl Iterator<Item = Extent> {
         (0..self.nodes.len() as u32).filter(|&id| self.is(id, State::Taken)).map(Extent)
     }
 
-    fn find(&self, len: usize, alignment: usize, candidates: usize) -> Option<u32> {
+    fn find(
+        &self,
+        len: usize,
+        alignment: usize,
+        candidates: usize,
+        allowed: impl Fn(Range<usize>) -> bool,
+    ) -> Option<u32> {
         let fits = |&id: &u32| {
             let node = self.node(id);
-            align_up(node.start, alignment) + len <= node.start + node.len
+            align_up(node.start, alignment) + len <= node.start + node.len && allowed(node.start..node.start + node.len)
         };
         let fitting = |bin| self.members(bin).take(candidates).filter(fits);
         let mut bins = self.bins.occupied_from(bins::of(len));
@@ -192,7 +222,14 @@ impl Heap {
         if right != NONE {
             self.node_mut(right).left = id;
         }
-        self.spare_nodes.push(gone);
+        self.recycle(gone);
+    }
+
+    /// Freeing must not fail, so a node for which the list has no room is never used again.
+    fn recycle(&mut self, id: u32) {
+        if self.spare_nodes.try_reserve(1).is_ok() {
+            self.spare_nodes.push(id);
+        }
     }
 
     /// Makes a taken node free or a gap, and findable as such.

@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-/// Addresses that are unmapped on drop. They are private and zeroed, unless they are a file's.
+/// Addresses that are unmapped on drop. They are zeroed, unless they are a file's.
 pub struct Mapping {
     /// All that was mapped. The padding that aligns `range` is never touched, so it costs no memory.
     whole: Range<usize>,
@@ -28,14 +28,23 @@ impl Mapping {
 
     /// The first `len` bytes of a file, shared with all who map it.
     pub fn of_file(file: BorrowedFd, len: usize, alignment: usize, read_only: bool) -> Result<Self> {
-        let protection = if read_only { libc::PROT_READ } else { READ_WRITE };
+        Self::new_shared(Some(file), len, alignment, if read_only { libc::PROT_READ } else { READ_WRITE })
+    }
+
+    /// Memory that is shared with forked children, and takes no descriptor.
+    pub fn shared(len: usize, alignment: usize) -> Result<Self> {
+        Self::new_shared(None, len, alignment, READ_WRITE)
+    }
+
+    fn new_shared(file: Option<BorrowedFd>, len: usize, alignment: usize, protection: c_int) -> Result<Self> {
+        let (fd, anonymous) = file.map_or((-1, libc::MAP_ANONYMOUS), |file| (file.as_raw_fd(), 0));
         // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So aligned addresses
         // are found, given up and asked for, which another thread may win.
         for _ in 0..64 {
             let wanted = Self::new(len, huge_alignment(len, alignment), libc::PROT_NONE, libc::MAP_NORESERVE)?.range();
-            let (hint, flags) = (wanted.start as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE);
+            let (hint, flags) = (wanted.start as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE | anonymous);
             // SAFETY: nothing is replaced. A kernel that does not know the flag takes the address as a hint.
-            let base = unsafe { libc::mmap(hint, len, protection, flags, file.as_raw_fd(), 0) };
+            let base = unsafe { libc::mmap(hint, len, protection, flags, fd, 0) };
             if base == libc::MAP_FAILED {
                 match std::io::Error::last_os_error().kind() {
                     ErrorKind::AlreadyExists => continue,
@@ -65,7 +74,8 @@ impl Mapping {
     }
 
     fn new(len: usize, alignment: usize, protection: c_int, flags: c_int) -> Result<Self> {
-        let padded = len + alignment.saturating_sub(page_size());
+        // Aligned mappings never touch, so a copy that overruns one region is not taken for a copy into the next.
+        let padded = if alignment > page_size() { len + alignment } else { len };
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let base = unsafe { libc::mmap(std::ptr::null_mut(), padded, protection, flags, -1, 0) };
@@ -127,6 +137,14 @@ impl Drop for Mapping {
             discard(&self.whole);
         }
     }
+}
+
+/// `RLIMIT_AS`, which `ulimit -v` sets.
+pub fn address_limit() -> usize {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    limit.rlim_cur as usize
 }
 
 /// Frees the pages of an unused range. At `vm.max_map_count` this works where changing the mapping does not.

@@ -8,6 +8,8 @@ use std::thread;
 
 /// Less work than this does not pay for starting a thread.
 const BYTES_PER_THREAD: usize = 16 * MIB;
+/// The same for bringing pages in, which is several times slower than writing to them.
+const NEW_BYTES_PER_THREAD: usize = 4 * MIB;
 /// More threads than this only queue for the memory bus.
 const MAX_THREADS: usize = 32;
 
@@ -16,9 +18,13 @@ pub fn cpus() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// How many threads are worth using on so many bytes.
+/// How many threads are worth using to bring in the pages of so many bytes.
 pub fn threads_for(bytes: usize) -> usize {
-    match (bytes / BYTES_PER_THREAD).min(MAX_THREADS) {
+    threads_up_to(bytes / NEW_BYTES_PER_THREAD)
+}
+
+fn threads_up_to(wanted: usize) -> usize {
+    match wanted.min(MAX_THREADS) {
         0 | 1 => 1,
         wanted => wanted.min(cpus()),
     }
@@ -48,7 +54,7 @@ pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce()
 pub unsafe fn fill(range: Range<usize>, value: u8) {
     // SAFETY: the parts are disjoint, and in the caller's range.
     let set = |part: Range<usize>| unsafe { (part.start as *mut u8).write_bytes(value, part.len()) };
-    let (helpers, next) = (threads_for(range.len()) - 1, AtomicUsize::new(range.start));
+    let (helpers, next) = (threads_up_to(range.len() / BYTES_PER_THREAD) - 1, AtomicUsize::new(range.start));
     if helpers == 0 {
         return set(range);
     }

@@ -5,8 +5,9 @@ use super::block::Idle;
 use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::{Fit, Request};
 use super::front::Front;
-use super::grow::Shortage;
+use super::grow::{Relief, Shortage};
 use super::plan::Order;
+use crate::bookkeeping;
 use crate::error::{Result, ensure};
 use crate::os::parallel;
 use crate::units::Bytes;
@@ -25,6 +26,17 @@ pub struct Effort {
     pub trade: bool,
     /// When the process is out of memory, take idle memory from every pool.
     pub relieve: bool,
+    pub unpin: Unpin,
+}
+
+/// When a try may wait for running kernels, to give back idle regions for room to grow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unpin {
+    Never,
+    /// If no stream has blocks of this pool to hand back.
+    UnlessBlocksReturn,
+    /// The request fails if this try does.
+    AsLastResort,
 }
 
 impl Pool {
@@ -138,15 +150,18 @@ impl Locked<'_> {
 
     /// One try, which never waits at the limit.
     pub fn obtain(&mut self, fit: &Fit, effort: Effort) -> Result<Idle> {
-        let (mut grew, mut short_of_memory, mut failure) = (false, false, None);
+        let (mut grew, mut relief, mut failure) = (false, Relief::Untried, None);
         let (mut uncollected, mut collections) = (true, 0);
+        bookkeeping::check()?;
+        self.stocks[Order::Block(*fit).place()].heap_mut().try_reserve().map_err(|_| bookkeeping::exhausted())?;
         self.open_front();
         if self.is_time_to_collect() {
             self.collect();
         }
         loop {
             self.check_open()?;
-            if let Some(idle) = self.take(fit) {
+            let short_of_memory = relief != Relief::Untried;
+            if let Some(idle) = self.take(fit).or_else(|| short_of_memory.then(|| self.take_excluded(fit))?) {
                 *(if grew { &mut self.tally.misses } else { &mut self.tally.hits }) += 1;
                 return Ok(idle);
             }
@@ -170,16 +185,22 @@ impl Locked<'_> {
                 continue;
             }
             let Some(growth) = growth else {
-                match self.borrow_slot(fit) {
+                match self.borrow_slot(fit).or_else(|| self.take_excluded(fit)) {
                     Some(idle) => return Ok(idle).inspect(|_| self.tally.hits += 1),
                     None if self.let_go_all() => continue,
-                    None if (effort.trade || self.pending.is_empty()) && self.make_room(order) => continue,
+                    None if (effort.trade || self.pending.is_empty()) && self.make_room(order, false) => continue,
+                    None if self.may_unpin(effort) && (self.await_trims() || self.make_room(order, true)) => continue,
                     None => return Err(self.exhausted(fit)),
                 }
             };
             self.recalls = self.recalls.min(RECALLS_BEFORE_GROWTH - RECALLS_BETWEEN_GROWTHS);
             let Err(error) = self.grow(order, growth).map(|()| grew = true) else { continue };
-            match self.make_do(order, fit.len, error, &mut short_of_memory, effort.relieve)? {
+            let allowed = match effort.relieve {
+                false => Relief::Untried,
+                true if self.may_unpin(effort) => Relief::Waited,
+                true => Relief::WithoutWaiting,
+            };
+            match self.make_do(order, fit.len, error, &mut relief, allowed)? {
                 Shortage::Relieved => uncollected = true,
                 Shortage::Scraped => grew = true,
                 Shortage::Final(error) => {
@@ -188,6 +209,14 @@ impl Locked<'_> {
                     self.recall();
                 }
             }
+        }
+    }
+
+    fn may_unpin(&self, effort: Effort) -> bool {
+        match effort.unpin {
+            Unpin::Never => false,
+            Unpin::UnlessBlocksReturn => self.pending.lane_count() == 0,
+            Unpin::AsLastResort => true,
         }
     }
 
@@ -215,7 +244,7 @@ impl Locked<'_> {
             if let Some(long) = self.pool.ticket.with_front(Front::take_long).flatten() {
                 self.dissolve(long);
             }
-            let idle = self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit)?;
+            let idle = self.carve(if fit.oversize { OVERSIZE } else { MAIN }, fit, false)?;
             if self.pool.config.is_long(fit) {
                 self.pool.ticket.with_front(|front| front.note_long(fit.len));
             }
@@ -240,6 +269,12 @@ impl Locked<'_> {
 
     /// Cuts a slot from memory that an oversize block left behind, so that `max_bytes` never costs a slot for good.
     fn borrow_slot(&mut self, fit: &Fit) -> Option<Idle> {
-        self.pool.config.slots.filter(|_| !fit.oversize).and_then(|_| self.carve(OVERSIZE, fit))
+        self.pool.config.slots.filter(|_| !fit.oversize).and_then(|_| self.carve(OVERSIZE, fit, true))
+    }
+
+    /// Cuts a block from an exclusive region that is too long for it, which is better than failing. A dedicated block
+    /// never shares its region, since freeing it has to give that back.
+    fn take_excluded(&mut self, fit: &Fit) -> Option<Idle> {
+        if self.pool.config.dedicated || fit.oversize { None } else { self.carve(MAIN, fit, true) }
     }
 }

@@ -206,7 +206,8 @@ impl Idle {
     }
 }
 
-/// Unused records, of a pool or of a thread's cache.
+/// Unused records, of a pool or of a thread's cache. A release must not fail, so a record for which there is no room is
+/// never used again.
 #[derive(Default)]
 pub struct Records(Vec<&'static Block>);
 
@@ -272,13 +273,17 @@ impl Records {
     }
 
     pub fn append(&mut self, other: &mut Self) {
-        self.0.append(&mut other.0);
+        if self.0.try_reserve(other.0.len()).is_ok() {
+            self.0.append(&mut other.0);
+        }
     }
 
     /// Gives the extent for the heap to free.
     pub fn dissolve(&mut self, idle: Idle) -> Extent {
         BLOCKS.remove(idle.base);
-        self.0.push(idle.block);
+        if self.0.try_reserve(1).is_ok() {
+            self.0.push(idle.block);
+        }
         Extent(idle.block.extent.load(Relaxed))
     }
 
@@ -296,7 +301,10 @@ impl Records {
 impl Drop for Records {
     fn drop(&mut self) {
         if !self.0.is_empty() {
-            SPARE.lock().unpoisoned().records.append(&mut self.0);
+            let spare = &mut SPARE.lock().unpoisoned().records;
+            if spare.try_reserve(self.0.len()).is_ok() {
+                spare.append(&mut self.0);
+            }
         }
     }
 }

@@ -55,6 +55,10 @@ pub struct Central {
     pub cool_down: u32,
     /// The least that was carved since the pool came to hold more than it is meant to keep.
     pub least_carved: usize,
+    /// The length of the block that it last added a region for.
+    pub previous_block: usize,
+    /// Whether it is among the pools that have a surplus.
+    pub listed: bool,
     pub closed: bool,
     /// Whether it is finished once it holds nothing.
     pub destroyed: bool,
@@ -129,6 +133,8 @@ impl Central {
             recalls: 0,
             cool_down: 0,
             least_carved: usize::MAX,
+            previous_block: 0,
+            listed: false,
             closed: false,
             destroyed: false,
         };
@@ -187,14 +193,19 @@ impl Locked<'_> {
         self.guard = self.guard.take().map(|guard| bell.wait_timeout(guard, at_most).unpoisoned().0);
     }
 
-    pub fn carve(&mut self, place: usize, fit: &Fit) -> Option<Idle> {
+    /// With `anywhere`, an exclusive region may serve a block that it is too long for.
+    pub fn carve(&mut self, place: usize, fit: &Fit, anywhere: bool) -> Option<Idle> {
         let (pool, central) = (self.pool, &mut **self);
         let slots = pool.config.slots.filter(|_| !fit.oversize);
         if slots.is_some_and(|slots| central.carved.slots >= slots.max) {
             return None;
         }
         let stock = &mut central.stocks[place];
-        let extent = stock.heap_mut().take(fit.len, fit.alignment)?;
+        let extent = if anywhere {
+            stock.heap_mut().take(fit.len, fit.alignment)?
+        } else {
+            stock.take(fit.len, fit.alignment, fit.longest_exclusive_region(central.source.page))?
+        };
         central.carved.bytes += fit.len;
         central.carved.blocks += 1;
         central.carved.slots += usize::from(slots.is_some());

@@ -10,6 +10,8 @@ use std::time::Duration;
 /// No machine has this much, and sums of such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 46;
 const MAX_ALIGNMENT: usize = GIB;
+/// From this size a block that other code will see gets a region of its own.
+pub const DEDICATED: usize = 256 * MIB;
 /// The most that one thread's cache holds, unless two slots are more.
 const FRONT_BYTES: usize = 16 * MIB;
 
@@ -73,6 +75,8 @@ pub struct Request {
     pub zero: bool,
     /// How long to wait at the pool's limit.
     pub timeout: Duration,
+    /// It fails where it could only be served after a wait for running kernels.
+    pub never_unpins: bool,
 }
 
 /// The block that serves a request.
@@ -89,6 +93,13 @@ impl Slots {
     #[inline]
     pub fn len(&self) -> usize {
         class::block_len(self.size + self.guard)
+    }
+}
+
+impl Fit {
+    /// The longest exclusive region that it may take, where regions come in units of `page`.
+    pub fn longest_exclusive_region(&self, page: usize) -> usize {
+        2 * (self.len + self.alignment + page)
     }
 }
 
@@ -183,6 +194,11 @@ impl Config {
     /// The bytes added to each block to catch overruns. What fits in `max_bytes` must still fit when it is checked.
     fn guard(&self) -> usize {
         if self.check && self.max_bytes.is_none() { class::UNIT } else { 0 }
+    }
+
+    /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
+    pub fn acquire_may_unpin(&self) -> bool {
+        self.recipe.device_map && !self.recipe.transport
     }
 
     /// The most that the pool may hold: `max_bytes` in whole pages.

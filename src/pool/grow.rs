@@ -2,8 +2,9 @@
 
 use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
+use super::pressure::unpin_idle_regions;
 use super::stock::StockId;
-use super::{advise_trim, block, relieve};
+use super::{advise_trim, block, give_back_surplus, relieve};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::Plan;
 use crate::os;
@@ -15,10 +16,24 @@ use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
-/// The addresses that a pool reserves at a time, unless it holds more already. They cost no memory.
-const SPACE: usize = 64 * GIB;
+/// Free blocks merge only within one reservation of addresses, so a pool reserves this many times what it needs.
+const SPACE_FACTOR: usize = 32;
+/// Above this many addresses, it reserves only twice what it needs.
+const LARGE_SPACE: usize = 64 * GIB;
+/// Under `ulimit -v`, the same holds above this fraction of the limit.
+const ADDRESS_LIMIT_DIVISOR: usize = 64;
 
-/// How far the remedies for a lack of memory have come. They are tried in this order.
+/// What has been tried for a request that lacks memory. It only advances.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Relief {
+    Untried,
+    /// The pools have given back what needs no wait for the GPU.
+    WithoutWaiting,
+    /// They have given back their other idle regions too.
+    Waited,
+}
+
+/// What came of a remedy for a lack of memory.
 pub enum Shortage {
     /// The pools have given back what they could spare.
     Relieved,
@@ -40,34 +55,42 @@ impl Locked<'_> {
         let (backing, grown) = match growth {
             Growth::Addresses => (usual, self.add_addresses(stock, order)),
             Growth::InPlace(plan) => (usual, self.fill(stock, plan)),
-            Growth::Region(backing, len) => (backing, self.add_region(stock, backing, len, order)),
+            Growth::Region(backing, len) => (backing, self.add_region_up_to(stock, backing, len, order)),
         };
-        grown.or_else(|error| self.fall_back(error, backing, stock, order))
+        grown.or_else(|error| self.fall_back(error, backing, order))
     }
 
     /// Takes the next step after a growth has failed with `error`, if that was for a lack of memory. `needed` bytes are
-    /// wanted in all. Without `others`, the other pools are left alone.
+    /// wanted in all. The other pools are asked for no more than `allowed`.
     pub fn make_do(
         &mut self,
         order: Order,
         needed: usize,
         error: Error,
-        relieved: &mut bool,
-        others: bool,
+        tried: &mut Relief,
+        allowed: Relief,
     ) -> Result<Shortage> {
-        let neighbours = self.pool.neighbours;
+        let (neighbours, others) = (self.pool.neighbours, allowed != Relief::Untried);
         if error.kind() != Kind::OutOfMemory {
-            Err(error)
-        } else if !std::mem::replace(relieved, true) {
+            return Err(error);
+        }
+        if *tried == Relief::Untried {
+            *tried = Relief::WithoutWaiting;
             if others {
                 self.unlocked(|| relieve(neighbours, needed));
             }
-            Ok(Shortage::Relieved)
-        } else if self.grow_into_scraps(order, &error)? {
-            Ok(Shortage::Scraped)
-        } else {
-            Ok(Shortage::Final(if others { self.unlocked(|| advise_trim(neighbours, error)) } else { error }))
+            return Ok(Shortage::Relieved);
         }
+        if self.grow_into_scraps(order, &error)? {
+            return Ok(Shortage::Scraped);
+        }
+        if *tried == Relief::WithoutWaiting && allowed == Relief::Waited {
+            *tried = Relief::Waited;
+            if self.unlocked(|| unpin_idle_regions(neighbours, needed)) {
+                return Ok(Shortage::Relieved);
+            }
+        }
+        Ok(Shortage::Final(if others { self.unlocked(|| advise_trim(neighbours, error)) } else { error }))
     }
 
     /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
@@ -80,24 +103,30 @@ impl Locked<'_> {
         }
     }
 
-    fn fall_back(&mut self, error: Error, failed: Backing, stock: StockId, order: Order) -> Result<()> {
-        if self.source.step_down(failed, &error) {
-            return Ok(());
+    /// After `failed` gave `error`, tries the next backing, and at last pageable memory if that is allowed.
+    fn fall_back(&mut self, error: Error, failed: Backing, order: Order) -> Result<()> {
+        if let Some(next) = self.source.step_down(failed, &error) {
+            if self.source.backing == next {
+                return Ok(());
+            }
+            if let Some(growth) = self.plan_region(order, next, self.room()) {
+                return self.grow(order, growth);
+            }
         }
-        let len = order.len().max(self.worthwhile(order).unwrap_or(0).min(self.room()));
-        let len = len.next_multiple_of(self.source.page);
-        if !self.source.may_page(&error) || len > self.room() {
-            return Err(error);
+        match self.plan_region(order, Backing::Pageable, self.room()) {
+            Some(growth) if self.source.may_page(&error) => {
+                self.grow(order, growth).inspect(|()| region::note_pageable(&error))
+            }
+            _ => Err(error),
         }
-        self.add_region(stock, Backing::Pageable, len, order)?;
-        region::note_pageable(&error);
-        Ok(())
     }
 
     fn add_addresses(&mut self, stock: StockId, order: Order) -> Result<()> {
         let (source, limit) = (self.source.clone(), self.pool.config.limit());
         let needed = order.len().max(source.step(0));
-        let wanted = SPACE.min(4 * limit).max(2 * self.pool.held.level());
+        let total = self.pool.held.level() + needed;
+        let most = LARGE_SPACE.min(os::mapping::address_limit() / ADDRESS_LIMIT_DIVISOR);
+        let wanted = (SPACE_FACTOR * total).min(most).max(2 * total).min(4 * limit);
         // Addresses are kept, so a request that the budget refuses must not reserve any.
         let affordable = || Charge::new(order.len(), order.len()).map(drop);
         let space = self.resize(|| affordable().and_then(|()| source.reserve(needed, wanted, order.alignment())))?;
@@ -110,21 +139,36 @@ impl Locked<'_> {
         let claim = stock.heap_mut().claim(plan);
         let range = stock.heap().range(claim.gap);
         let space = stock.space_at(range.start).expect("a gap lies in a space").clone();
-        let regions = self
-            .resize(move || source.fill(&space, range.clone()).and_then(|regions| prepare(&range).map(|()| regions)));
+        let regions = self.resize(move || {
+            give_back_surplus(false);
+            source.fill(&space, range.clone()).and_then(|regions| prepare(&range).map(|()| regions))
+        });
         self.stock(id).heap_mut().settle(claim, regions.is_ok());
         regions.map(|regions| self.adopt(id, regions))
+    }
+
+    /// Adds a region of `len` bytes, or one without slack if there is no memory for that.
+    fn add_region_up_to(&mut self, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
+        let shortest = self.shortest_region(order, backing);
+        match self.add_region(id, backing, len, order) {
+            Err(error) if error.kind() == Kind::OutOfMemory && shortest < len => {
+                self.add_region(id, backing, shortest, order)
+            }
+            outcome => outcome,
+        }
     }
 
     fn add_region(&mut self, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
         let (source, shape) = (self.source.clone(), self.shape(order, len));
         let region = self.resize(|| -> Result<_> {
+            give_back_surplus(false);
             let mut region = source.region(backing, shape)?;
             prepare(&region.range())?;
             source.watcher.iter().try_for_each(|watcher| region.announce(watcher))?;
             Ok(region)
         })?;
         self.adopt(id, vec![region]);
+        self.previous_block = order.len();
         Ok(())
     }
 

@@ -46,6 +46,12 @@ pub struct Layout {
 }
 
 impl Pool {
+    /// How many parts its layout would have.
+    pub fn extent_count(&self) -> usize {
+        let pool = self.lock();
+        pool.carved.blocks + pool.stocks.iter().map(|stock| stock.heap().free_extent_count()).sum::<usize>()
+    }
+
     /// What [`Pool::stats`] counts, part by part. The lock is held only to copy; the sorting comes after.
     pub fn layout(&self) -> Layout {
         let mut pool = self.lock();

@@ -2,21 +2,20 @@
 
 use super::central::{Central, Locked};
 use super::config::{self, Config};
-use super::grow::Shortage;
+use super::grow::{Relief, Shortage};
 use super::plan::Order;
 use super::seat::Ticket;
 use super::shortcut::Shortcuts;
 use super::shrink::Released;
 use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
-use super::{Neighbours, Pool};
+use super::{Neighbours, Pool, give_back_surplus};
 use crate::error::{Kind, Result, ensure};
 use crate::fence;
-use crate::os::{self, barrier};
+use crate::os::barrier;
 use crate::region::{Facts, Region, Source, Startup};
 use crate::units::{Bytes, round_down};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
-use std::time::Duration;
 
 impl Pool {
     /// An empty pool for a checked configuration.
@@ -69,7 +68,10 @@ impl Pool {
 
     /// Gives back idle memory beyond `keep` bytes. It may wait for the GPU.
     pub fn trim(&self, keep: usize) -> Released {
-        self.lock().trim(keep)
+        let mut pool = self.lock();
+        let mut released = pool.trim(keep);
+        released.add(pool.give_back_surplus(true));
+        released
     }
 
     pub fn idle_bytes(&self) -> usize {
@@ -87,7 +89,8 @@ impl Pool {
 
     /// Starts a new generation: no memory of the present one is handed out again.
     pub fn invalidate(&self) {
-        self.lock().retire();
+        let waited = self.lock().retire();
+        give_back_surplus(waited);
     }
 
     /// Closes the pool and gives back all that is idle. The rest follows when its blocks come back.
@@ -101,11 +104,11 @@ impl Pool {
             // What the GPU has not finished with after a failure stays, as the header says.
             let _ = pool.unlocked(fence::drain);
         }
-        pool.retire();
-        while watched && pool.trimmers.iter().any(|&thread| thread != os::thread::identity()) {
-            pool.sleep(&self.resized, Duration::MAX);
-        }
+        let may_wait = pool.retire();
+        while watched && pool.await_trims() {}
         pool.destroyed = true;
+        drop(pool);
+        give_back_surplus(may_wait);
     }
 
     /// Lets the pool be finished as soon as it holds nothing, though it still serves what it holds.
@@ -124,7 +127,7 @@ impl Locked<'_> {
     fn reserve(&mut self, bytes: usize) -> Result<()> {
         let config = &self.pool.config;
         let unit = config.slots.map_or(1, |slots| slots.len());
-        let mut relieved = false;
+        let mut relief = Relief::Untried;
         loop {
             self.check_open()?;
             let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
@@ -143,21 +146,26 @@ impl Locked<'_> {
                 return Err(crate::error::Error::new(Kind::Exhausted, cause));
             };
             if let Err(error) = self.grow(order, growth)
-                && let Shortage::Final(error) = self.make_do(order, bytes, error, &mut relieved, true)?
+                && let Shortage::Final(error) =
+                    self.make_do(order, bytes, error, &mut relief, Relief::WithoutWaiting)?
             {
                 return Err(error);
             }
         }
     }
 
-    /// Gives up the present stocks. Memory that cannot be given back now stays counted, for a later trim.
-    fn retire(&mut self) {
+    /// Gives up the present stocks. Memory that cannot be given back now stays counted, and is a surplus. Returns
+    /// whether the pool had memory whose release waits, in which case its caller expects a wait.
+    fn retire(&mut self) -> bool {
         self.recall();
         self.new_generation();
         self.floor = 0;
         self.notice_resets();
+        let waits = self.stocks.iter().any(|stock| stock.has_regions_whose_release_waits());
         self.trim(0).logged();
+        self.list_if_surplus();
         self.line.stir();
+        waits
     }
 
     /// Finds the regions that a device reset has unpinned. They count as pageable, and go back without waiting.

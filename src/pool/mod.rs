@@ -1,8 +1,8 @@
 //! Pools: front caches for each thread, over one locked heap that grows and shrinks.
 //!
 //! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then
-//! the leaves (a lane, a station, spare records, tickets, the region directory, the budget). None is held across a call
-//! to the driver, except in the checking mode, which has no warm path.
+//! the leaves (a lane, a station, spare records, tickets, the pools with a surplus, the region directory, the budget).
+//! None is held across a call to the driver, except in the checking mode, which has no warm path.
 
 mod acquire;
 mod biased;
@@ -18,6 +18,8 @@ pub mod layout;
 mod lifecycle;
 mod line;
 mod plan;
+mod policy;
+mod pressure;
 mod refusal;
 mod release;
 mod seat;
@@ -26,12 +28,15 @@ mod shortcut;
 mod shrink;
 mod stats;
 mod stock;
+mod surplus;
 mod wait;
 
-pub use config::{Config, Keep, Request, SlotOptions, Tailored, check_size};
+pub use config::{Config, DEDICATED, Keep, Request, SlotOptions, Tailored, check_size};
+pub use pressure::{advise_trim, relieve};
 pub use release::{After, Unfinished, release, release_cached};
-pub use shrink::{Released, advise_trim, relieve};
+pub use shrink::Released;
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
+pub use surplus::give_back_surplus;
 
 use central::Central;
 use seat::Ticket;
@@ -68,6 +73,7 @@ impl fmt::Display for Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        surplus::unlist(self);
         self.ticket.give_back();
     }
 }

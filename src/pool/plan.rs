@@ -1,13 +1,15 @@
 //! Deciding what memory a pool adds, and how much.
 
 use super::central::{Locked, MAIN, OVERSIZE};
-use super::config::Fit;
+use super::config::{DEDICATED, Fit, Keep};
+use super::policy::Snapshot;
 use crate::heap::{Need, Plan, class};
+use crate::options;
 use crate::region::chunks::largest_registration;
 use crate::region::{Backing, Shape};
 use crate::units::{MIB, round_down};
 
-/// A pool up to this size whose limit mapped memory cannot reach is registered in one piece instead.
+/// A pool up to this size is registered in one piece, if it has to be usable in full and mapped memory will not do.
 const SMALL_POOL: usize = 32 * MIB;
 
 /// Why the pool grows.
@@ -70,21 +72,14 @@ impl Locked<'_> {
     /// The next step toward `order` that adds no more than `room`, if there is one.
     pub fn plan(&self, order: Order, room: usize) -> Option<Growth> {
         let source = &self.source;
-        let worthwhile = self.worthwhile(order)?.min(room);
-        let region = |backing, room: usize| {
-            let room = round_down(room, source.page);
-            let len = order.padded_len(backing).max(worthwhile.max(self.in_whole_slots(order)).min(room));
-            Some(len.next_multiple_of(source.page)).filter(|&len| len <= room).map(|len| Growth::Region(backing, len))
-        };
         if !source.grows_in_place() {
-            let too_long =
-                source.backing == Backing::Registered && source.is_free_to_choose() && !self.can_register(order);
-            return region(if too_long { Backing::HostAlloc } else { source.backing }, room);
+            return self.plan_region(order, source.backing, room);
         }
         let stand_in = self.stand_in(order);
         if stand_in == StandIn::Always {
-            return region(Backing::Registered, room);
+            return self.plan_region(order, Backing::Registered, room);
         }
+        let worthwhile = self.worthwhile(order, true)?.min(room);
         let at_least = if let Order::Reserve(bytes) = order { bytes } else { worthwhile };
         let len = if let Order::Block(fit) = order { fit.len } else { 0 };
         let need = Need { len, alignment: order.alignment(), at_least };
@@ -92,8 +87,25 @@ impl Locked<'_> {
             Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
             _ if order.len().next_multiple_of(source.granule) <= room => Some(Growth::Addresses),
             // What is left below the limit is no whole granule.
-            _ => region(Backing::Registered, room).filter(|_| stand_in == StandIn::ForTheRest),
+            _ if stand_in == StandIn::ForTheRest => self.plan_region(order, Backing::Registered, room),
+            _ => None,
         }
+    }
+
+    /// A region for `order` that is no longer than `room`, if there is one.
+    pub fn plan_region(&self, order: Order, backing: Backing, room: usize) -> Option<Growth> {
+        let too_long = backing == Backing::Registered && self.source.is_free_to_choose() && !self.can_register(order);
+        let backing = if too_long { Backing::HostAlloc } else { backing };
+        let room = round_down(room, self.source.page);
+        let wanted = self.worthwhile(order, false)?.max(self.in_whole_slots(order)).min(room);
+        let len = order.padded_len(backing).max(wanted).next_multiple_of(self.source.page);
+        (len <= room).then_some(Growth::Region(backing, len))
+    }
+
+    /// The shortest region of `backing` that is worth adding for `order`.
+    pub fn shortest_region(&self, order: Order, backing: Backing) -> usize {
+        let step = round_down(self.source.step(0), order.len());
+        order.padded_len(backing).max(step).next_multiple_of(self.source.page)
     }
 
     /// What a region of `len` bytes for `order` is like.
@@ -105,7 +117,27 @@ impl Locked<'_> {
             (.., Order::Reserve(_)) => len.min(largest_registration().0),
             _ => len,
         };
-        Shape { len, alignment: order.alignment(), block_size, one_block: config.tailored.is_some() }
+        let exclusive = match order {
+            Order::Block(fit) if len <= fit.longest_exclusive_region(self.source.page) => {
+                config.dedicated || (config.recipe.device_map && config.slots.is_none() && fit.len >= DEDICATED)
+            }
+            _ => false,
+        };
+        // Children can read mapped memory, so they can read what we choose in its place. That is slower to pin, so
+        // the regions that are registered for speed stay private.
+        let chosen_by_us = self.source.is_free_to_choose() && !config.dedicated && !self.is_initial_slots(order);
+        Shape {
+            len,
+            alignment: order.alignment(),
+            block_size,
+            one_block: config.tailored.is_some(),
+            exclusive,
+            inherit: config.recipe.inherit || chosen_by_us,
+        }
+    }
+
+    fn is_initial_slots(&self, order: Order) -> bool {
+        self.pool.config.slots.is_some() && matches!(order, Order::Reserve(_)) && self.main().held() == 0
     }
 
     /// Whether what one copy has to span fits in one registration.
@@ -121,7 +153,9 @@ impl Locked<'_> {
             _ if config.dedicated => true,
             None => limit <= SMALL_POOL && !limit.is_multiple_of(granule),
             Some(_) if order.place() == OVERSIZE => false,
-            Some(_) if reserving && self.main().held() == 0 => true,
+            Some(_) if self.is_initial_slots(order) => true,
+            // Slots never need to merge, and without `keep_bytes` no release has to give them back.
+            Some(_) if config.keep == Keep::Everything && !mapped_by_variable() => true,
             Some(slots) => self.slots_leave_less_than(2 * granule) && !slots.len().is_multiple_of(granule),
         };
         let mappable = (granule..=round_down(limit, granule)).contains(&order.len());
@@ -145,26 +179,41 @@ impl Locked<'_> {
         self.pool.config.slots.filter(|_| tight).map_or(0, |slots| order.len().next_multiple_of(slots.len()))
     }
 
-    /// How much is worth adding for `order`, or `None` if all slots exist.
-    pub fn worthwhile(&self, order: Order) -> Option<usize> {
+    /// How much is worth adding for `order`, `in_place` or as a region, or `None` if all slots exist.
+    fn worthwhile(&self, order: Order, in_place: bool) -> Option<usize> {
         let config = &self.pool.config;
         let fit = match order {
-            Order::Block(fit) if !fit.oversize && !config.dedicated => fit,
-            Order::Reserve(_) if config.slots.is_none() && self.stand_in(order) == StandIn::Always => {
-                return Some(config.limit());
-            }
+            _ if config.dedicated => return Some(0),
+            _ if self.is_one_region(order) => return Some(config.limit()),
+            Order::Block(fit) if !fit.oversize => fit,
             _ => return Some(0),
         };
-        let step = self.source.step(self.main().held());
+        let main = self.main();
+        let snapshot = Snapshot {
+            held: main.held(),
+            room: self.room(),
+            least_step: self.source.step(main.held()),
+            previous_block: self.previous_block,
+            near_miss: !in_place && main.heap().has_near_miss(fit.len),
+        };
+        let step = if in_place { snapshot.least_step } else { snapshot.step() };
         match config.slots {
             Some(slots) => {
                 let unmade = slots.max - self.carved.slots;
                 (unmade > 0).then(|| (step / fit.len).min(unmade) * fit.len)
             }
-            None if self.stand_in(order) == StandIn::Always => Some(config.limit()),
-            None if self.source.grows_in_place() => Some(step),
-            None => Some(round_down(step, fit.len)),
+            None if in_place => Some(step),
+            None => Some(snapshot.region_len(fit.len)),
         }
+    }
+
+    /// Whether this is a small pool of mixed sizes that gets all of its `max_bytes` at once.
+    fn is_one_region(&self, order: Order) -> bool {
+        let config = &self.pool.config;
+        let for_other_code = config.acquire_may_unpin() && !self.source.grows_in_place();
+        config.slots.is_none()
+            && config.limit() <= SMALL_POOL
+            && (for_other_code || self.stand_in(order) == StandIn::Always)
     }
 
     /// The bytes that `order` takes from the limit at most.
@@ -177,4 +226,8 @@ impl Locked<'_> {
     pub fn could_never_hold(&self, fit: &Fit) -> bool {
         self.cost(Order::Block(*fit)) > self.pool.config.limit()
     }
+}
+
+fn mapped_by_variable() -> bool {
+    options::if_read().is_some_and(|options| options.backing == Some(Backing::Mapped))
 }

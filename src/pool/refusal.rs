@@ -28,8 +28,8 @@ impl Locked<'_> {
             let serves = place == OVERSIZE || (place == MAIN && !fit.oversize);
             for region in stock.regions() {
                 let (len, clear) = (region.range().len(), longest_clear(region.range(), &quarantined));
-                let goes =
-                    !region.release_waits() && clear == len && (place != MAIN || self.may_trade(Order::Block(*fit)));
+                let may_go = !region.release_waits() || self.pool.config.acquire_may_unpin();
+                let goes = may_go && clear == len && (place != MAIN || self.may_trade(Order::Block(*fit)));
                 listed += len;
                 returnable += if goes { len } else { 0 };
                 fits_in_place |= serves && region.spans().any(|span| longest_clear(span, &quarantined) >= fit.len);

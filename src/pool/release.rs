@@ -1,9 +1,9 @@
 //! Taking a block back.
 
-use super::Pool;
 use super::block::{self, Idle};
 use super::central::Locked;
 use super::front::Front;
+use super::{Pool, give_back_surplus};
 use crate::cuda::stream::Stream;
 use crate::error::Result;
 use crate::fence::{self, Fence, Uses};
@@ -84,6 +84,9 @@ pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> 
     let failure = fence.as_ref().and_then(Fence::refusal);
     fence.into_iter().for_each(|fence| uses.add(fence));
     dispose(idle, uses, !matches!(after, After::Stream(_)));
+    if matches!(after, After::Everything) && failure.is_none() {
+        give_back_surplus(true);
+    }
     failure.map_or(Ok(()), |error| {
         Err(error.during(format_args!("the block at {address:#x} is released, but quarantined")))
     })
@@ -118,9 +121,7 @@ fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     if give_back_now {
         pool.give_back(usize::MAX, true).logged();
         drop(pool);
-        // This call waits anyway, and few requests can reuse what `pinned_free_after` left in those pools.
-        let tailored = (owner.neighbours)().into_iter().filter(|other| other.config.tailored.is_some());
-        tailored.for_each(|other| _ = other.trim(0).logged());
+        give_back_surplus(true);
     }
 }
 

@@ -4,23 +4,29 @@ use super::central::{COOL_DOWN, Locked, MAIN, OVERSIZE};
 use super::config::Keep;
 use super::plan::Order;
 use super::stock::Leaving;
-use super::{Neighbours, Pool};
+use super::surplus;
 use crate::error::Error;
-use crate::log;
-use crate::region::budget;
 use crate::units::Bytes;
-use std::sync::Arc;
+use crate::{log, os};
+use std::time::Duration;
+
+/// The default pool tolerates this fraction more than it keeps in whole regions. A block of nearly the amount that it
+/// keeps would otherwise be pinned anew after every wait.
+const TOLERANCE_DIVISOR: usize = 8;
 
 /// What came of giving memory back. What could not go stays cached.
 #[derive(Default)]
 pub struct Released {
     pub bytes: usize,
     pub error: Option<Error>,
+    /// Whether it waited for running kernels.
+    pub waited: bool,
 }
 
 impl Released {
     pub fn add(&mut self, other: Self) {
         self.bytes += other.bytes;
+        self.waited |= other.waited;
         self.error = self.error.take().or(other.error);
     }
 
@@ -37,60 +43,91 @@ impl Released {
     }
 }
 
-/// Frees what `pools` can spare without waiting, unless `needed` bytes would not fit even then. No lock is held.
-pub fn relieve(pools: Neighbours, needed: usize) {
-    for pool in if budget::could_ever_fit(needed) { pools() } else { Vec::new() } {
-        let mut pool = pool.lock();
-        pool.recall();
-        pool.collect();
-        pool.let_go_all();
-        pool.give_back(usize::MAX, false).logged();
-    }
-}
-
-/// Adds to an out-of-memory error what a trim of `pools` would free. No lock is held.
-pub fn advise_trim(pools: Neighbours, error: Error) -> Error {
-    let trimmable = |pool: &Arc<Pool>| {
-        let mut pool = pool.lock();
-        pool.recall();
-        pool.idle_region_bytes(false) + pool.idle_region_bytes(true)
-    };
-    match pools().iter().map(trimmable).sum() {
-        0 => error.advise("no pool has idle memory to give back"),
-        bytes => error.advise(format_args!("pinned_trim would free {}", Bytes(bytes))),
-    }
-}
-
 impl Locked<'_> {
     /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU.
     pub fn shrink(&mut self) {
-        self.give_back_excess();
-        if self.excess() <= self.pool.config.front_bytes() {
+        self.give_back_excess(self.excess(), self.above_floor(), false).logged();
+        if self.excess() <= self.pool.config.front_bytes() || !self.source.grows_in_place() {
             self.least_carved = usize::MAX;
         } else if self.carved.bytes < self.least_carved {
             // A few cached blocks can lie in every piece. So while use keeps falling, blocks are merged and not cached.
             self.recall();
             (self.least_carved, self.cool_down) = (self.carved.bytes, COOL_DOWN);
-            self.give_back_excess();
+            self.give_back_excess(self.excess(), self.above_floor(), false).logged();
         }
+        self.list_if_surplus();
     }
 
-    fn give_back_excess(&mut self) {
-        let (excess, above_floor) = (self.excess(), self.above_floor());
-        let mut leaving = Vec::new();
-        for (place, stock) in self.stocks.iter_mut().enumerate().filter(|(_, stock)| stock.may_shrink()) {
-            let (wanted, most) = if place == MAIN { (excess, above_floor) } else { (usize::MAX, usize::MAX) };
-            if wanted > 0 {
-                leaving.extend(stock.detach(wanted, most, false));
+    /// Gives back what the pool is not meant to keep, pending blocks that the GPU has finished with included.
+    pub fn give_back_surplus(&mut self, may_wait: bool) -> Released {
+        let mut released = Released::default();
+        let has_retired_memory = self.stocks[OVERSIZE + 1..].iter().any(|stock| stock.held() > 0);
+        if self.listed && (may_wait || has_retired_memory) {
+            self.collect();
+            if self.excess_of_whole_regions() > 0 {
+                self.recall();
+            }
+            released.add(self.give_back_excess(self.excess(), self.above_floor(), false));
+            if may_wait {
+                released.add(self.give_back_excess(self.excess_of_whole_regions(), self.above_floor(), true));
             }
         }
-        if !leaving.is_empty() {
-            self.send_off(leaving, false).logged();
+        if self.listed && !self.has_surplus() {
+            self.listed = false;
+            surplus::unlist(self.pool);
+        }
+        released
+    }
+
+    pub fn list_if_surplus(&mut self) {
+        if !self.listed && self.has_surplus() {
+            self.listed = true;
+            surplus::list(self.pool);
         }
     }
 
-    fn above_floor(&self) -> usize {
+    /// Whether it has memory that it is not meant to keep, or may once its pending blocks are collected.
+    fn has_surplus(&self) -> bool {
+        let (config, pending) = (&self.pool.config, !self.pending.is_empty());
+        let in_main = config.keep != Keep::Everything
+            && self.main().has_regions_whose_release_waits()
+            && (pending || self.excess_of_whole_regions() > 0);
+        let mut others = self.stocks[OVERSIZE..].iter().filter(|stock| stock.held() > 0);
+        // Only a trim takes a region away from a transport.
+        !config.recipe.transport && (in_main || others.any(|stock| pending || stock.heap().free_bytes() > 0))
+    }
+
+    /// Gives back `wanted` bytes of the main stock but no more than `most`, and all that is idle in the others.
+    #[inline]
+    pub fn give_back_excess(&mut self, wanted: usize, most: usize, waits: bool) -> Released {
+        let mut leaving = Vec::new();
+        for (place, stock) in self.stocks.iter_mut().enumerate() {
+            let (wanted, most) = if place == MAIN { (wanted, most) } else { (usize::MAX, usize::MAX) };
+            if wanted > 0 && (waits || stock.may_shrink()) {
+                leaving.extend(stock.detach(wanted, most, waits));
+            }
+        }
+        if leaving.is_empty() { Released::default() } else { self.send_off(leaving, waits) }
+    }
+
+    /// If another thread is giving back regions whose release waits, sleeps until one has finished and returns true.
+    pub fn await_trims(&mut self) -> bool {
+        let trimming = self.trimmers.iter().any(|&thread| thread != os::thread::identity());
+        if trimming {
+            self.sleep(&self.pool.resized, Duration::MAX);
+        }
+        trimming
+    }
+
+    pub fn above_floor(&self) -> usize {
         self.main().staying().saturating_sub(self.floor)
+    }
+
+    fn excess_of_whole_regions(&self) -> usize {
+        match self.pool.config.keep {
+            Keep::InUseOr(bytes) => self.excess().saturating_sub(bytes / TOLERANCE_DIVISOR),
+            _ => self.excess(),
+        }
     }
 
     fn excess(&self) -> usize {
@@ -132,11 +169,12 @@ impl Locked<'_> {
         released
     }
 
-    /// At the limit, trades idle pieces that lie apart for room to grow. Gives whether it did.
-    pub fn make_room(&mut self, order: Order) -> bool {
+    /// At the limit, trades idle regions that lie apart for room to grow: with `may_wait`, also those whose release
+    /// waits. Returns whether it gave any back.
+    pub fn make_room(&mut self, order: Order, may_wait: bool) -> bool {
         let lacking = self.cost(order).saturating_sub(self.room());
-        let enough = (1..=self.idle_region_bytes(false)).contains(&lacking);
-        self.may_trade(order) && enough && self.give_back(lacking, false).logged() > 0
+        let idle = self.idle_region_bytes(false) + if may_wait { self.idle_region_bytes(true) } else { 0 };
+        self.may_trade(order) && (1..=idle).contains(&lacking) && self.give_back(lacking, may_wait).logged() > 0
     }
 
     /// Slots that were reserved are not given up for an oversize block.
@@ -157,6 +195,7 @@ impl Locked<'_> {
         if leaving.is_empty() {
             return released;
         }
+        released.waited = waits;
         let release = |Leaving { stock, hole, region }| (stock, hole, region.range().len(), region.release());
         let release_all = || leaving.into_iter().map(release).collect::<Vec<_>>();
         // No acquire may wait for a release that itself waits for the GPU.

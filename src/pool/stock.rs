@@ -1,11 +1,14 @@
 //! A heap and the regions behind it.
 
+use super::policy;
 use crate::heap::{Extent, Heap};
 use crate::region::{Backing, Region, Space};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub type StockId = u32;
+/// The free extents that a region lies in, and its range.
+type IdleRegion = (Vec<Extent>, Range<usize>);
 
 pub struct Stock {
     pub id: StockId,
@@ -13,11 +16,15 @@ pub struct Stock {
     regions: BTreeMap<usize, Region>,
     /// The starts of the regions that are several spans.
     chunked: BTreeSet<usize>,
+    /// The lengths of the exclusive regions, by their start.
+    exclusive: BTreeMap<usize, usize>,
     spaces: Vec<Space>,
     /// The bytes of its regions, and of those that are on their way out.
     held: usize,
     leaving: usize,
     pageable: usize,
+    /// How many of `regions` go back only in a call that may wait.
+    waiting_regions: usize,
     smallest_span: usize,
     /// False only if no region that goes without waiting is idle. It spares a search at each release.
     may_shrink: bool,
@@ -40,16 +47,18 @@ pub struct Hole {
 
 impl Stock {
     pub fn new(id: StockId) -> Self {
-        let (heap, regions, chunked, spaces) = Default::default();
+        let (heap, regions, chunked, exclusive, spaces) = Default::default();
         Self {
             id,
             heap,
             regions,
             chunked,
+            exclusive,
             spaces,
             held: 0,
             leaving: 0,
             pageable: 0,
+            waiting_regions: 0,
             smallest_span: usize::MAX,
             may_shrink: false,
         }
@@ -77,7 +86,24 @@ impl Stock {
     }
 
     pub fn may_shrink(&self) -> bool {
-        self.may_shrink
+        self.may_shrink && self.waiting_regions < self.regions.len()
+    }
+
+    pub fn has_regions_whose_release_waits(&self) -> bool {
+        self.waiting_regions > 0
+    }
+
+    /// Takes `len` bytes. An exclusive region serves only if it is wholly idle and no longer than `longest`: a short
+    /// block in it would keep all the rest pinned.
+    pub fn take(&mut self, len: usize, alignment: usize, longest: usize) -> Option<Extent> {
+        if self.exclusive.is_empty() {
+            return self.heap.take(len, alignment);
+        }
+        let allowed = |free: Range<usize>| match self.exclusive.range(..=free.start).next_back() {
+            Some((&start, &whole)) if free.start < start + whole => free.len() == whole && whole <= longest,
+            _ => true,
+        };
+        self.heap.take_where(len, alignment, allowed)
     }
 
     pub fn free(&mut self, extent: Extent) {
@@ -104,11 +130,30 @@ impl Stock {
                 self.heap.free(extent);
             }
         }
-        self.chunked.extend((region.spans().len() > 1).then_some(range.start));
         self.held += range.len();
         self.pageable += if region.facts().backing == Backing::Pageable { range.len() } else { 0 };
         self.may_shrink = true;
+        self.insert(region);
+    }
+
+    fn insert(&mut self, region: Region) {
+        let range = region.range();
+        if region.spans().len() > 1 {
+            self.chunked.insert(range.start);
+        }
+        if region.is_exclusive() {
+            self.exclusive.insert(range.start, range.len());
+        }
+        self.waiting_regions += usize::from(region.release_waits());
         self.regions.insert(range.start, region);
+    }
+
+    fn remove(&mut self, start: usize) -> Region {
+        let region = self.regions.remove(&start).expect("it is one of this stock's");
+        self.chunked.remove(&start);
+        self.exclusive.remove(&start);
+        self.waiting_regions -= usize::from(region.release_waits());
+        region
     }
 
     pub fn regions(&self) -> impl Iterator<Item = &Region> {
@@ -119,13 +164,14 @@ impl Stock {
     pub fn mark_unpinned(&mut self, start: usize) {
         if let Some(region) = self.regions.get_mut(&start).filter(|region| region.facts().context.is_some()) {
             region.mark_unpinned();
+            self.waiting_regions -= usize::from(!region.release_waits());
             self.pageable += region.range().len();
             self.may_shrink = true;
         }
     }
 
-    /// The idle regions whose release does or does not wait, each with the free extents that it lies in.
-    pub fn idle_regions(&self, waits: bool) -> impl Iterator<Item = (Vec<Extent>, Range<usize>)> {
+    /// The idle regions whose release does or does not wait.
+    pub fn idle_regions(&self, waits: bool) -> impl Iterator<Item = IdleRegion> {
         let free = || self.heap.free_extents(self.smallest_span.min(self.held).max(1));
         let in_one_extent = free().flat_map(move |extent| {
             let free = self.heap.range(extent);
@@ -145,28 +191,23 @@ impl Stock {
         extents.iter().map(|&extent| self.heap.range(extent).len()).sum()
     }
 
-    /// Takes out idle regions of at least `bytes` in all if it has them, highest first. It overshoots as little as it
-    /// can, and never past `most`.
-    pub fn detach(&mut self, mut bytes: usize, most: usize, waits: bool) -> Vec<Leaving> {
-        let slack = most - bytes;
-        let mut idle: Vec<_> = self.idle_regions(waits).collect();
-        idle.sort_by_key(|(_, range)| std::cmp::Reverse(range.start));
-        let (mut chosen, spared): (Vec<_>, Vec<_>) =
-            idle.into_iter().partition(|(_, range)| bytes.checked_sub(range.len()).map(|left| bytes = left).is_some());
-        let spared_count = spared.len();
-        let last = spared
-            .into_iter()
-            .filter(|(_, range)| bytes > 0 && range.len() - bytes <= slack)
-            .min_by_key(|(_, range)| range.len());
+    /// Takes out idle regions of at least `bytes` in all if it has them. It overshoots as little as it can, and never
+    /// past `most`.
+    pub fn detach(&mut self, bytes: usize, most: usize, waits: bool) -> Vec<Leaving> {
+        let idle: Vec<_> = self.idle_regions(waits).collect();
+        let count = idle.len();
+        let mut chosen = if waits {
+            policy::regions_to_give_back(idle, |(_, range)| range.len(), bytes, most)
+        } else {
+            highest_pieces(idle, bytes, most)
+        };
         if !waits {
-            self.may_shrink = spared_count > usize::from(last.is_some());
+            self.may_shrink = chosen.len() < count;
         }
-        chosen.extend(last);
         // Cutting from the top leaves each free extent's name with its lower part, where the next cut is.
         chosen.sort_by_key(|(_, range)| std::cmp::Reverse(range.start));
-        let leave = |(free, range): (Vec<Extent>, Range<usize>)| {
-            let region = self.regions.remove(&range.start).expect("it was just found");
-            self.chunked.remove(&range.start);
+        let leave = |(free, range): IdleRegion| {
+            let region = self.remove(range.start);
             self.leaving += range.len();
             let pageable = region.facts().backing == Backing::Pageable;
             let in_space = self.space_at(range.start).is_some();
@@ -194,8 +235,18 @@ impl Stock {
     /// Ends a [`Leaving`] whose region could not be given back.
     pub fn restore(&mut self, Hole { extents, .. }: Hole, region: Region) {
         self.leaving -= region.range().len();
-        self.chunked.extend((extents.len() > 1).then_some(region.range().start));
-        self.regions.insert(region.range().start, region);
+        self.insert(region);
         extents.into_iter().for_each(|extent| self.free(extent));
     }
+}
+
+/// Chooses at least `bytes` of idle pieces, but no more than `most`, from the top of their spaces.
+fn highest_pieces(mut idle: Vec<IdleRegion>, mut bytes: usize, most: usize) -> Vec<IdleRegion> {
+    let slack = most - bytes;
+    idle.sort_by_key(|(_, range)| std::cmp::Reverse(range.start));
+    let (mut chosen, spared): (Vec<_>, Vec<_>) =
+        idle.into_iter().partition(|(_, range)| bytes.checked_sub(range.len()).map(|left| bytes = left).is_some());
+    let last = spared.into_iter().filter(|(_, range)| bytes > 0 && range.len() - bytes <= slack);
+    chosen.extend(last.min_by_key(|(_, range)| range.len()));
+    chosen
 }

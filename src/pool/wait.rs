@@ -1,7 +1,7 @@
 //! Back-pressure: waiting at a pool's limit.
 
 use super::Pool;
-use super::acquire::Effort;
+use super::acquire::{Effort, Unpin};
 use super::block::Idle;
 use super::central::Locked;
 use super::config::{Fit, Request};
@@ -39,9 +39,21 @@ impl Locked<'_> {
     pub fn obtain_in_turn(&mut self, fit: &Fit, request: &Request, withdrawn: Option<&AtomicBool>) -> Result<Idle> {
         let (apart, timeout) = (self.pool.waits_apart(request.size), request.timeout);
         self.serve_sleepers();
-        let first = self.attempt(fit, None, apart, Effort { trade: timeout.is_zero(), relieve: true });
-        if timeout.is_zero() || !first.as_ref().is_err_and(|error| self.may_pass(error, fit)) {
-            return first;
+        let may_unpin = self.pool.config.acquire_may_unpin() && !request.never_unpins;
+        let unpin = if may_unpin && timeout.is_zero() { Unpin::AsLastResort } else { Unpin::Never };
+        let first = self.attempt(fit, None, apart, Effort { trade: timeout.is_zero(), relieve: true, unpin });
+        match &first {
+            Err(error) if !timeout.is_zero() && self.may_pass(error, fit) => {}
+            // No release to this pool would help, but the other pools' idle regions may.
+            Err(error) if !timeout.is_zero() && may_unpin && error.kind() == Kind::OutOfMemory => {
+                return self.attempt(
+                    fit,
+                    None,
+                    apart,
+                    Effort { trade: true, relieve: true, unpin: Unpin::AsLastResort },
+                );
+            }
+            _ => return first,
         }
         let (place, deadline) = (self.line.join(apart), Deadline::after(timeout));
         let outcome = self.wait_in_line(fit, &place, apart, deadline, withdrawn);
@@ -86,7 +98,13 @@ impl Locked<'_> {
         let (mut counted, mut faulted, mut next_relief) = (false, false, PATIENCE);
         loop {
             let waited = deadline.waited();
-            let effort = Effort { trade: waited >= PATIENCE.min(deadline.allowed), relieve: waited >= next_relief };
+            let (trade, expired) = (waited >= PATIENCE.min(deadline.allowed), waited >= deadline.allowed);
+            let unpin = match self.pool.config.acquire_may_unpin() {
+                true if expired => Unpin::AsLastResort,
+                true if trade => Unpin::UnlessBlocksReturn,
+                _ => Unpin::Never,
+            };
+            let effort = Effort { trade, relieve: waited >= next_relief, unpin };
             next_relief = if effort.relieve { waited + RELIEF_PERIOD } else { next_relief };
             let error = match self.attempt(fit, Some(place), apart, effort) {
                 Err(error) if self.may_pass(&error, fit) => error,
@@ -108,7 +126,7 @@ impl Locked<'_> {
                     fault => faulted = fault.is_some(),
                 }
             }
-            if deadline.left().is_none() && effort.trade && !unrelieved {
+            if expired && !unrelieved {
                 return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", deadline.allowed)));
             }
             ensure!(!withdrawn.is_some_and(|flag| flag.load(Relaxed)), Cancelled, "the request was withdrawn");

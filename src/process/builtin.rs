@@ -1,15 +1,17 @@
 //! The pools behind `pinned_alloc`: one for each kind of memory that has been asked for, so that kinds never mix.
 
 use super::{pools, query};
+use crate::cuda::{self, Driver};
 use crate::error::Result;
-use crate::pool::{self, After, Config, Keep, Pool, Request, Tailored};
+use crate::os::fork;
+use crate::pool::{self, After, Config, DEDICATED, Keep, Pool, Request, Tailored};
 use crate::region::chunks::{self, CHUNK};
 use crate::region::{Backing, Recipe, Source, Startup};
-use crate::units::MIB;
+use crate::units::{Bytes, MIB};
+use crate::{log, options};
+use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
-/// From this size a block gets a region of its own, which is five times faster to pin than growing a pool.
-const DEDICATED: usize = 256 * MIB;
 /// Keeping this much idle, or as much as is in use, a pool neither hoards nor thrashes.
 const KEEP: usize = 256 * MIB;
 
@@ -20,13 +22,29 @@ struct Entry {
     next: OnceLock<Box<Entry>>,
 }
 
+/// The pool for plain requests, where all threads share one.
 static ORDINARY: OnceLock<Arc<Pool>> = OnceLock::new();
 static OTHERS: OnceLock<Box<Entry>> = OnceLock::new();
 
-/// The pool for plain requests, once there has been one.
+thread_local! {
+    /// Where GPUs are on different NUMA nodes: the context that was current at this thread's last plain request, and
+    /// the pool that served it.
+    static NEAR: Cell<Option<(&'static Driver, usize, &'static Pool)>> = const { Cell::new(None) };
+}
+
+/// The pool for this thread's plain requests, if it is known without a lock.
 #[inline(always)]
 pub fn ordinary() -> Option<&'static Pool> {
-    ORDINARY.get().map(|pool| &**pool)
+    match ORDINARY.get() {
+        Some(pool) => Some(pool),
+        None => near_current_gpu(),
+    }
+}
+
+#[inline(never)]
+fn near_current_gpu() -> Option<&'static Pool> {
+    let (driver, context, pool) = NEAR.get()?;
+    (!fork::is_child() && driver.current_handle() == context).then_some(pool)
 }
 
 /// With a `block_size`, only each multiple of that from the block's start has to be copied in one call.
@@ -41,13 +59,41 @@ pub fn allocate(request: Request, recipe: Recipe, block_size: Option<usize>, sta
     if recipe.require_cuda {
         recipe.driver()?;
     }
-    let recipe = Recipe { require_cuda: false, ..recipe }.for_this_thread()?;
+    // Requests that can share a pool get the same recipe.
+    let asked = Recipe { require_cuda: false, ..recipe.unless_pinning_is_off()? };
+    let device_map = asked.device_map || can_behave_as_cudas(&asked, block_size.unwrap_or(size));
+    let general = Recipe { device_map, ..asked };
+    let recipe = general.for_this_thread()?;
     if recipe.shareable || (size > CHUNK && (block_size.is_some() || !startup.is_default())) {
         return tailor(request, recipe, Tailored { size, alignment, block_size }, startup);
     }
     let (pool, startup) = (pool(recipe, size >= DEDICATED)?, startup.begin(size)?);
+    if size < DEDICATED && recipe != general && is_plain(&general) {
+        NEAR.set(cuda::driver_if_loaded().map(|driver| (driver, driver.current_handle(), pool)));
+    }
     let block = pool.acquire(request)?;
     keep_if(startup.finish(), block)
+}
+
+/// Whether memory of which one copy has to span `span` bytes can be registered or host-alloc memory. Where the kernel
+/// forbids both, mapped memory is better than none, unless the caller has asked for `PINNED_DEVICE_MAP`.
+fn can_behave_as_cudas(recipe: &Recipe, span: usize) -> bool {
+    let (largest, who) = chunks::largest_host_alloc();
+    if span > largest && recipe.backing.is_none() && recipe.needs_own_mapping().is_none() {
+        log::warn(format_args!(
+            "{who} cannot pin more than {} at once, so {} can only be mapped memory, for which \
+             cudaHostGetDevicePointer is wrong; use device_ptr from pinned_query, or set a block_size",
+            Bytes(largest),
+            Bytes(span)
+        ));
+    }
+    span <= largest
+}
+
+/// Whether `recipe` is that of `pinned_alloc` with no flags.
+fn is_plain(recipe: &Recipe) -> bool {
+    let pinning_is_off = options::if_read().is_some_and(|options| options.backing == Some(Backing::Pageable));
+    *recipe == Recipe { device_map: true, ..Recipe::default() } && !pinning_is_off
 }
 
 /// Gives the block, or releases it if the work has failed after all.
@@ -90,7 +136,7 @@ fn config(recipe: Recipe, dedicated: bool) -> Config {
 
 fn pool(recipe: Recipe, dedicated: bool) -> Result<&'static Pool> {
     let make = |source| pools::add(config(recipe, dedicated), source);
-    if recipe == Recipe::default() && !dedicated {
+    if is_plain(&recipe) && !dedicated {
         return match ORDINARY.get() {
             Some(pool) => Ok(pool),
             None => Source::new(recipe).map(|source| &**ORDINARY.get_or_init(|| make(source))),

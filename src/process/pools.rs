@@ -2,7 +2,7 @@
 
 use super::registrations;
 use crate::error::Result;
-use crate::pool::{Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
+use crate::pool::{self, Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
 use crate::region::{Source, Startup, Watcher, budget};
 use crate::sync::Unpoisoned;
 use crate::{fence, leftovers, log, options};
@@ -31,6 +31,7 @@ pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
 
 pub fn create(config: Config, startup: Startup, watcher: Option<Watcher>) -> Result<Arc<Pool>> {
     config.check()?;
+    let config = Config { recipe: config.recipe.unless_pinning_is_off()?, ..config };
     let mut source = Source::new(config.recipe)?.on_current_gpu();
     config.check_in_pages_of(source.page)?;
     source.watcher = watcher;
@@ -43,6 +44,13 @@ pub fn create(config: Config, startup: Startup, watcher: Option<Watcher>) -> Res
 pub fn destroy(pool: &Pool) {
     pool.destroy();
     forget_finished();
+}
+
+/// Leaves at most `keep` idle bytes in `pool`. If that waits, the other pools' surplus goes too.
+pub fn trim_one(pool: &Pool, keep: usize) -> Released {
+    let released = pool.trim(keep);
+    pool::give_back_surplus(released.waited);
+    released
 }
 
 pub(super) fn forget_finished() {
@@ -74,6 +82,11 @@ pub fn invalidate(pool: Option<&Pool>) {
         Some(pool) => pool.invalidate(),
         None => all().iter().for_each(|pool| pool.invalidate()),
     }
+}
+
+/// How many blocks and free ranges all pools have.
+pub fn extent_count() -> usize {
+    all().iter().map(|pool| pool.extent_count()).sum()
 }
 
 pub fn stats() -> Result<Stats> {

@@ -23,14 +23,19 @@ pub struct Chunks {
     each: usize,
 }
 
-/// The most that one registration may cover, in whole pages, and who says so.
-pub fn largest_registration() -> (usize, &'static str) {
+/// The most that `cuMemHostAlloc` may be asked for, and who says so.
+pub fn largest_host_alloc() -> (usize, &'static str) {
     static LARGEST: LazyLock<(usize, &str)> = LazyLock::new(|| match os::kernel_version() {
-        // A larger one also leaks its pages until the machine restarts.
-        (6, 11..=13) => (2 * GIB, "Linux 6.11 to 6.13"),
-        _ => (511 * GIB, "the driver"),
+        // Pinning more in one call fails, and leaks its pages until the machine restarts.
+        (6, 11) => (2 * GIB, "Linux 6.11"),
+        _ => (usize::MAX, "the driver"),
     });
     *LARGEST
+}
+
+/// The most that one registration may cover, in whole pages, and who says so.
+pub fn largest_registration() -> (usize, &'static str) {
+    largest_host_alloc().min((511 * GIB, "the driver"))
 }
 
 pub fn check_block_size(block_size: Option<usize>, size: usize) -> Result<()> {

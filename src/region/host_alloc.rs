@@ -1,15 +1,26 @@
 //! Host-alloc memory: what `cuMemHostAlloc` gives.
 
+use super::chunks::largest_host_alloc;
 use super::{Backing, Facts, Memory, Pinned};
 use crate::cuda::Context;
 use crate::cuda::host::Pin;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::heap::class::IO_UNIT;
 use crate::os::HUGE_PAGE;
+use crate::units::Bytes;
 
 /// The region is aligned to [`IO_UNIT`].
 pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<Pinned> {
     let allocate = |padding| -> Result<_> {
+        let (largest, who) = largest_host_alloc();
+        ensure!(
+            len + padding <= largest,
+            Unsupported,
+            "{} would be one allocation, and {who} cannot pin more than {} at once; use registered memory with a \
+             block_size below that",
+            Bytes(len + padding),
+            Bytes(largest)
+        );
         let pin = Pin::allocate(context, len + padding, write_combined)?;
         let start = pin.base.next_multiple_of(IO_UNIT);
         let (fits, facts) = (start - pin.base <= padding, Facts::of_pin(&pin, start..start + len, Backing::HostAlloc));

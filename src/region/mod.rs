@@ -94,6 +94,8 @@ pub struct Region {
     for_transport: bool,
     /// Whether it is for one block, which may span its chunks.
     one_block: bool,
+    /// Whether it is kept for blocks of about its own length.
+    exclusive: bool,
     watcher: Option<Watcher>,
 }
 
@@ -111,6 +113,7 @@ impl Region {
             pinned,
             for_transport: false,
             one_block: false,
+            exclusive: false,
             watcher: None,
         })
     }
@@ -126,6 +129,10 @@ impl Region {
     /// The parts that blocks must lie within.
     pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         if self.one_block { chunks::Chunks::whole(self.range()).iter() } else { self.facts().chunks.iter() }
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.exclusive
     }
 
     /// Whether only a call that may wait for the GPU gives it back.

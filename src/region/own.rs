@@ -41,9 +41,11 @@ impl Plot {
     }
 
     pub fn ordinary(source: &Source, shape: Shape, registered: bool) -> Result<Self> {
-        // A child could inherit private memory too, but once that is registered `fork` has to copy all of it.
-        let plot = if source.recipe.shareable || (source.recipe.inherit && registered) {
+        let plot = if source.recipe.shareable {
             Self::in_file(shape, Ground::Shared)?
+        } else if shape.inherit && registered {
+            // A child could inherit private memory too, but once that is registered `fork` has to copy all of it.
+            Self { mapping: Mapping::shared(shape.len, shape.alignment)?, ground: Ground::Shared, file: None }
         } else {
             Self { mapping: Mapping::dense(shape.len, shape.alignment)?, ground: Ground::Private, file: None }
         };
@@ -68,7 +70,7 @@ impl Plot {
             Some(_) => Chunks::for_blocks(range.clone(), shape.block_size)?,
             None => Chunks::whole(range.clone()),
         };
-        if context.is_some() && !recipe.inherit {
+        if context.is_some() && !shape.inherit {
             mapping.hide_from_children();
         }
         let first_touch = source.bind(&range, matches!(ground, Ground::Reserved(_)))?;

@@ -42,6 +42,8 @@ pub struct Recipe {
     pub numa: Numa,
     pub huge_pages: HugePages,
     pub write_combined: bool,
+    /// It has to answer every CUDA call as `cudaHostAlloc`'s memory does, which mapped memory does not.
+    pub device_map: bool,
     pub allow_pageable: bool,
     pub require_cuda: bool,
     pub shareable: bool,
@@ -75,6 +77,13 @@ impl Recipe {
             "PINNED_REQUIRE_CUDA contradicts the {name} backing; drop one of them"
         );
         Ok(())
+    }
+
+    /// Makes it pageable if `PINNED_BACKING` turns pinning off, and nothing that it asks for needs CUDA.
+    pub fn unless_pinning_is_off(self) -> Result<Self> {
+        let allows = self.backing.is_none() && !self.require_cuda && !self.device_map && !self.write_combined;
+        let off = options::get()?.backing == Some(Backing::Pageable);
+        Ok(if allows && off { Self { backing: Some(Backing::Pageable), ..self } } else { self })
     }
 
     /// Names a wish that only a region which is one mapping of our own can meet.

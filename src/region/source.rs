@@ -3,11 +3,12 @@
 use super::budget::Charge;
 use super::own::Plot;
 use super::{Backing, HugePages, Pinned, Recipe, Region, Startup, Watcher, host_alloc, locked};
-use crate::cuda::{Context, Driver};
+use crate::cuda::{Context, Driver, code};
 use crate::error::{Error, Kind, Result, error};
 use crate::os::numa::{FirstTouch, Site};
 use crate::os::{self, huge};
 use crate::units::{GIB, round_down};
+use crate::{bookkeeping, options};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -38,30 +39,28 @@ pub struct Shape {
     pub block_size: usize,
     /// Whether all of it is handed out as one block.
     pub one_block: bool,
+    /// Whether it is kept for blocks of about its own length.
+    pub exclusive: bool,
+    /// Whether forked children can read it even if it is registered.
+    pub inherit: bool,
 }
 
 impl Source {
     pub fn new(recipe: Recipe) -> Result<Self> {
         recipe.check()?;
+        bookkeeping::check()?;
         let driver = recipe.driver()?;
         let page = match recipe.huge_pages {
             HugePages::Prefer | HugePages::Off => os::page_size(),
             HugePages::Require | HugePages::RequireTransparent => huge::transparent_size(),
             HugePages::RequireReserved => huge::reserved_size(),
         };
-        let mut granule = os::page_size();
-        let backing = match (driver, recipe.backing) {
-            (None, None | Some(Backing::OsLocked)) => Backing::OsLocked,
-            (None, Some(_)) => Backing::Pageable,
-            (Some(_), _) if recipe.write_combined => Backing::HostAlloc,
-            (Some(_), _) if recipe.needs_own_mapping().is_some() => Backing::Registered,
-            (Some(driver), None | Some(Backing::Mapped)) => match driver.map_granule().map(|found| granule = found) {
-                Ok(()) => Backing::Mapped,
-                Err(error) if recipe.backing.is_none() && error.kind() == Kind::Unsupported => Backing::Registered,
-                Err(error) => return Err(error),
-            },
-            (Some(_), Some(named)) => named,
+        let (backing, granule) = match (driver, recipe.backing) {
+            (None, None | Some(Backing::OsLocked)) => (Backing::OsLocked, None),
+            (None, Some(_)) => (Backing::Pageable, None),
+            (Some(driver), _) => choose_backing(&recipe, driver)?,
         };
+        let granule = granule.unwrap_or_else(os::page_size);
         let (site, startup, watcher) = Default::default();
         Ok(Self { recipe, driver, backing, granule, page, site, startup, watcher })
     }
@@ -86,18 +85,25 @@ impl Source {
         self.recipe.backing.is_none() && self.recipe.needs_own_mapping().is_none()
     }
 
-    /// After `failed` gave `error`, moves on to the next backing, if the driver lacks that one and we may choose.
-    pub fn step_down(&mut self, failed: Backing, error: &Error) -> bool {
-        self.backing = match failed {
-            _ if !self.is_free_to_choose() || error.kind() != Kind::Unsupported || error.cuda_code() == 0 => {
-                return false;
+    /// The backing to try after the driver refused `failed` with `error`, if we may choose. If the driver lacks
+    /// `failed` altogether, the next one takes its place for good.
+    pub fn step_down(&mut self, failed: Backing, error: &Error) -> Option<Backing> {
+        let next = match (failed, error.cuda_code()) {
+            _ if !self.is_free_to_choose() => return None,
+            // Either the driver had no part in it, or this is a stream callback, where it refuses every call.
+            (_, 0 | code::NOT_PERMITTED) => return None,
+            (Backing::Mapped, _) => Backing::Registered,
+            // A sandbox may refuse to register these pages, and still allow the driver's own.
+            (Backing::Registered, code::NOT_SUPPORTED | code::INVALID_VALUE | code::OPERATING_SYSTEM) => {
+                Backing::HostAlloc
             }
-            Backing::Mapped => Backing::Registered,
-            Backing::Registered => Backing::HostAlloc,
-            _ => return false,
+            _ => return None,
         };
-        crate::log::info(format_args!("using {} memory: {error}", self.backing.name()));
-        true
+        if error.kind() == Kind::Unsupported && failed == self.backing {
+            self.backing = next;
+        }
+        crate::log::info(format_args!("using {} memory: {error}", next.name()));
+        Some(next)
     }
 
     /// Whether pageable memory may stand in after `error`.
@@ -152,7 +158,8 @@ impl Source {
             }
             match Region::new(pinned, &mut charge) {
                 Ok(mut region) => {
-                    (region.for_transport, region.one_block) = (self.recipe.transport, shape.one_block);
+                    region.for_transport = self.recipe.transport;
+                    (region.one_block, region.exclusive) = (shape.one_block, shape.exclusive);
                     return Ok(region);
                 }
                 Err(pinned) => misplaced.push(pinned),
@@ -193,6 +200,27 @@ impl Source {
         let Some(site) = self.site()? else { return Ok(None) };
         site.check_room(if reserved { 0 } else { range.len() })?;
         site.bind(range)
+    }
+}
+
+/// The best backing for `recipe` on a machine with a GPU, and its granule if that is mapped memory.
+fn choose_backing(recipe: &Recipe, driver: &Driver) -> Result<(Backing, Option<usize>)> {
+    let by_variable = options::get()?.backing.filter(|backing| backing.needs_cuda());
+    let wanted = match recipe.backing.or(by_variable) {
+        _ if recipe.write_combined => Backing::HostAlloc,
+        _ if recipe.needs_own_mapping().is_some() => Backing::Registered,
+        Some(named) => named,
+        None if !recipe.device_map => Backing::Mapped,
+        None if driver.registered_memory_keeps_its_address()? => Backing::Registered,
+        None => Backing::HostAlloc,
+    };
+    if wanted != Backing::Mapped {
+        return Ok((wanted, None));
+    }
+    match driver.map_granule() {
+        Ok(granule) => Ok((Backing::Mapped, Some(granule))),
+        Err(error) if recipe.backing.is_none() && error.kind() == Kind::Unsupported => Ok((Backing::Registered, None)),
+        Err(error) => Err(error),
     }
 }
 

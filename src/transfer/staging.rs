@@ -48,6 +48,8 @@ pub struct Usage {
 impl Staging {
     pub fn new(len: usize, recipe: Recipe) -> Result<Self> {
         let (name, page) = (Some("copier".into()), os::page_size());
+        // It has to be pinned whatever `PINNED_BACKING` says.
+        let recipe = Recipe { device_map: true, ..recipe };
         let config = Config { name, recipe, keep: Keep::Bytes(0), dedicated: true, ..Config::default() };
         let pool = pools::create(config, Startup::default(), None)?;
         let request = Request { size: len, alignment: page, ..Request::default() };

@@ -35,8 +35,8 @@ public:
     if (pool) return pool;
     pinned_pool_config_t config = config_;
     config.name = name_.c_str();
-    // A DataLoader's forked workers read pinned tensors, and PyTorch takes for granted that CUDA has pinned them.
-    config.flags |= PINNED_INHERIT | PINNED_REQUIRE_CUDA;
+    // A DataLoader's forked workers read pinned tensors, and extensions take them for cudaHostAlloc's memory.
+    config.flags |= PINNED_INHERIT | PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP;
     check(pinned_pool_create(&config, &pool));
     pool_.store(pool, std::memory_order_release);
     return pool;

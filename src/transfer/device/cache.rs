@@ -155,7 +155,7 @@ pub fn shrink(gpu: Device, keep: impl FnOnce(&Cache) -> usize) -> Released {
                 cache.stats.held_bytes += len;
             }
         });
-        released.add(Released { bytes: if error.is_none() { len } else { 0 }, error });
+        released.add(Released { bytes: if error.is_none() { len } else { 0 }, error, waited: true });
     }
     released
 }

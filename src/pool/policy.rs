@@ -1,0 +1,193 @@
+//! How a pool of regions that never merge, which are registered or host-alloc memory, grows and shrinks.
+//!
+//! Regions that fit their blocks exactly are useless to any longer block, so a pool of them hoards when sizes rise.
+//! Large steps waste memory, and stall other threads' launches while they are registered. This policy takes small
+//! steps, and leaves slack only once a block has outgrown idle memory.
+
+#![forbid(unsafe_code)]
+
+use crate::os::HUGE_PAGE;
+use crate::units::{MIB, round_down};
+use std::cmp::Reverse;
+
+/// Registering this much stalls other threads' launches for about 2 ms.
+const LARGEST_STEP: usize = 64 * MIB;
+/// A step is this fraction of what the pool holds, which bounds the memory that is added ahead of need.
+const STEP_DIVISOR: usize = 16;
+/// Near a limit, a step is at most this fraction of the room, so that the rest stays free for longer blocks.
+const ROOM_DIVISOR: usize = 8;
+
+/// What the policy knows of a pool that has to grow.
+#[derive(Clone, Copy, Debug)]
+pub struct Snapshot {
+    pub held: usize,
+    /// What `max_bytes` leaves.
+    pub room: usize,
+    /// The least that is worth adding.
+    pub least_step: usize,
+    /// The length of the block that the pool last grew for.
+    pub previous_block: usize,
+    /// Whether a free range is too short for the block, but at least half as long.
+    pub near_miss: bool,
+}
+
+impl Snapshot {
+    /// How much to add for short blocks.
+    pub fn step(&self) -> usize {
+        let step = (self.held / STEP_DIVISOR).min(self.room / ROOM_DIVISOR).min(LARGEST_STEP);
+        round_down(step, HUGE_PAGE).max(self.least_step)
+    }
+
+    /// The length of the region to add for a block of `block` bytes. It exceeds the room only if the block does.
+    pub fn region_len(&self, block: usize) -> usize {
+        let step = self.step();
+        // A run of long blocks leaves no remainder, and short ones keep the step's whole huge pages.
+        let mut len = if block <= step / 8 { step } else { round_down(step, block) };
+        let outgrown = self.near_miss && block > self.previous_block;
+        if outgrown && block.next_power_of_two() - block <= self.room / ROOM_DIVISOR {
+            len = len.max(block.next_power_of_two());
+        }
+        len.min(self.room).max(block)
+    }
+}
+
+/// Of `idle` regions, those to give back so that at least `wanted` bytes go, but no more than `most`. The longest that
+/// fit in the remainder stay, since a long region can serve any block.
+pub fn regions_to_give_back<T>(mut idle: Vec<T>, len: impl Fn(&T) -> usize, wanted: usize, mut most: usize) -> Vec<T> {
+    let mut may_stay = idle.iter().map(&len).sum::<usize>().saturating_sub(wanted);
+    idle.sort_by_key(|region| Reverse(len(region)));
+    idle.retain(|region| {
+        let len = len(region);
+        let goes = may_stay < len && len <= most;
+        if goes {
+            most -= len;
+        } else {
+            may_stay = may_stay.saturating_sub(len);
+        }
+        goes
+    });
+    idle
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::heap::{Extent, Heap, class};
+    use crate::units::{GIB, KIB};
+
+    const EMPTY: Snapshot =
+        Snapshot { held: 0, room: usize::MAX, least_step: HUGE_PAGE, previous_block: 0, near_miss: false };
+
+    /// A heap that grows by the policy.
+    #[derive(Default)]
+    struct Model {
+        heap: Heap,
+        held: usize,
+        previous_block: usize,
+        regions: Vec<usize>,
+    }
+
+    impl Model {
+        fn acquire(&mut self, size: usize) -> Extent {
+            let block = class::block_len(size);
+            if let Some(extent) = self.heap.take(block, class::UNIT) {
+                return extent;
+            }
+            let near_miss = self.heap.has_near_miss(block);
+            let len =
+                Snapshot { held: self.held, previous_block: self.previous_block, near_miss, ..EMPTY }.region_len(block);
+            let span = self.heap.add_span(self.held..self.held + len);
+            self.heap.free(span);
+            self.held += len;
+            self.previous_block = block;
+            self.regions.push(len);
+            self.heap.take(block, class::UNIT).expect("the new region holds it")
+        }
+    }
+
+    /// Held over peak asked, with 256 live blocks of log-uniform sizes from 4 KiB to 64 MiB that are replaced at random.
+    fn churn(seed: u64) -> f64 {
+        let (mut pool, mut random) = (Model::default(), fastrand::Rng::with_seed(seed));
+        let (mut live, mut asked, mut peak) = (Vec::new(), 0, 0);
+        for _ in 0..20_256 {
+            if live.len() == 256 {
+                let (extent, size) = live.swap_remove(random.usize(..256));
+                pool.heap.free(extent);
+                asked -= size;
+            }
+            let size = (12.0 + 14.0 * random.f64()).exp2() as usize;
+            live.push((pool.acquire(size), size));
+            asked += size;
+            peak = peak.max(asked);
+        }
+        pool.held as f64 / peak as f64
+    }
+
+    #[test]
+    fn mixed_sizes_waste_little() {
+        let mut ratios: Vec<_> = (1..=20).map(churn).collect();
+        ratios.sort_by(f64::total_cmp);
+        assert!(ratios[10] <= 1.30 && ratios[19] <= 1.45, "{ratios:?}");
+    }
+
+    #[test]
+    fn rising_sizes_hold_at_most_four_times_the_last() {
+        let mut pool = Model::default();
+        for size in (1..=4096).map(|mib| mib * MIB) {
+            let extent = pool.acquire(size);
+            pool.heap.free(extent);
+            assert!(pool.held <= 4 * size, "{} for {size}", pool.held);
+        }
+    }
+
+    #[test]
+    fn a_run_of_one_size_wastes_little_in_few_regions() {
+        for size in [64 * KIB, 768 * KIB, 5 * MIB, 33 * MIB, 130 * MIB] {
+            let mut pool = Model::default();
+            let shorter = pool.acquire(size / 4 * 3);
+            pool.heap.free(shorter);
+            let count = 8 * GIB / size;
+            for _ in 0..count {
+                pool.acquire(size);
+            }
+            assert!(pool.held <= count * size / 20 * 21, "{} for {count} of {size}", pool.held);
+            assert!(pool.regions.len() <= 300, "{} regions for {size}", pool.regions.len());
+        }
+    }
+
+    #[test]
+    fn the_longest_regions_that_fit_stay() {
+        let give_back = |idle: &[usize], wanted, most| regions_to_give_back(idle.to_vec(), |&len| len, wanted, most);
+        assert_eq!(give_back(&[64, 200, 64, 32], 104, usize::MAX), [64, 64]);
+        assert_eq!(give_back(&[10, 100], 5, usize::MAX), [10]);
+        assert_eq!(give_back(&[10, 100], 20, usize::MAX), [100]);
+        assert_eq!(give_back(&[10, 100], usize::MAX, usize::MAX), [100, 10]);
+        assert_eq!(give_back(&[10, 100], 0, usize::MAX), []);
+    }
+
+    #[test]
+    fn no_more_than_the_most_goes_back() {
+        assert_eq!(regions_to_give_back(vec![8, 16], |&len| len, 16, 16), [16]);
+        assert_eq!(regions_to_give_back(vec![4, 16], |&len| len, 12, 12), [4]);
+    }
+
+    #[test]
+    fn a_first_block_gets_no_slack() {
+        assert_eq!(EMPTY.region_len(256), HUGE_PAGE);
+        assert_eq!(EMPTY.region_len(8 * GIB + 4 * KIB), 8 * GIB + 4 * KIB);
+    }
+
+    #[test]
+    fn a_region_holds_its_block_keeps_to_the_room_and_is_quick_to_register() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut amount = |bits: f64| (8.0 + bits * random.f64()).exp2() as usize;
+        for round in 0..10_000 {
+            let (block, room) = (class::block_len(amount(24.0)), amount(32.0));
+            let pool =
+                Snapshot { held: amount(32.0), room, previous_block: amount(24.0), near_miss: round % 2 == 0, ..EMPTY };
+            let len = pool.region_len(block);
+            assert!(block <= len && len <= room.max(block), "{len} for {block} in {pool:?}");
+            assert!(len <= LARGEST_STEP || len < 2 * block, "{len} for {block} in {pool:?}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! What all pools give back when the process is out of memory.
+
+#![forbid(unsafe_code)]
+
+use super::{Neighbours, Pool};
+use crate::error::Error;
+use crate::region::budget;
+use crate::units::Bytes;
+use std::sync::Arc;
+
+/// Frees what `pools` can spare without waiting, unless `needed` bytes would not fit even then. No lock is held.
+pub fn relieve(pools: Neighbours, needed: usize) {
+    for pool in if budget::could_ever_fit(needed) { pools() } else { Vec::new() } {
+        let mut pool = pool.lock();
+        pool.recall();
+        pool.collect();
+        pool.let_go_all();
+        pool.give_back(usize::MAX, false).logged();
+    }
+}
+
+/// Gives back the idle regions whose release waits, if that could make room for `needed` bytes. Reserved memory and a
+/// transport's regions stay. Returns whether it is worth trying again. No lock is held.
+pub(super) fn unpin_idle_regions(pools: Neighbours, needed: usize) -> bool {
+    let mut pools = pools();
+    pools.retain(|pool| !pool.config.recipe.transport);
+    let mut idle = 0;
+    let mut others_gave_back = false;
+    for pool in &pools {
+        let mut pool = pool.lock();
+        while pool.await_trims() {
+            others_gave_back = true;
+        }
+        idle += pool.idle_region_bytes(true);
+    }
+    if idle == 0 || needed > budget::room().saturating_add(idle) {
+        return others_gave_back;
+    }
+    for pool in &pools {
+        let mut pool = pool.lock();
+        let above_floor = pool.above_floor();
+        pool.give_back_excess(above_floor, above_floor, true).logged();
+    }
+    true
+}
+
+/// Adds to an out-of-memory error what a trim of `pools` would free. No lock is held.
+pub fn advise_trim(pools: Neighbours, error: Error) -> Error {
+    let trimmable = |pool: &Arc<Pool>| {
+        let mut pool = pool.lock();
+        pool.recall();
+        pool.idle_region_bytes(false) + pool.idle_region_bytes(true)
+    };
+    match pools().iter().map(trimmable).sum() {
+        0 => error.advise("no pool has idle memory to give back"),
+        bytes => error.advise(format_args!("pinned_trim would free {}", Bytes(bytes))),
+    }
+}
