@@ -1,0 +1,27 @@
+# Compares our memory with cudaHostAlloc's on a real GPU. It needs CUDA 13's headers and runtime, but no nvcc.
+file(STRINGS memory.cpp kinds REGEX "^    {\"[a-z_]+\",")
+list(TRANSFORM kinds REPLACE "^    {\"([a-z_]+)\".*" "\\1")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS memory.cpp)
+if(NOT kinds)
+  message(FATAL_ERROR "memory.cpp: cannot read the kinds of memory")
+endif()
+
+find_library(cudart libcudart.so.13 NO_DEFAULT_PATH PATH_SUFFIXES lib lib64
+  PATHS "${RMM_WHEELS}/cccl/nvidia/cu13" ENV CUDA_HOME /usr/local/cuda)
+if(cudart)
+  get_filename_component(cuda_lib "${cudart}" DIRECTORY)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(conformance ${sources})
+  set_target_properties(conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(conformance PRIVATE "${source_root}/examples")
+  target_include_directories(conformance SYSTEM PRIVATE "${cuda_lib}/../include")
+  target_link_libraries(conformance PRIVATE pinned::pinned "${cudart}" ${CMAKE_DL_LIBS})
+endif()
+
+foreach(kind IN LISTS kinds)
+  if(cudart)
+    add_machine_test(gpu conformance_of_${kind} conformance ${kind})
+  else()
+    add_machine_test(gpu conformance_of_${kind} sh -c "echo 'skipped: there is no CUDA 13 runtime' && exit 77")
+  endif()
+endforeach()
