@@ -1,3 +1,5 @@
+add_test_program(conformance_basics "" basics.cpp)
+
 # Compares our memory with cudaHostAlloc's on a real GPU. It needs CUDA 13's headers and runtime, but no nvcc.
 file(STRINGS memory.cpp kinds REGEX "^    {\"[a-z_]+\",")
 list(TRANSFORM kinds REPLACE "^    {\"([a-z_]+)\".*" "\\1")
@@ -11,6 +13,7 @@ find_library(cudart libcudart.so.13 NO_DEFAULT_PATH PATH_SUFFIXES lib lib64
 if(cudart)
   get_filename_component(cuda_lib "${cudart}" DIRECTORY)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX "/basics.cpp$")
   add_executable(conformance ${sources})
   set_target_properties(conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(conformance PRIVATE "${source_root}/examples")

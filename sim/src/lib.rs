@@ -37,6 +37,7 @@ mod graphs;
 mod host;
 #[cfg(feature = "modern")]
 mod mapped;
+mod memsets;
 mod streams;
 mod work;
 mod world;

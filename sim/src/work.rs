@@ -167,11 +167,6 @@ driver_calls! {
         download(world, to, from, len, 0, true)
     }
 
-    fn cuMemsetD8Async(world, to: usize, value: u8, len: usize, stream: Handle) {
-        world.current().and(world.check_device_range(to, len))?;
-        submit(world, stream, Work::Staged { to, bytes: vec![value; len].into() }).map(drop)
-    }
-
     fn cuLaunchHostFunc(world, stream: Handle, function: HostFunction, argument: usize) {
         submit(world, stream, Work::Call(function, argument)).map(drop)
     }
