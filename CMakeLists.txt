@@ -17,16 +17,20 @@ if(NOT PINNED_CARGO)
   message(FATAL_ERROR "Building pinned needs cargo. Install Rust, or use an installed package with find_package(pinned).")
 endif()
 
+set(pinned_run_cargo "-DCARGO=${PINNED_CARGO}" "-DTARGET_DIR=${PINNED_CARGO_TARGET_DIR}"
+  -P "${PROJECT_SOURCE_DIR}/cmake/run-cargo.cmake")
+set(pinned_built "${PROJECT_BINARY_DIR}/built-library")
 set(pinned_lib "${PROJECT_BINARY_DIR}/lib")
 if(CMAKE_GENERATOR MATCHES Ninja)
   set(pinned_byproducts BYPRODUCTS "${pinned_lib}/libpinned.so.0" "${pinned_lib}/libpinned.a")
 endif()
 
 # Cargo knows what is out of date, so it always runs. Leaving out the rlib lets it optimise across crates.
+# It runs in the source folder, where it finds .cargo/config.toml.
 add_custom_target(pinned_build ALL
-  COMMAND "${PINNED_CARGO}" rustc --quiet --lib --release --locked --crate-type cdylib,staticlib
-          --target-dir "${PINNED_CARGO_TARGET_DIR}"
-  COMMAND "${CMAKE_COMMAND}" "-DFROM=${PINNED_CARGO_TARGET_DIR}/release" "-DTO=${pinned_lib}"
+  COMMAND "${CMAKE_COMMAND}" "-DARGUMENTS=rustc --lib --release --crate-type cdylib,staticlib" -DARTIFACT=libpinned.so
+          "-DLINK=${pinned_built}" ${pinned_run_cargo}
+  COMMAND "${CMAKE_COMMAND}" "-DFROM=${pinned_built}" "-DTO=${pinned_lib}"
           "-DHEADER=${PROJECT_SOURCE_DIR}/include/pinned.h" "-DLD=${CMAKE_LINKER}" "-DOBJCOPY=${CMAKE_OBJCOPY}"
           "-DAR=${CMAKE_AR}" -P "${PROJECT_SOURCE_DIR}/cmake/stage-libraries.cmake"
   ${pinned_byproducts}

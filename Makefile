@@ -75,12 +75,15 @@ dist: package
 		--exclude __pycache__ --sort=name --owner=0 --group=0 --numeric-owner --mode=go=rX --mtime=@$${SOURCE_DATE_EPOCH:-0} .
 	@cd build/dist && sha256sum "$(RELEASE).tar.gz" >"$(RELEASE).tar.gz.sha256" && echo "Made $(ARCHIVE)"
 
+# $(call build_sim,folder,options) takes the library's path from cargo's messages, since its settings can move it.
+build_sim = mkdir -p build/sim/$1 && cargo build --quiet --locked -p pinned-sim --profile sim $2 \
+	--message-format=json-render-diagnostics >build/sim.json && \
+	install "$$(sed -n 's|.*"\([^"]*/libcuda_sim\.so\)".*|\1|p' build/sim.json)" build/sim/$1/libcuda.so.1
+
 sim:
 ifndef PREBUILT
-	@cargo build --quiet --locked -p pinned-sim --profile sim --no-default-features
-	@install -D target/sim/libcuda_sim.so build/sim/old/libcuda.so.1
-	@cargo build --quiet --locked -p pinned-sim --profile sim
-	@install -D target/sim/libcuda_sim.so build/sim/modern/libcuda.so.1
+	@$(call build_sim,old,--no-default-features)
+	@$(call build_sim,modern)
 	@# cudarc tries this name first.
 	@ln -sf libcuda.so.1 build/sim/old/libcuda.so && ln -sf libcuda.so.1 build/sim/modern/libcuda.so
 endif

@@ -9,13 +9,15 @@ foreach(kind pinned static)
   add_test(NAME package.c99_links_${kind} COMMAND c99_${kind})
 endforeach()
 
-file(STRINGS checks.sh checks REGEX "^check_[a-z_]+\\(\\)")
-foreach(check IN LISTS checks)
-  string(REGEX REPLACE "^check_([a-z_]+).*" "\\1" name "${check}")
-  add_test(NAME package.${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/checks.sh" ${name})
-  set(environment "SOURCE=${source_root}" "LIB=${lib_dir}" "INCLUDE=${include_dir}" "CC=${CMAKE_C_COMPILER}"
-    "CMAKE=${CMAKE_COMMAND}" "CARGO_TARGET_DIR=${CARGO_TARGET_DIR}")
-  set_tests_properties(package.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+foreach(script checks.sh building.sh)
+  file(STRINGS ${script} checks REGEX "^check_[a-z_]+\\(\\)")
+  foreach(check IN LISTS checks)
+    string(REGEX REPLACE "^check_([a-z_]+).*" "\\1" name "${check}")
+    add_test(NAME package.${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/${script}" ${name})
+    set(environment "SOURCE=${source_root}" "LIB=${lib_dir}" "INCLUDE=${include_dir}" "CC=${CMAKE_C_COMPILER}"
+      "CMAKE=${CMAKE_COMMAND}" "CARGO_TARGET_DIR=${CARGO_TARGET_DIR}")
+    set_tests_properties(package.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+  endforeach()
 endforeach()
 
 set(ARCHIVE "" CACHE FILEPATH "The archive that `make dist` made")

@@ -33,14 +33,19 @@ the_archive() {
   PYTHONPATH=$(echo "$prefix"/lib*/python) python3 -c 'import pinned; print(pinned.stats())'
 }
 
+# This is the one fresh build of the real library, so it also has an unknown nvcc and a named target.
 fetch_content() {
   publish
+  add_future_nvcc
+  export CARGO_BUILD_TARGET=$(rust_host)
   run_the_job -DREPOSITORY="file://$scratch/published"
 }
 
-# The program picks cudarc's features, and has a shared library of its own.
+# The program picks cudarc's features, and has a shared library of its own. With a version picked, nvcc plays no part.
 a_cargo_git_dependency() {
   publish
+  add_future_nvcc
+  export CARGO_BUILD_TARGET=$(rust_host)
   mkdir -p app/src
   cd app
   cp "$SOURCE/examples/rust/copies.rs" src/main.rs
@@ -57,8 +62,8 @@ cudarc = { version = "0.19", default-features = false }
 END
   unset CARGO_TARGET_DIR
   cargo build --features cudarc/cuda-12080,cudarc/default,cudarc/f16
-  target/debug/app
-  test -z "$(readelf --dynamic target/debug/libplugin.so | grep SONAME)"
+  "target/$CARGO_BUILD_TARGET/debug/app"
+  test -z "$(readelf --dynamic "target/$CARGO_BUILD_TARGET/debug/libplugin.so" | grep SONAME)"
   mkdir -p toolkit/lib64
   CUDA_HOME=$PWD/toolkit cargo check --features cudarc/cuda-11040,cudarc/dynamic-linking
 }
