@@ -63,6 +63,7 @@ void copy_odd_bytes(const Transfer &x) { RUNTIME(cudaMemcpyAsync, x.to + 1, x.fr
 } // namespace
 
 void add_copies(Calls &calls) {
+  // CUDA documents peer copies only for GPU memory.
   const std::vector<TransferCall> table = {
       {ROW(RUNTIME, cudaMemcpy, x.to, x.from, x.size, x.kind)},
       {ROW(RUNTIME, cudaMemcpyAsync, x.to, x.from, x.size, x.kind, x.stream)},
@@ -72,10 +73,10 @@ void add_copies(Calls &calls) {
       {ROW(RUNTIME, cudaMemcpy2DAsync, x.to, x.pitch(), x.from, x.pitch(), x.width(), x.rows(), x.kind, x.stream)},
       {ROW(RUNTIME, cudaMemcpy3D, address_of(x.runtime_3d(Shape::strided)))},
       {ROW(RUNTIME, cudaMemcpy3DAsync, address_of(x.runtime_3d(Shape::strided)), x.stream)},
-      {ROW(RUNTIME, cudaMemcpyPeer, x.to, 0, x.from, 0, x.size), both_ways},
-      {ROW(RUNTIME, cudaMemcpyPeerAsync, x.to, 0, x.from, 0, x.size, x.stream), both_ways},
-      {ROW(RUNTIME, cudaMemcpy3DPeer, address_of(runtime_peer(x))), both_ways},
-      {ROW(RUNTIME, cudaMemcpy3DPeerAsync, address_of(runtime_peer(x)), x.stream), both_ways},
+      {ROW(RUNTIME, cudaMemcpyPeer, x.to, 0, x.from, 0, x.size), both_ways, Support::optional},
+      {ROW(RUNTIME, cudaMemcpyPeerAsync, x.to, 0, x.from, 0, x.size, x.stream), both_ways, Support::optional},
+      {ROW(RUNTIME, cudaMemcpy3DPeer, address_of(runtime_peer(x))), both_ways, Support::optional},
+      {ROW(RUNTIME, cudaMemcpy3DPeerAsync, address_of(runtime_peer(x)), x.stream), both_ways, Support::optional},
       {"cudaMemcpyBatchAsync", runtime_batch},
       {"cudaMemcpy3DBatchAsync", runtime_3d_batch},
       {ROW(RUNTIME, cudaMemcpyToSymbol, device_symbol, x.from, x.size, 0, x.kind), uploads},
@@ -97,12 +98,12 @@ void add_copies(Calls &calls) {
       {ROW(DRIVER, cuMemcpy3D, address_of(x.driver_3d(Shape::strided)))},
       {ROW(DRIVER, cuMemcpy3DAsync, address_of(x.driver_3d(Shape::strided)), x.stream)},
       {ROW(DRIVER, cuMemcpyPeer, address(x.to), current_context(), address(x.from), current_context(), x.size),
-       both_ways},
+       both_ways, Support::optional},
       {ROW(DRIVER, cuMemcpyPeerAsync, address(x.to), current_context(), address(x.from), current_context(), x.size,
            x.stream),
-       both_ways},
-      {ROW(DRIVER, cuMemcpy3DPeer, address_of(driver_peer(x))), both_ways},
-      {ROW(DRIVER, cuMemcpy3DPeerAsync, address_of(driver_peer(x)), x.stream), both_ways},
+       both_ways, Support::optional},
+      {ROW(DRIVER, cuMemcpy3DPeer, address_of(driver_peer(x))), both_ways, Support::optional},
+      {ROW(DRIVER, cuMemcpy3DPeerAsync, address_of(driver_peer(x)), x.stream), both_ways, Support::optional},
       {"cuMemcpyBatchAsync", driver_batch},
       {"cuMemcpy3DBatchAsync", driver_3d_batch},
   };

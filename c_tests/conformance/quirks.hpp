@@ -14,6 +14,7 @@ struct Quirk {
 inline const Quirk mapped_quirks[] = {
     {"the device pointer", {"*HostGetDevicePointer"}},
     {"memsets", {"*[Mm]emset*"}},
+    {"moving a graph's copy node", {"*GraphExec* of a copy node*, moved * cudaHostAlloc's memory"}},
 };
 
 inline const Quirk *quirk_of(const std::string &call) {
