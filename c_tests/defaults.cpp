@@ -39,6 +39,16 @@ TEST(memory_that_other_code_sees_is_registered, CUDA) {
   CHECK_EQ(backing_from(Pool()), default_backing());
 }
 
+TEST(memory_that_other_code_sees_is_aligned_for_a_texture, ANY) {
+  const Pool pool(for_other_code);
+  std::vector<char *> blocks;
+  for (size_t size = 1; size < 5000; size += 111) blocks.insert(blocks.end(), {allocate(size), pool.acquire(size)});
+  for (char *block : blocks) {
+    CHECK_EQ(uintptr_t(block) % 512, 0);
+    OK(pinned_free(block));
+  }
+}
+
 TEST(slots_are_registered_unless_a_release_has_to_give_them_back, MODERN) {
   CHECK_EQ(backing_from(Pool(of_slots)), PINNED_BACKING_REGISTERED);
   CHECK_EQ(backing_from(Pool([](auto &it) { of_slots(it), it.keep_bytes = MiB; })), PINNED_BACKING_MAPPED);

@@ -134,11 +134,11 @@ void encode_im2col(Operands &x) {
 } // namespace
 
 void add_textures(Calls &calls) {
-  // A texture starts at a multiple of 512 bytes, which our blocks promise only from 4 KiB. Tensor maps need Hopper.
+  // A texture starts at a multiple of 512 bytes, which the range inside a small block does not. Tensor maps need Hopper.
   const Calls table = {
-      {"cudaCreateTextureObject, linear", runtime_texture<false>, Support::required, large_size, 4 * KiB},
+      {"cudaCreateTextureObject, linear", runtime_texture<false>, Support::required, large_size, small_size},
       {"cudaCreateTextureObject, pitched", runtime_texture<true>, Support::required, large_size, 4 * KiB},
-      {"cuTexObjectCreate, linear", driver_texture<false>, Support::required, large_size, 4 * KiB},
+      {"cuTexObjectCreate, linear", driver_texture<false>, Support::required, large_size, small_size},
       {"cuTexObjectCreate, pitched", driver_texture<true>, Support::required, large_size, 4 * KiB},
       {"cuTensorMapEncodeTiled", encode_tiled, Support::optional},
       {"cuTensorMapReplaceAddress", replace_address, Support::optional},

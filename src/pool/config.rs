@@ -193,7 +193,7 @@ impl Config {
 
     /// The bytes added to each block to catch overruns. What fits in `max_bytes` must still fit when it is checked.
     fn guard(&self) -> usize {
-        if self.check && self.max_bytes.is_none() { class::UNIT } else { 0 }
+        if self.check && self.max_bytes.is_none() { self.in_units(class::UNIT) } else { 0 }
     }
 
     /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
@@ -236,8 +236,17 @@ impl Config {
     /// What a cached block must hold to serve `size`, if one can.
     #[inline(always)]
     pub fn cached_size(&self, size: usize) -> Option<usize> {
-        let (largest, needed) = self.slots.map_or((class::LARGEST, size), |slots| (slots.size, slots.size));
+        let (largest, needed) =
+            self.slots.map_or((class::LARGEST, self.in_units(size)), |slots| (slots.size, slots.size));
         (size.wrapping_sub(1) < largest).then_some(needed)
+    }
+
+    /// Rounds up a size in a pool of mixed sizes. A texture has to start at a multiple of 512 bytes, as all of
+    /// `cudaHostAlloc`'s blocks do, so those for other code are cut in that unit.
+    #[inline(always)]
+    fn in_units(&self, size: usize) -> usize {
+        let mask = if self.recipe.device_map { 2 * class::UNIT - 1 } else { 0 };
+        size.wrapping_add(mask) & !mask
     }
 
     /// The block for a checked request of at least one byte.
