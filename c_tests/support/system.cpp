@@ -19,7 +19,7 @@ const char *target = "";
 uint64_t to_skip = 0, to_fail = 0, failed = 0;
 // Never destroyed, since the library may call at exit.
 auto &hooks = *new std::map<std::string, os::Hook>;
-auto &files = *new std::map<std::string, std::string>;
+auto &files = *new std::map<std::string, std::function<std::string()>>;
 
 bool is_the_library(void *caller) {
   Dl_info from;
@@ -66,12 +66,17 @@ void os::on(const char *call, Hook hook) {
 }
 
 void os::pretend_file(const std::string &path, const std::string &contents) {
+  pretend_changing_file(path, [=] { return contents; });
+}
+
+void os::pretend_changing_file(const std::string &path, std::function<std::string()> contents) {
   files[path] = contents;
   on("open64", [](long *arguments) -> std::optional<long> {
     const auto found = files.find(reinterpret_cast<char *>(arguments[0]));
     if (found == files.end()) return {};
+    const std::string text = found->second();
     const int fd = memfd_create("pretended", 0);
-    return pwrite(fd, found->second.data(), found->second.size(), 0) < 0 ? -1 : fd;
+    return fd < 0 || pwrite(fd, text.data(), text.size(), 0) < 0 ? -1 : fd;
   });
 }
 
