@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 fn main() {
-    for name in ["headroom.rs", "huge.rs", "inspect.rs", "numa.rs"] {
+    for name in ["cgroup.rs", "headroom.rs", "huge.rs", "inspect.rs", "maps.rs", "numa.rs", "procfs.rs"] {
         let source = Path::new("../src/os").join(name);
         println!("cargo::rerun-if-changed={}", source.display());
         let text = fs::read_to_string(source).expect("the library has this file").replace("//!", "//");

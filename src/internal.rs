@@ -3,14 +3,14 @@
 pub use crate::cuda::{Driver, driver};
 pub use crate::dump::backing_word;
 pub use crate::options::{get as settings, judge as judge_setting};
-pub use crate::os::headroom::measure as headroom;
+pub use crate::os::headroom::{Scope, installed as installed_memory, tightest as headroom, total as total_memory};
 pub use crate::os::huge::{reserved_free, reserved_size, transparent_allowed, transparent_size};
 pub use crate::os::kernel_version;
 pub use crate::os::lock::{limit as lock_limit, limit_binds as lock_limit_binds};
 pub use crate::os::numa::nodes as numa_nodes;
 pub use crate::os::output::{follow_links, replace as replace_file};
 pub use crate::os::parallel::cpus;
-pub use crate::region::budget::room;
+pub use crate::region::budget::{checks_headroom, room};
 pub use crate::region::chunks::largest_registration;
 pub use crate::units::{Amount, Bytes, GIB, KIB, MIB};
 

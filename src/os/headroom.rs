@@ -1,86 +1,133 @@
 //! How much more memory this process can touch before the kernel kills it.
 
-use std::fs::read_to_string;
+use super::cgroup::{self, Cgroup};
+use super::claims::{self, Claims};
+use super::{numa, procfs};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::{fmt, io};
 
-/// The tightest of the machine and the memory cgroups above this process.
-#[derive(Debug, PartialEq, Eq)]
+const MEMINFO: &str = "/proc/meminfo";
+
+/// Something that has only so much memory for this process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Machine,
+    /// The NUMA nodes that this thread is bound to. There is at least one.
+    Nodes(Vec<i32>),
+    Cgroup(PathBuf),
+}
+
+#[derive(Clone, Debug)]
 pub struct Headroom {
-    /// What is free now. The page cache counts as free.
+    pub scope: Scope,
+    /// What is free now, or can be reclaimed.
     pub free: usize,
-    /// What would be free if nothing were used.
-    pub total: usize,
-    /// The cgroup that sets `free`, if it is not the machine.
-    pub cgroup: Option<PathBuf>,
+    /// The most of `free` that may be page cache.
+    pub page_cache: usize,
+    /// What other processes have claimed, and `free` does not show.
+    pub others: Claims,
 }
 
-/// The file names of one cgroup version.
-struct Files {
-    limit: &'static str,
-    usage: &'static str,
-    page_cache: [&'static str; 2],
-}
-
-const V1: Files = Files {
-    limit: "memory.limit_in_bytes",
-    usage: "memory.usage_in_bytes",
-    page_cache: ["total_active_file", "total_inactive_file"],
-};
-const V2: Files = Files { limit: "memory.max", usage: "memory.current", page_cache: ["active_file", "inactive_file"] };
-
-type Cgroups = Vec<(PathBuf, &'static Files)>;
-
-pub fn measure() -> Headroom {
-    static CGROUPS: OnceLock<Cgroups> = OnceLock::new();
-    let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
-    let cgroups = CGROUPS.get_or_init(|| find_cgroups(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup")));
-    measure_in(&read("/proc/meminfo"), cgroups)
-}
-
-fn measure_in(meminfo: &str, cgroups: &Cgroups) -> Headroom {
-    let machine = |name| field(meminfo, name).map_or(usize::MAX, |kib| kib.saturating_mul(1024));
-    let mut headroom = Headroom { free: machine("MemAvailable:"), total: machine("MemTotal:"), cgroup: None };
-    let machine_total = headroom.total;
-    for (folder, files) in cgroups {
-        let number = |name| read_to_string(folder.join(name)).ok()?.trim().parse::<usize>().ok();
-        let Some(limit) = number(files.limit).filter(|&limit| limit < machine_total) else { continue };
-        let stat = read_to_string(folder.join("memory.stat")).unwrap_or_default();
-        let page_cache = files.page_cache.iter().filter_map(|name| field(&stat, name)).fold(0, usize::saturating_add);
-        let free = limit.saturating_sub(number(files.usage).unwrap_or(0).saturating_sub(page_cache));
-        headroom.total = headroom.total.min(limit);
-        if free < headroom.free {
-            (headroom.free, headroom.cgroup) = (free, Some(folder.clone()));
+impl Scope {
+    /// The file on which the processes in this scope publish their claims.
+    pub fn claims_file(&self) -> PathBuf {
+        match self {
+            Self::Machine => MEMINFO.into(),
+            Self::Nodes(nodes) => numa::meminfo_path(nodes[0]),
+            Self::Cgroup(folder) => folder.clone(),
         }
     }
-    headroom
+
+    /// Whether the kernel's counts leave mapped memory out.
+    pub fn misses_mapped(&self) -> bool {
+        matches!(self, Self::Cgroup(_))
+    }
 }
 
-pub(super) fn field(text: &str, name: &str) -> Option<usize> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+impl fmt::Display for Scope {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Machine => write!(out, "the machine"),
+            Self::Nodes(nodes) => match nodes[..] {
+                [node] => write!(out, "NUMA node {node}, to which the process is bound,"),
+                _ => write!(out, "the set of NUMA nodes {nodes:?}, to which the process is bound,"),
+            },
+            Self::Cgroup(folder) => write!(out, "the cgroup {}", folder.display()),
+        }
+    }
 }
 
-/// The folders of our memory cgroups and of all their visible ancestors, in both versions.
-fn find_cgroups(mountinfo: &str, membership: &str) -> Cgroups {
-    let has_memory = |list: &str| list.split(',').any(|item| item == "memory");
-    let folders = |line: &str| {
-        let (mount, filesystem) = line.split_once(" - ")?;
-        let (root, point) = (mount.split(' ').nth(3)?, Path::new(mount.split(' ').nth(4)?));
-        let unified = match filesystem.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => true,
-            ["cgroup", _, options, ..] if has_memory(options) => false,
-            _ => return None,
-        };
-        let ours = membership.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            (if unified { controllers.is_empty() } else { has_memory(controllers) }).then_some(path)
-        })?;
-        // A container may mount only its own cgroup, under a path that the membership file does not show.
-        let leaf = point.join(Path::new(ours).strip_prefix(root).unwrap_or(Path::new("")));
-        let visible = leaf.ancestors().take_while(|folder| folder.starts_with(point));
-        Some(visible.map(|folder| (folder.to_owned(), if unified { &V2 } else { &V1 })).collect::<Vec<_>>())
-    };
-    mountinfo.lines().filter_map(folders).flatten().collect()
+/// The headroom of the machine, and then of each other scope that has a limit and can be read at this moment.
+///
+/// Claims are read before the kernel's counts, so memory that arrives meanwhile is counted twice rather than missed.
+pub fn measure() -> Vec<Headroom> {
+    let others = claims::of_others(Path::new(MEMINFO));
+    let meminfo = procfs::read(MEMINFO).unwrap_or_default();
+    let mut all = measure_in(&meminfo, others, cgroup::ours().unwrap_or_default());
+    all.extend(numa::bound_nodes().and_then(of_nodes));
+    all
+}
+
+/// The scope that has the least memory free.
+pub fn tightest() -> Headroom {
+    measure().into_iter().min_by_key(|headroom| headroom.free).expect("the machine is always measured")
+}
+
+fn measure_in(meminfo: &str, others: Claims, cgroups: &[Cgroup]) -> Vec<Headroom> {
+    let total = machine_total(meminfo);
+    let free = kib_field(meminfo, "MemAvailable:").unwrap_or(total);
+    let mut all = vec![Headroom { scope: Scope::Machine, free, page_cache: free, others }];
+    all.extend(cgroups.iter().filter_map(|cgroup| of_cgroup(cgroup, total)));
+    all
+}
+
+fn of_cgroup(cgroup: &Cgroup, machine_total: usize) -> Option<Headroom> {
+    let limit = cgroup.limit().ok().filter(|&limit| limit < machine_total)?;
+    let others = claims::of_others(&cgroup.folder);
+    let usage = cgroup.usage().unwrap_or_default();
+    let (scope, free) = (Scope::Cgroup(cgroup.folder.clone()), limit.saturating_sub(usage.used));
+    Some(Headroom { scope, free, page_cache: usage.page_cache, others })
+}
+
+fn of_nodes(nodes: Vec<i32>) -> Option<Headroom> {
+    let scope = Scope::Nodes(nodes.clone());
+    let mut headroom = Headroom { others: claims::of_others(&scope.claims_file()), scope, free: 0, page_cache: 0 };
+    for node in nodes {
+        let memory = numa::memory_of(node)?;
+        headroom.free += memory.free;
+        headroom.page_cache += memory.page_cache;
+    }
+    Some(headroom)
+}
+
+/// The machine's memory, or the lowest limit of a cgroup if that is less.
+pub fn total() -> io::Result<usize> {
+    total_in(&procfs::read(MEMINFO)?, cgroup::ours()?)
+}
+
+fn total_in(meminfo: &str, cgroups: &[Cgroup]) -> io::Result<usize> {
+    let mut total = machine_total(meminfo);
+    for cgroup in cgroups {
+        total = total.min(cgroup.limit()?);
+    }
+    Ok(total)
+}
+
+/// The machine's memory, from a call that needs no descriptor.
+pub fn installed() -> usize {
+    // SAFETY: zeroes make a valid struct, which the call fills.
+    unsafe {
+        let mut info: libc::sysinfo = std::mem::zeroed();
+        if libc::sysinfo(&mut info) == 0 { info.totalram as usize * info.mem_unit as usize } else { usize::MAX }
+    }
+}
+
+fn machine_total(meminfo: &str) -> usize {
+    kib_field(meminfo, "MemTotal:").unwrap_or_else(installed)
+}
+
+fn kib_field(meminfo: &str, name: &str) -> Option<usize> {
+    procfs::field(meminfo, name).map(|kib| kib.saturating_mul(1024))
 }
 
 #[cfg(test)]
@@ -102,9 +149,13 @@ mod tests {
             "1 0 0:1 / {at}/cpu rw - cgroup cgroup rw,cpu\n2 0 0:2 /box {at}/one rw shared:1 - cgroup cgroup rw,memory\n\
              3 0 0:3 / {at}/two rw - cgroup2 cgroup2 rw"
         );
-        let found = measure_in(MEMINFO, &find_cgroups(&mounts, "3:cpu:/x\n2:memory:/box/job\n0::/pod/job"));
-        let name = |folder: PathBuf| folder.strip_prefix(top.path()).unwrap().display().to_string();
-        (found.free, found.total, found.cgroup.map(name))
+        let cgroups = cgroup::find(&mounts, "3:cpu:/x\n2:memory:/box/job\n0::/pod/job");
+        let tightest = measure_in(MEMINFO, Claims::default(), &cgroups).into_iter().min_by_key(|it| it.free).unwrap();
+        let name = match tightest.scope {
+            Scope::Cgroup(folder) => Some(folder.strip_prefix(top.path()).unwrap().display().to_string()),
+            _ => None,
+        };
+        (tightest.free, total_in(MEMINFO, &cgroups).unwrap(), name)
     }
 
     #[test]
@@ -135,6 +186,27 @@ mod tests {
         let stat = "active_file 8192\ninactive_file 18446744073709547520\n";
         let files = [("two/memory.max", "9000"), ("two/memory.current", "8500"), ("two/memory.stat", stat)];
         assert_eq!(headroom(&files), (9000, 9000, Some("two".into())));
+    }
+
+    #[test]
+    fn reclaimable_slab_counts_as_free_and_shared_memory_does_not() {
+        let stat = "file 5000\nshmem 4900\ninactive_anon 4900\ninactive_file 100\nslab_reclaimable 700\nslab 900\n";
+        let files = [("two/memory.max", "9000"), ("two/memory.current", "8000"), ("two/memory.stat", stat)];
+        assert_eq!(headroom(&files), (1800, 9000, Some("two".into())));
+    }
+
+    #[test]
+    fn the_lower_of_the_two_limits_binds() {
+        for (max, high) in [("max", "5000"), ("9000", "5000"), ("5000", "max"), ("5000", "9000")] {
+            let files = [("two/memory.max", max), ("two/memory.high", high), ("two/memory.current", "1000")];
+            assert_eq!(headroom(&files), (4000, 5000, Some("two".into())));
+        }
+    }
+
+    #[test]
+    fn without_meminfo_the_machine_has_no_more_than_is_installed() {
+        assert!(installed() < usize::MAX);
+        assert_eq!(measure_in("", Claims::default(), &[])[0].free, installed());
     }
 
     #[test]

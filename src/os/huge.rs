@@ -1,11 +1,11 @@
 //! Huge pages: their sizes here, and which memory has them.
 
-use super::{HUGE_PAGE, headroom, page_size};
+use super::{HUGE_PAGE, page_size, procfs};
 use crate::units::round_down;
 use std::fs::{File, read_to_string};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 const TRANSPARENT: &str = "/sys/kernel/mm/transparent_hugepage";
 
@@ -26,11 +26,12 @@ impl Pages {
 }
 
 pub fn transparent_size() -> usize {
-    static SIZE: LazyLock<usize> = LazyLock::new(|| {
-        let size = read_to_string(format!("{TRANSPARENT}/hpage_pmd_size")).ok().and_then(|it| it.trim().parse().ok());
-        size.filter(|size: &usize| size.is_power_of_two()).unwrap_or(HUGE_PAGE)
-    });
-    *SIZE
+    static SIZE: OnceLock<Option<usize>> = OnceLock::new();
+    let read = || Ok(procfs::read(format!("{TRANSPARENT}/hpage_pmd_size"))?.trim().parse().ok());
+    match procfs::cached(&SIZE, read) {
+        Ok(&Some(size)) if size.is_power_of_two() => size,
+        _ => HUGE_PAGE,
+    }
 }
 
 /// Whether the machine's owner lets programs have transparent huge pages.
@@ -40,8 +41,11 @@ pub fn transparent_allowed() -> bool {
 
 /// The default size of reserved huge pages.
 pub fn reserved_size() -> usize {
-    static SIZE: LazyLock<usize> = LazyLock::new(|| meminfo("Hugepagesize:").map_or(HUGE_PAGE, |kib| kib * 1024));
-    *SIZE
+    static KIB: OnceLock<Option<usize>> = OnceLock::new();
+    match procfs::cached(&KIB, || Ok(procfs::field(&procfs::read("/proc/meminfo")?, "Hugepagesize:"))) {
+        Ok(Some(kib)) => kib * 1024,
+        _ => HUGE_PAGE,
+    }
 }
 
 /// The bytes of reserved huge pages that nobody has claimed.
@@ -50,7 +54,7 @@ pub fn reserved_free() -> usize {
 }
 
 fn meminfo(name: &str) -> Option<usize> {
-    headroom::field(&read_to_string("/proc/meminfo").ok()?, name)
+    procfs::field(&procfs::read("/proc/meminfo").ok()?, name)
 }
 
 /// The pages of memory that somebody else mapped, once it is touched. Linux tells from 6.7 on.

@@ -1,5 +1,6 @@
 //! Learns about addresses without touching them.
 
+use super::maps::{self, Vma};
 use super::{page_size, pages_of};
 use std::ffi::c_void;
 use std::ops::Range;
@@ -36,35 +37,31 @@ pub enum Obstacle {
 }
 
 pub fn obstacle(range: &Range<usize>) -> Option<Obstacle> {
-    obstacle_in(&String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?), range)
+    maps::overlapping(range)?.iter().find_map(obstacle_of)
 }
 
 pub fn is_readable(range: &Range<usize>) -> bool {
     absent_bytes(range).is_some() && obstacle(range) != Some(Obstacle::Inaccessible)
 }
 
-fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
-    maps.lines().find_map(|line| {
-        let (span, rest) = line.split_once(' ')?;
-        let (start, end) = span.split_once('-')?;
-        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-        if end <= range.start || range.end <= start {
-            return None;
-        }
-        let path = rest.find('/').map_or("", |at| &rest[at..]);
-        let on_disk = !path.is_empty() && !["/memfd:", "/dev/", "/SYSV"].iter().any(|prefix| path.starts_with(prefix));
-        match rest.as_bytes() {
-            [b'-', ..] => Some(Obstacle::Inaccessible),
-            [_, b'-', ..] => Some(Obstacle::ReadOnly),
-            [_, _, _, b's', ..] if on_disk => Some(Obstacle::SharedFile(path.into())),
-            _ => None,
-        }
-    })
+fn obstacle_of(vma: &Vma) -> Option<Obstacle> {
+    let path = vma.path.as_ref().map(|path| path.to_string_lossy());
+    let in_memory = |path: &str| ["/memfd:", "/dev/", "/SYSV"].iter().any(|prefix| path.starts_with(prefix));
+    match path {
+        _ if !vma.readable => Some(Obstacle::Inaccessible),
+        _ if !vma.writable => Some(Obstacle::ReadOnly),
+        Some(path) if vma.shared && !in_memory(&path) => Some(Obstacle::SharedFile(path.into())),
+        _ => None,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
+        maps::parse(maps.as_bytes(), range).unwrap().iter().find_map(obstacle_of)
+    }
 
     #[test]
     fn the_obstacle_is_found_anywhere_in_the_range() {

@@ -1,8 +1,11 @@
 //! What the library asks of Linux.
 
 pub mod barrier;
+pub mod cgroup;
+pub mod claims;
 pub mod copy;
 pub mod file;
+pub mod footprint;
 pub mod fork;
 pub mod headroom;
 pub mod huge;
@@ -10,9 +13,11 @@ pub mod inspect;
 pub mod library;
 pub mod lock;
 pub mod mapping;
+pub mod maps;
 pub mod numa;
 pub mod output;
 pub mod parallel;
+pub mod procfs;
 pub mod shared;
 pub mod thread;
 pub mod touch;

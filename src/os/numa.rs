@@ -1,11 +1,13 @@
 //! NUMA nodes, and getting pages from a chosen one.
 
+use super::procfs;
 use crate::error::{Result, ensure};
-use crate::units::{Bytes, MIB};
+use crate::units::MIB;
 use std::ffi::{c_int, c_ulong};
 use std::fs::read_to_string;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 const NODES: &str = "/sys/devices/system/node";
@@ -15,10 +17,68 @@ const SAMPLE: usize = 32 * MIB;
 /// The nodes that have memory. A kernel without NUMA has node 0.
 pub fn nodes() -> &'static [i32] {
     static FOUND: OnceLock<Vec<i32>> = OnceLock::new();
-    FOUND.get_or_init(|| {
-        let listed = read_to_string(format!("{NODES}/has_memory")).map(|text| parse_list(&text));
-        listed.ok().filter(|nodes| !nodes.is_empty()).unwrap_or(vec![0])
-    })
+    match procfs::cached(&FOUND, || Ok(parse_list(&procfs::read(format!("{NODES}/has_memory"))?))) {
+        Ok(nodes) if !nodes.is_empty() => nodes,
+        _ => &[0],
+    }
+}
+
+/// The nodes that this thread's cpuset and memory policy leave it, unless that is all of them.
+pub fn bound_nodes() -> Option<Vec<i32>> {
+    if nodes().len() < 2 {
+        return None;
+    }
+    let mut allowed = nodes().to_vec();
+    for binding in [cpuset_nodes(), policy_nodes()] {
+        // The kernel ignores a binding that would leave no node.
+        if allowed.iter().any(|node| binding.contains(node)) {
+            allowed.retain(|node| binding.contains(node));
+        }
+    }
+    (allowed.len() < nodes().len()).then_some(allowed)
+}
+
+/// This file can be read where `get_mempolicy` is refused.
+fn cpuset_nodes() -> Vec<i32> {
+    let status = procfs::read("/proc/self/status").unwrap_or_default();
+    parse_list(status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:")).unwrap_or_default())
+}
+
+/// The nodes of a policy such as `numactl --membind` sets. With any other, the kernel may take every node.
+fn policy_nodes() -> Vec<i32> {
+    const MOST_NODES: usize = 1024;
+    const BITS: usize = c_ulong::BITS as usize;
+    // MPOL_F_STATIC_NODES | MPOL_F_NUMA_BALANCING. With the third flag, the mask would not hold numbers of nodes.
+    const FLAGS: c_int = 1 << 15 | 1 << 13;
+    let (mut mode, mut mask): (c_int, [c_ulong; MOST_NODES / BITS]) = Default::default();
+    // SAFETY: the kernel writes only `mode` and the mask, which has as many bits as is said.
+    let result =
+        unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut mode, mask.as_mut_ptr(), MOST_NODES, 0usize, 0usize) };
+    if result != 0 || mode & !FLAGS != libc::MPOL_BIND {
+        return Vec::new();
+    }
+    (0..MOST_NODES).filter(|node| mask[node / BITS] >> (node % BITS) & 1 != 0).map(|node| node as i32).collect()
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct NodeMemory {
+    /// What is free, or can be reclaimed.
+    pub free: usize,
+    pub page_cache: usize,
+}
+
+pub fn meminfo_path(node: i32) -> PathBuf {
+    format!("{NODES}/node{node}/meminfo").into()
+}
+
+pub fn memory_of(node: i32) -> Option<NodeMemory> {
+    parse_meminfo(&procfs::read(meminfo_path(node)).ok()?, node)
+}
+
+fn parse_meminfo(text: &str, node: i32) -> Option<NodeMemory> {
+    let bytes = |name| procfs::field(text, &format!("Node {node} {name}:")).map(|kib| kib * 1024);
+    let page_cache = bytes("Active(file)").unwrap_or(0) + bytes("Inactive(file)").unwrap_or(0);
+    Some(NodeMemory { free: bytes("MemFree")? + page_cache + bytes("SReclaimable").unwrap_or(0), page_cache })
 }
 
 /// Reads a list such as `0-3,8`.
@@ -66,22 +126,6 @@ pub struct FirstTouch {
 pub struct Visit(libc::cpu_set_t);
 
 impl Site {
-    /// Refuses what a strict site cannot spare: a process that is bound to a full node is killed.
-    pub fn check_room(self, bytes: usize) -> Result<()> {
-        let node = self.node;
-        let Some(Ok(text)) = self.strict.then(|| read_to_string(format!("{NODES}/node{node}/meminfo"))) else {
-            return Ok(());
-        };
-        let spare = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, "MemFree:" | "Active(file):" | "Inactive(file):", kib, ..] => kib.parse::<usize>().ok(),
-            _ => None,
-        };
-        let free = text.lines().filter_map(spare).sum::<usize>() * 1024;
-        let (needed, spare) = (Bytes(bytes), Bytes(free));
-        ensure!(bytes <= free, OutOfMemory, "{needed} is needed, and NUMA node {node} has only {spare} to spare");
-        Ok(())
-    }
-
     /// Tells the kernel where the pages of `range`, a mapping of ours, go. Where that is refused, as Docker does by
     /// default, it gives the other way.
     pub fn bind(self, range: &Range<usize>) -> Result<Option<FirstTouch>> {
@@ -179,6 +223,16 @@ fn set_affinity(cpus: &libc::cpu_set_t) {
 
 #[cfg(test)]
 mod tests {
+    use super::{NodeMemory, parse_meminfo};
+
+    #[test]
+    fn a_nodes_page_cache_and_reclaimable_slab_count_as_free() {
+        let text = "Node 1 MemFree:   1 kB\nNode 1 Active(file):  2 kB\nNode 1 Inactive(file): 4 kB\n\
+                    Node 1 Shmem: 8 kB\nNode 1 SReclaimable: 16 kB\nNode 1 SUnreclaim: 32 kB\n";
+        assert_eq!(parse_meminfo(text, 1), Some(NodeMemory { free: 23 << 10, page_cache: 6 << 10 }));
+        assert_eq!(parse_meminfo("", 1), None);
+    }
+
     #[test]
     fn lists_are_read_as_the_kernel_writes_them() {
         assert_eq!(super::parse_list("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);

@@ -46,9 +46,17 @@ pub struct Touch {
     pub threads: Option<usize>,
 }
 
+/// Is told of each step, on the thread that takes it.
+pub trait Observer: Sync {
+    /// An error ends the touch before these bytes come in.
+    fn before(&self, bytes: usize) -> Result<()>;
+    fn after(&self, bytes: usize);
+}
+
 /// A touch under way.
 pub struct Touching<'a> {
     touch: &'a Touch,
+    observer: &'a dyn Observer,
     /// One huge page.
     step: usize,
     /// Whether the kernel is asked for a huge page that a fault did not bring. Shared memory rarely gets one otherwise,
@@ -81,14 +89,15 @@ impl Touch {
     /// # Safety
     /// The range is mapped as its ground says. Unless that is foreign, it is writable, holds nothing yet, and nobody
     /// else uses the part that has not been reached.
-    pub unsafe fn run(&self, follow: impl FnOnce(&Touching) -> Result<()>) -> Result<Touched> {
+    pub unsafe fn run(&self, observer: &dyn Observer, follow: impl FnOnce(&Touching) -> Result<()>) -> Result<Touched> {
         let step = if let Ground::Reserved(size) = self.ground { size } else { huge::transparent_size() };
         let insist = match self.demand {
             Demand::Prefer => self.ground == Ground::Shared && huge::transparent_allowed(),
             demand => demand == Demand::Require,
         };
         let state = State { next: self.range.start, busy: vec![], huge: vec![], awaited: usize::MAX, failure: None };
-        let touching = Touching { touch: self, step, insist, state: Mutex::new(state), advanced: Condvar::new() };
+        let touching =
+            Touching { touch: self, observer, step, insist, state: Mutex::new(state), advanced: Condvar::new() };
         let most = self.threads.into_iter().chain(self.first_touch.map(|first| first.cpu_count())).min();
         let helpers = parallel::threads_for(self.range.len()).min(most.unwrap_or(usize::MAX)) - 1;
         // Starting a thread changes the address space, which would queue behind the others' faults. So they wait.
@@ -133,7 +142,7 @@ impl Touching<'_> {
             state.busy.push(step.start);
             drop(state);
             visit.get_or_insert_with(|| self.touch.first_touch.map(|first| first.visit()));
-            let outcome = self.bring_in(&step);
+            let outcome = self.take(&step);
             state = self.state.lock().unpoisoned();
             state.busy.retain(|&start| start != step.start);
             match outcome {
@@ -147,6 +156,13 @@ impl Touching<'_> {
                 self.advanced.notify_all();
             }
         }
+    }
+
+    fn take(&self, step: &Range<usize>) -> Result<bool> {
+        self.observer.before(step.len())?;
+        let outcome = self.bring_in(step);
+        self.observer.after(step.len());
+        outcome
     }
 
     /// Gives whether the step got a huge page.

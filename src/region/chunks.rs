@@ -1,7 +1,7 @@
 //! Registering a range in chunks that end on the boundaries of its blocks. One copy cannot span two registrations, and
 //! other threads' launches wait for each.
 
-use super::budget::Charge;
+use super::budget::{Charge, Watch};
 use super::startup::Startup;
 use crate::cuda::Context;
 use crate::cuda::host::Pin;
@@ -111,12 +111,13 @@ impl Pinning<'_> {
             // Registering sets the pace, so some CPUs are left to it and to the program's own threads.
             touch.threads = touch.threads.or_else(|| Some((3 * os::parallel::cpus()).div_ceil(4)));
         }
+        // Reading a private mapping allocates nothing, so there the pages arrive when the driver copies them.
+        let watch = Watch::new(charge, touch.range.len(), !read_only);
         let follow = |touching: &os::touch::Touching| {
             for (number, chunk) in chunks.iter().enumerate() {
                 // Touching counts as half of the progress, and registering as the other.
                 for part in (Chunks { range: chunk.clone(), each: CHUNK }).iter() {
                     touching.reach(part.end.min(touch.range.end))?;
-                    charge.arrive(part.len());
                     startup.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
                 }
                 let Some(context) = context else { continue };
@@ -130,12 +131,13 @@ impl Pinning<'_> {
                     1 => error,
                     _ => error.during(format_args!("chunk {} of {count}, at offset {offset}", number + 1)),
                 })?);
+                watch.leave_at_most(chunks.range.end - chunk.end);
                 startup.advance(chunk.len() / 2)?;
             }
             Ok(())
         };
         // SAFETY: passed on to the caller.
-        unsafe { touch.run(follow) }
+        unsafe { touch.run(&watch, follow) }
     }
 }
 

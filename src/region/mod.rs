@@ -106,8 +106,13 @@ impl Region {
         if !directory::insert(&pinned.facts) {
             return Err(Box::new(pinned));
         }
+        let len = pinned.facts.range.len();
         Ok(Self {
-            charge: charge.settle(pinned.facts.range.len()),
+            charge: if pinned.facts.backing == Backing::Mapped {
+                charge.settle_mapped(len)
+            } else {
+                charge.settle(len)
+            },
             pinned,
             for_transport: false,
             one_block: false,

@@ -1,6 +1,6 @@
 //! Turns a recipe into the backing that this machine can give, and makes regions of it.
 
-use super::budget::Charge;
+use super::budget::{self, Charge};
 use super::own::Plot;
 use super::{Backing, HugePages, Pinned, Recipe, Region, Startup, Watcher, host_alloc, locked};
 use crate::cuda::{Context, Driver};
@@ -191,7 +191,7 @@ impl Source {
     /// Places the pages of a new mapping, which may be `reserved` huge ones, or gives the way to do so.
     pub(super) fn bind(&self, range: &Range<usize>, reserved: bool) -> Result<Option<FirstTouch>> {
         let Some(site) = self.site()? else { return Ok(None) };
-        site.check_room(if reserved { 0 } else { range.len() })?;
+        budget::check_node(site, if reserved { 0 } else { range.len() })?;
         site.bind(range)
     }
 }

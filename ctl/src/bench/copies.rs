@@ -85,7 +85,7 @@ impl Host {
             // Past a cgroup's limit the process would be killed.
             let free = internal::headroom().free;
             ensure!(
-                words * size_of::<u64>() <= free / 2,
+                words * size_of::<u64>() <= free / 2 || !internal::checks_headroom(),
                 "it would take over half of the {} that is free",
                 Bytes(free)
             );

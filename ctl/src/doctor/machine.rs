@@ -2,7 +2,7 @@
 
 use super::variables::Variable;
 use crate::kinds::{self, BACKINGS};
-use pinned::internal::{self, KIB};
+use pinned::internal::{self, KIB, Scope};
 use pinned::{Backing, Buffer, HugePages, Memory, Pool};
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ pub struct Machine {
     pub cpus: usize,
     pub driver: Driver,
     pub gpus: Vec<Gpu>,
-    /// What a caller gets who names no backing.
+    /// What `pinned_alloc` gives.
     pub default: Trial,
     pub backings: Vec<Trial>,
     pub numa_nodes: Vec<Trial>,
@@ -61,6 +61,10 @@ pub struct Limits {
     pub free_bytes: usize,
     /// The cgroup that sets `free_bytes`, if the machine does not.
     pub cgroup: Option<String>,
+    /// The NUMA nodes that set `free_bytes`, if the process is bound to them.
+    pub bound_nodes: Option<Vec<i32>>,
+    /// False with `PINNED_HEADROOM=0`.
+    pub headroom_checked: bool,
     /// What the library would pin now, with `PINNED_LIMIT` taken into account.
     pub room_bytes: usize,
     pub memlock_bytes: Option<usize>,
@@ -83,7 +87,7 @@ impl Machine {
             cpus: internal::cpus(),
             driver,
             gpus,
-            default: Trial::new("default", memory),
+            default: Trial::of_pinned_alloc(memory),
             backings: BACKINGS
                 .map(|backing| Trial::new(internal::backing_word(backing), memory.backing(backing)))
                 .into(),
@@ -125,7 +129,18 @@ impl Trial {
     fn new(name: impl ToString, memory: Memory) -> Self {
         let attempt =
             || Buffer::<u8>::zeroed_in(4 * KIB, &Pool::builder().name("trial").memory(memory).build()?)?.backing();
-        let (name, outcome) = (name.to_string(), attempt());
+        Self::from_outcome(name.to_string(), attempt())
+    }
+
+    /// A pool would not do, since its default backing is another.
+    fn of_pinned_alloc(memory: Memory) -> Self {
+        let outcome = Buffer::<u8>::zeroed_in(4 * KIB, &memory).and_then(|buffer| buffer.backing());
+        // What the default pool keeps would be missing from the other trials and from the reported room.
+        _ = pinned::trim(0);
+        Self::from_outcome("default".into(), outcome)
+    }
+
+    fn from_outcome(name: String, outcome: pinned::Result<Option<Backing>>) -> Self {
         match outcome {
             Ok(backing) => Self { name, backing: backing.map(internal::backing_word), error: None },
             Err(error) => Self { name, backing: None, error: Some(kinds::cause(&error)) },
@@ -136,10 +151,17 @@ impl Trial {
 impl Limits {
     fn read() -> Self {
         let headroom = internal::headroom();
+        let (cgroup, bound_nodes) = match headroom.scope {
+            Scope::Machine => (None, None),
+            Scope::Cgroup(folder) => (Some(folder.display().to_string()), None),
+            Scope::Nodes(nodes) => (None, Some(nodes)),
+        };
         Self {
-            total_bytes: headroom.total,
+            total_bytes: internal::total_memory().unwrap_or_else(|_| internal::installed_memory()),
             free_bytes: headroom.free,
-            cgroup: headroom.cgroup.map(|folder| folder.display().to_string()),
+            cgroup,
+            bound_nodes,
+            headroom_checked: internal::checks_headroom(),
             room_bytes: internal::room(),
             memlock_bytes: Some(internal::lock_limit()).filter(|&limit| limit != usize::MAX),
             memlock_binds: internal::lock_limit_binds(),

@@ -46,10 +46,12 @@ fn huge_pages(Huge { trial, page_size, free_bytes }: &Huge) -> (String, String) 
 
 fn limits(limits: &Limits) -> [(&'static str, String); 5] {
     let binding = if limits.memlock_binds { "for OS-locked memory only" } else { "which does not bind this process" };
+    let nodes = limits.bound_nodes.as_ref().map_or(String::new(), |nodes| format!(", on the NUMA nodes {nodes:?}"));
+    let unchecked = if limits.headroom_checked { "" } else { "; free memory is not checked" };
     [
-        ("memory", format!("{} free of {}", Bytes(limits.free_bytes), Bytes(limits.total_bytes))),
-        ("cgroup", limits.cgroup.as_ref().map_or("none is tighter than the machine".into(), |it| visible(it, 200))),
-        ("can be held now", Bytes(limits.room_bytes).to_string()),
+        ("memory", format!("{} free of {}{nodes}", Bytes(limits.free_bytes), Bytes(limits.total_bytes))),
+        ("cgroup", limits.cgroup.as_ref().map_or("none limits the free memory".into(), |it| visible(it, 200))),
+        ("can be held now", format!("{}{unchecked}", Bytes(limits.room_bytes))),
         ("RLIMIT_MEMLOCK", limits.memlock_bytes.map_or("unlimited".into(), |it| format!("{}, {binding}", Bytes(it)))),
         ("one registration", format!("up to {}", Bytes(limits.largest_registration_bytes))),
     ]

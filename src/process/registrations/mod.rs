@@ -5,7 +5,7 @@ mod refusal;
 
 pub use pinning::Options;
 
-use crate::error::{Kind, Result, ensure, error};
+use crate::error::{Kind, Result, ensure};
 use crate::fence::{self, State, Uses};
 use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
 use crate::pool::{self, Stats};
@@ -122,14 +122,17 @@ pub unsafe fn import(fd: RawFd, options: Options) -> Result<Range<usize>> {
 /// The range stays mapped until it is unregistered.
 unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, Option<usize>)>) -> Result<()> {
     chunks::check_block_size(options.block_size, range.len())?;
-    let absent = inspect::absent_bytes(&range)
-        .ok_or_else(|| error!(InvalidArgument, "part of the range is not mapped; check the pointer and the size"))?;
+    ensure!(
+        inspect::is_mapped(&range),
+        InvalidArgument,
+        "part of the range is not mapped; check the pointer and the size"
+    );
     options.recipe.check()?;
     let driver = options.recipe.driver()?;
     forget_reset(&range)?;
     claim(&range)?;
     // SAFETY: passed on to the caller.
-    let pinned = timed(|| unsafe { pinning::pin(driver, &range, absent, options, imported) });
+    let pinned = timed(|| unsafe { pinning::pin(driver, &range, options, imported) });
     let failure = pinned.as_ref().err().cloned();
     conclude(range.start, pinned.ok());
     failure.map_or(Ok(()), Err)

@@ -5,6 +5,7 @@ use crate::cuda::Driver;
 use crate::error::Result;
 use crate::fence::Uses;
 use crate::leftovers;
+use crate::os::footprint::Footprint;
 use crate::os::huge::{self, Pages};
 use crate::os::numa::Site;
 use crate::os::touch::{Demand, Ground, Touch};
@@ -48,14 +49,11 @@ impl Drop for Unfinished {
     }
 }
 
-/// `absent` of its bytes are not in memory yet.
-///
 /// # Safety
 /// The range stays mapped until it is unregistered.
 pub(super) unsafe fn pin(
     driver: Option<&'static Driver>,
     range: &Range<usize>,
-    absent: usize,
     Options { read_only, recipe, block_size, startup }: Options,
     imported: Option<(Mapping, Option<usize>)>,
 ) -> Result<(Facts, Held)> {
@@ -65,7 +63,8 @@ pub(super) unsafe fn pin(
         Some(_) => Chunks::for_blocks(range.clone(), block_size.unwrap_or(len))?,
         None => refusal::check_access(range, read_only).map(|()| Chunks::whole(range.clone()))?,
     };
-    let charge = || Charge::new(len, if reserved_size.is_some() { 0 } else { absent });
+    let footprint = if reserved_size.is_some() { Footprint::default() } else { Footprint::of(range, driver.is_some()) };
+    let charge = || Charge::with_footprint(len, footprint);
     let charge = charge().or_else(|_| {
         pool::relieve(pools::all, len);
         charge().map_err(|error| pool::advise_trim(pools::all, error))
@@ -76,10 +75,12 @@ pub(super) unsafe fn pin(
     if context.map_or(Ok(false), |context| context.walks_host_page_tables())? {
         refusal::check_access(range, read_only)?;
     }
+    // A footprint leaves out reserved huge pages, which may be absent too.
+    let absent = footprint.new_bytes().max(inspect::absent_bytes(range).unwrap_or(0));
     // The caller's mapping keeps its own policy, so only a first touch can place the pages that it lacks.
     let first_touch = recipe.site(driver)?.filter(|_| absent > 0).map_or(Ok(None), Site::first_touch)?;
     // Bringing in the pages of a file for writing would dirty them, and the driver would then refuse it.
-    let worthwhile = absent >= os::HUGE_PAGE || first_touch.is_some();
+    let worthwhile = absent + footprint.cached >= os::HUGE_PAGE || first_touch.is_some();
     let lacks_pages = is_import || (worthwhile && (read_only || inspect::obstacle(range).is_none()));
     let pages = os::pages_of(range);
     let touched = if lacks_pages { pages } else { pages.start..pages.start };
@@ -114,6 +115,9 @@ pub(super) unsafe fn pin(
     let mut facts = Facts { read_only, pages: pages.unwrap_or_default(), ..Facts::new(range.clone(), backing) };
     if backing == Backing::Registered {
         (facts.context, facts.chunks) = (context, chunks);
+    } else {
+        // The kernel's own counts show the page cache that `mlock` holds.
+        work.charge.forget_page_cache();
     }
     let (pins, mapping) = (std::mem::take(&mut work.pins), work.mapping.take());
     Ok((facts, Held { pins, uses: Uses::default(), mapping, _charge: work.charge.settle(len) }))

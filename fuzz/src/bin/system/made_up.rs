@@ -24,7 +24,7 @@ fn keep<T>(value: T) -> &'static T {
 /// Linux bounds the counts of CPUs, nodes and pages. A cgroup's figures can be anything.
 fn most_digits(path: &[u8]) -> usize {
     match path {
-        _ if path.ends_with(b"cpulist") || path.ends_with(b"has_memory") => 4,
+        _ if path.ends_with(b"cpulist") || path.ends_with(b"has_memory") || path.ends_with(b"status") => 4,
         _ if path.ends_with(b"meminfo") => 8,
         _ => usize::MAX,
     }
@@ -81,24 +81,12 @@ pub mod sync {
             Self(PhantomData)
         }
 
+        pub fn get(&self) -> Option<&T> {
+            None
+        }
+
         pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
             super::keep(make())
-        }
-    }
-
-    pub struct LazyLock<T>(fn() -> T);
-
-    impl<T> LazyLock<T> {
-        pub const fn new(make: fn() -> T) -> Self {
-            Self(make)
-        }
-    }
-
-    impl<T: 'static> std::ops::Deref for LazyLock<T> {
-        type Target = T;
-
-        fn deref(&self) -> &T {
-            super::keep(self.0())
         }
     }
 }

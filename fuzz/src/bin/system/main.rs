@@ -21,13 +21,26 @@ macro_rules! readers {
 }
 
 readers! {
+    cgroup {}
     headroom {}
     huge {}
     inspect {}
+    maps {}
     numa {
         pub fn nodes_under(start: usize) -> Option<Vec<i32>> {
             nodes_of_mapping(start)
         }
+    }
+    procfs {}
+}
+
+/// The real one would open the folders that the input names.
+mod claims {
+    #[derive(Clone, Copy, Debug)]
+    pub struct Claims;
+
+    pub fn of_others(_: &std::path::Path) -> Claims {
+        Claims
     }
 }
 
@@ -45,8 +58,9 @@ fn pages_of(range: &std::ops::Range<usize>) -> std::ops::Range<usize> {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| made_up::with_files(bytes, read_everything));
 
 fn read_everything() {
-    let room = headroom::measure();
-    assert!(room.cgroup.is_none() || room.free <= room.total, "{room:?}");
+    let room = headroom::tightest();
+    let total = headroom::total().expect("a missing file is no failure");
+    assert!(!matches!(room.scope, headroom::Scope::Cgroup(_)) || room.free <= total, "{room:?}");
 
     assert!(huge::transparent_size().is_power_of_two());
     let _ = (huge::transparent_allowed(), huge::reserved_free());
@@ -55,6 +69,6 @@ fn read_everything() {
 
     assert!(!numa::nodes().is_empty() && numa::nodes().iter().all(|&node| node >= 0));
     let site = numa::Site { node: 0, strict: true };
-    let _ = (site.check_room(units::MIB), site.first_touch());
+    let _ = (numa::memory_of(0), site.first_touch());
     let _ = (numa::node_of_pci_device("0000:A0:00.0"), numa::nodes_under(0x2000));
 }

@@ -1,0 +1,82 @@
+//! The process's counts, and its claims in each scope, which follow them.
+
+use crate::os::claims::{Claims, Publisher};
+use crate::os::headroom::{Headroom, Scope};
+use crate::sync::Unpoisoned;
+use std::sync::{Mutex, MutexGuard};
+
+/// Bytes of one charge, or of all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub charged: usize,
+    /// Not yet touched, so the kernel's counts do not show it.
+    pub arriving: usize,
+    /// Mapped memory, for which the kernel charges no cgroup.
+    pub mapped: usize,
+    /// Page cache that is pinned, which the kernel still counts as reclaimable.
+    pub page_cache: usize,
+}
+
+pub struct Account {
+    counts: Counts,
+    /// A scope has a publisher, which takes a descriptor, only while there is something to claim.
+    scopes: Vec<(Scope, Option<Publisher>)>,
+}
+
+static ACCOUNT: Mutex<Account> =
+    Mutex::new(Account { counts: Counts { charged: 0, arriving: 0, mapped: 0, page_cache: 0 }, scopes: Vec::new() });
+
+pub fn lock() -> MutexGuard<'static, Account> {
+    ACCOUNT.lock().unpoisoned()
+}
+
+pub fn counts() -> Counts {
+    lock().counts
+}
+
+impl Account {
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    /// Changes one charge's `part` of the counts to `new`.
+    pub fn replace(&mut self, part: &mut Counts, new: Counts) {
+        let (sum, old) = (self.counts, std::mem::replace(part, new));
+        self.counts = Counts {
+            charged: sum.charged - old.charged + new.charged,
+            arriving: sum.arriving - old.arriving + new.arriving,
+            mapped: sum.mapped - old.mapped + new.mapped,
+            page_cache: sum.page_cache - old.page_cache + new.page_cache,
+        };
+        self.update_claims(false);
+    }
+
+    /// Notes the scopes in which claims are to be published.
+    pub fn join(&mut self, measured: &[Headroom]) {
+        for Headroom { scope, .. } in measured {
+            if !self.scopes.iter().any(|(known, _)| known == scope) {
+                self.scopes.push((scope.clone(), None));
+            }
+        }
+    }
+
+    /// Publishes the arriving bytes until there are none. Mapped memory is always published.
+    pub fn publish_arriving(&mut self) {
+        self.update_claims(true);
+    }
+
+    fn update_claims(&mut self, publish_arriving: bool) {
+        let Counts { arriving, mapped, .. } = self.counts;
+        for (scope, publisher) in &mut self.scopes {
+            let claims = Claims { arriving, mapped: if scope.misses_mapped() { mapped } else { 0 } };
+            if claims == Claims::default() {
+                *publisher = None;
+            } else if publisher.is_none() && (publish_arriving || claims.mapped > 0) {
+                *publisher = Publisher::open(&scope.claims_file());
+            }
+            if let Some(publisher) = publisher {
+                publisher.set(claims);
+            }
+        }
+    }
+}
