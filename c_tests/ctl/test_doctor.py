@@ -94,6 +94,30 @@ def test_doctor_reports_the_limits_that_bind() -> None:
     assert "Only 64 MiB can be pinned" in advice(found, "limits") and "ulimit -l" in advice(found, "limits")
 
 
+def test_doctor_tries_pinned_alloc_itself() -> None:
+    assert 'pool "default" grew' in run("doctor", variables={"PINNED_LOG": "1"}).stderr
+
+
+def test_doctor_reports_that_free_memory_is_not_checked() -> None:
+    usual, unchecked = diagnose(), diagnose(variables={"PINNED_HEADROOM": "0"})
+    assert usual["limits"]["headroom_checked"] and usual["limits"]["room_bytes"] < usual["limits"]["total_bytes"]
+    limits = unchecked["limits"]
+    assert not limits["headroom_checked"] and limits["room_bytes"] >= limits["total_bytes"], limits
+    assert "PINNED_HEADROOM=0 skips" in advice(unchecked, "variables") and not advice(usual, "variables")
+    assert "free memory is not checked" in output("doctor", variables={"PINNED_HEADROOM": "0"})
+    limited = diagnose(variables={"PINNED_HEADROOM": "0", "PINNED_LIMIT": "64M"})
+    assert limited["limits"]["room_bytes"] == 64 << 20 and "raise PINNED_LIMIT" in advice(limited, "limits")
+
+
+# On: sim
+def test_doctor_warns_of_a_backing_that_changes_what_programs_get() -> None:
+    def warning(backing: str) -> str:
+        return advice(diagnose(variables={"PINNED_BACKING": backing}), "variables")
+
+    assert "turns pinning off" in warning("pageable") and "cudaHostGetDevicePointer" in warning("mapped")
+    assert not warning("auto") and not warning("registered")
+
+
 def test_doctor_really_tries_huge_pages() -> None:
     set_thp_disable = 41
     found = diagnose(preexec_fn=lambda: ctypes.CDLL(None).prctl(set_thp_disable, 1, 0, 0, 0))

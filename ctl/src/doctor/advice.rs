@@ -2,6 +2,7 @@
 
 use super::machine::{Driver, Machine};
 use crate::text::{spelled, visible};
+use pinned::Backing;
 use pinned::internal::{self, Bytes, GIB};
 use serde::Serialize;
 
@@ -44,6 +45,25 @@ fn variables(machine: &Machine) -> Vec<String> {
     if settings.require_cuda && machine.gpus.is_empty() {
         texts
             .push("PINNED_REQUIRE_CUDA makes allocations fail without a GPU; unset it to get OS-locked memory.".into());
+    }
+    match settings.backing {
+        Some(Backing::Pageable) => texts.push(
+            "PINNED_BACKING=pageable turns pinning off, so copies are slower and block; unset it to get pinned memory."
+                .into(),
+        ),
+        Some(Backing::Mapped) => texts.push(
+            "PINNED_BACKING=mapped gives pinned_alloc memory for which cudaHostGetDevicePointer returns a wrong \
+             address; unset it if any code makes that call."
+                .into(),
+        ),
+        _ => {}
+    }
+    if settings.ignore_headroom {
+        texts.push(
+            "PINNED_HEADROOM=0 skips the check of free memory, so the kernel may kill a process that asks for too \
+             much; unset it, or set a PINNED_LIMIT that fits."
+                .into(),
+        );
     }
     if settings.check {
         texts.push(
@@ -94,10 +114,13 @@ fn driver(machine: &Machine) -> Vec<String> {
 fn backings(machine: &Machine) -> Vec<String> {
     let loss = |name: &str| match name {
         "mapped" => Some(
-            "Pools then hold up other threads' launches while they grow, and shrink only at a trim. It needs a driver \
-             for CUDA 12.2 or later.",
+            "Pools that you create then use registered memory, as pinned_alloc does: they hold up other threads' \
+             launches while they grow, and shrink only in calls that wait. It needs a driver for CUDA 12.2 or later.",
         ),
-        "registered" => Some("Large regions, shareable memory and pinned_register need it; see the cause above."),
+        "registered" => Some(
+            "pinned_alloc and PINNED_DEVICE_MAP pools then use host-alloc memory, which is slower to get. Shareable \
+             memory and pinned_register need it; see the cause above.",
+        ),
         "host_alloc" => Some("Write-combined memory needs it; see the cause above."),
         _ => None,
     };
@@ -114,10 +137,16 @@ fn limits(machine: &Machine) -> Vec<String> {
     let (limits, mut texts) = (&machine.limits, Vec::new());
     let limited = internal::settings().is_ok_and(|settings| settings.limit.is_some());
     if limits.room_bytes < LITTLE_ROOM {
-        let remedy = match &limits.cgroup {
-            _ if limited && limits.free_bytes >= LITTLE_ROOM => "raise PINNED_LIMIT".into(),
-            Some(folder) => format!("raise the memory limit of the cgroup {}", visible(folder, 200)),
-            None => "free some of the machine's memory".into(),
+        let remedy = if limited && (limits.free_bytes >= LITTLE_ROOM || !limits.headroom_checked) {
+            "raise PINNED_LIMIT".into()
+        } else if let Some(folder) = &limits.cgroup {
+            format!("raise the memory limit of the cgroup {}", visible(folder, 200))
+        } else if let Some(nodes) = &limits.bound_nodes {
+            format!("free some memory on the NUMA nodes {nodes:?}, or bind the process to more nodes")
+        } else {
+            "free some of the machine's memory. If a cache that Linux does not count as free holds it, such as that of \
+             ZFS, set PINNED_HEADROOM=0"
+                .into()
         };
         texts.push(format!("Only {} can be pinned now; {remedy}.", Bytes(limits.room_bytes)));
     }
