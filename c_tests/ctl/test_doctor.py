@@ -33,7 +33,8 @@ def test_doctor_finds_the_backings_that_work() -> None:
     found, with_cuda = diagnose(), ["registered", "host_alloc", "os_locked"]
     expected = {"sim": ["mapped", *with_cuda], "gpu": ["mapped", *with_cuda], "old": with_cuda}
     backings = expected.get(machine(), ["os_locked"])
-    assert working(found) == set(backings) and found["default"]["backing"] == backings[0], found
+    default = "registered" if machine() in expected else "os_locked"
+    assert working(found) == set(backings) and found["default"]["backing"] == default, found
     assert bool(found["gpus"]) == (found["driver"]["error"] is None) == (machine() in expected), found
     assert bool(advice(found, "driver")) == (not found["driver"]["batch_copies"])
     assert ("no mapped memory" in advice(found, "backings")) == (machine() == "old")

@@ -82,9 +82,14 @@ impl Memory {
         Self { recipe: Recipe { write_combined: true, ..self.recipe } }
     }
 
-    /// If pinning fails, gives pageable memory instead of an error.
+    /// If pinning fails, gives pageable memory instead of an error. Limits still hold.
     pub fn allow_pageable(self) -> Self {
         Self { recipe: Recipe { allow_pageable: true, ..self.recipe } }
+    }
+
+    /// [`Self::allow_pageable`], and where a limit would refuse a request, gives pageable memory that no limit counts.
+    pub fn pageable_at_limit(self) -> Self {
+        Self { recipe: Recipe { allow_pageable: true, pageable_at_limit: true, ..self.recipe } }
     }
 
     /// With no GPU, fails instead of giving OS-locked or pageable memory.

@@ -16,7 +16,7 @@ pub const BACKINGS: [(u32, Backing); 5] = [
 pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
 pub const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
 /// The flags that say what kind of memory to make.
-pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | FALLBACKS;
+pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | PINNED_PAGEABLE_AT_LIMIT | FALLBACKS;
 
 /// Flags that have been checked against those that a call takes.
 #[derive(Clone, Copy)]
@@ -55,7 +55,8 @@ impl Flags {
         Recipe {
             write_combined: self.has(PINNED_WRITE_COMBINED),
             device_map: self.has(PINNED_DEVICE_MAP),
-            allow_pageable: self.has(PINNED_ALLOW_PAGEABLE),
+            allow_pageable: self.has(PINNED_ALLOW_PAGEABLE | PINNED_PAGEABLE_AT_LIMIT),
+            pageable_at_limit: self.has(PINNED_PAGEABLE_AT_LIMIT),
             require_cuda: self.has(PINNED_REQUIRE_CUDA),
             shareable: self.has(PINNED_SHAREABLE),
             inherit: self.has(PINNED_INHERIT),
@@ -126,6 +127,7 @@ fn stray_flags(stray: u32, work: &str) -> Error {
         (PINNED_NO_KERNEL, "PINNED_NO_KERNEL"),
         (PINNED_CACHED_STORES, "PINNED_CACHED_STORES"),
         (PINNED_STREAMING_STORES, "PINNED_STREAMING_STORES"),
+        (PINNED_PAGEABLE_AT_LIMIT, "PINNED_PAGEABLE_AT_LIMIT"),
     ];
     match names.iter().find(|(flag, _)| stray & flag != 0) {
         Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {work}; drop it from flags"),

@@ -115,13 +115,21 @@ impl Pool {
 
     fn acquire_centrally(&self, request: &Request, fit: Result<Fit>, withdrawn: Option<&AtomicBool>) -> Result<usize> {
         let mut pool = self.lock();
-        match fit.and_then(|fit| pool.obtain_in_turn(&fit, request, withdrawn)) {
-            Ok(idle) => Ok(pool.serve(idle, request.size)),
-            Err(error) => {
-                pool.tally.failures += 1;
-                Err(error.during(format_args!("{self} cannot serve {}", Bytes(request.size))))
-            }
+        let error = match fit.and_then(|fit| pool.obtain_in_turn(&fit, request, withdrawn)) {
+            Ok(idle) => return Ok(pool.serve(idle, request.size)),
+            Err(error) => error,
+        };
+        if let Some(overflow) = self.overflow()
+            && !pool.closed
+            && self.config.is_refusal_by_a_limit(&error, request.size)
+        {
+            drop(pool);
+            // All of a slot may be used, whatever was asked.
+            let size = self.config.slots.map_or(0, |slots| slots.size).max(request.size);
+            return overflow.acquire(Request { size, alignment: request.alignment, ..Request::default() });
         }
+        pool.tally.failures += 1;
+        Err(error.during(format_args!("{self} cannot serve {}", Bytes(request.size))))
     }
 }
 

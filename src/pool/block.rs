@@ -57,6 +57,12 @@ pub struct Found {
 const _: () = assert!(size_of::<Block>() == 64);
 
 impl Block {
+    #[inline(always)]
+    fn is_from(&self, pool: &Pool) -> bool {
+        let owner = self.pool.load(Relaxed);
+        std::ptr::eq(pool, owner) || pool.overflow().is_some_and(|overflow| std::ptr::eq(overflow, owner))
+    }
+
     /// What the caller may use: what it asked for, or all of a slot.
     fn usable(&self, requested: usize) -> usize {
         match self.slot_padding.load(Acquire) {
@@ -104,13 +110,13 @@ pub fn around(address: usize) -> Option<Found> {
 #[inline(always)]
 fn starting_at(address: usize, pool: Option<&Pool>) -> Option<&'static Block> {
     let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;
-    pool.is_none_or(|pool| std::ptr::eq(pool, block.pool.load(Relaxed))).then_some(block)
+    pool.is_none_or(|pool| block.is_from(pool)).then_some(block)
 }
 
 /// If this extent, which starts at `address`, is a carved block: what its caller asked for, or 0 unless it is out.
 /// The pool's lock is held.
 pub(super) fn requested_of(pool: &Pool, stock: StockId, extent: Extent, address: usize) -> Option<usize> {
-    let block = starting_at(address, Some(pool))?;
+    let block = starting_at(address, None).filter(|block| std::ptr::eq(pool, block.pool.load(Relaxed)))?;
     let same = (block.stock.load(Relaxed), block.extent.load(Relaxed)) == (stock, extent.0);
     same.then(|| block.custody.out_at().map_or(0, |_| block.requested.load(Acquire)))
 }
@@ -133,8 +139,7 @@ pub fn take_back(address: usize, pool: Option<&Pool>) -> Option<(Idle, Uses)> {
 /// Why [`take_back`] failed.
 #[cold]
 pub fn refusal(address: usize, pool: Option<&Pool>) -> Error {
-    let elsewhere =
-        |pool: &&Pool| BLOCKS.get(address).is_some_and(|block| !std::ptr::eq(*pool, block.pool.load(Relaxed)));
+    let elsewhere = |pool: &&Pool| BLOCKS.get(address).is_some_and(|block| !block.is_from(pool));
     match (around(address), pool.filter(elsewhere)) {
         (Some(Found { range, .. }), _) if range.start != address => error!(
             InnerPointer,

@@ -1,6 +1,6 @@
 //! What kind of pool it is, and what that means for a request.
 
-use crate::error::{Result, ensure};
+use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::class;
 use crate::os;
 use crate::region::Recipe;
@@ -199,6 +199,15 @@ impl Config {
     /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
     pub fn acquire_may_unpin(&self) -> bool {
         self.recipe.device_map && !self.recipe.transport
+    }
+
+    /// Whether a request of `size` bytes got `error` for want of room.
+    pub fn is_refusal_by_a_limit(&self, error: &Error, size: usize) -> bool {
+        match error.kind() {
+            Kind::Exhausted | Kind::Timeout | Kind::OutOfMemory => true,
+            Kind::TooLarge => self.slots.is_none_or(|slots| slots.oversize || size <= slots.size),
+            _ => false,
+        }
     }
 
     /// The most that the pool may hold: `max_bytes` in whole pages.

@@ -2,13 +2,12 @@
 
 use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
-use super::pressure::unpin_idle_regions;
 use super::stock::StockId;
-use super::{advise_trim, block, give_back_surplus, relieve};
+use super::{advise_trim, block, give_back_surplus, relieve, unpin_idle_regions};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::Plan;
 use crate::os;
-use crate::region::budget::{self, Charge};
+use crate::region::budget;
 use crate::region::{self, Backing, Region};
 use crate::units::{Bytes, GIB, round_down};
 use crate::{fence, log};
@@ -86,7 +85,7 @@ impl Locked<'_> {
         }
         if *tried == Relief::WithoutWaiting && allowed == Relief::Waited {
             *tried = Relief::Waited;
-            if self.unlocked(|| unpin_idle_regions(neighbours, needed)) {
+            if self.unlocked(|| unpin_idle_regions(neighbours(), needed)) {
                 return Ok(Shortage::Relieved);
             }
         }
@@ -128,7 +127,7 @@ impl Locked<'_> {
         let most = LARGE_SPACE.min(os::mapping::address_limit() / ADDRESS_LIMIT_DIVISOR);
         let wanted = (SPACE_FACTOR * total).min(most).max(2 * total).min(4 * limit);
         // Addresses are kept, so a request that the budget refuses must not reserve any.
-        let affordable = || Charge::new(order.len(), order.len()).map(drop);
+        let affordable = || source.charge(order.len()).map(drop);
         let space = self.resize(|| affordable().and_then(|()| source.reserve(needed, wanted, order.alignment())))?;
         self.stock(stock).add_space(space);
         Ok(())

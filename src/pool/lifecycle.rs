@@ -19,13 +19,14 @@ use std::sync::{Arc, Condvar, Mutex};
 
 impl Pool {
     /// An empty pool for a checked configuration.
-    pub fn new(config: Config, source: Source, neighbours: Neighbours) -> Arc<Self> {
+    pub fn new(config: Config, source: Source, neighbours: Neighbours, overflow: Option<Arc<Self>>) -> Arc<Self> {
         barrier::prepare();
         Arc::new_cyclic(|this| Self {
             ticket: Ticket::issue(),
             shortcuts: Shortcuts::new(),
             this: this.clone(),
             neighbours,
+            overflow,
             held: Gauge::new(Some(&PROCESS_HELD)),
             in_use: Gauge::new(Some(&PROCESS_IN_USE)),
             central: Mutex::new(Central::new(&config, source)),
@@ -36,6 +37,10 @@ impl Pool {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn overflow(&self) -> Option<&Self> {
+        self.overflow.as_deref()
     }
 
     /// Runs `work`, which gets the first `bytes` of a new pool, as `startup` says.
@@ -108,12 +113,18 @@ impl Pool {
         while watched && pool.await_trims() {}
         pool.destroyed = true;
         drop(pool);
+        if let Some(overflow) = self.overflow() {
+            overflow.destroy();
+        }
         give_back_surplus(may_wait);
     }
 
     /// Lets the pool be finished as soon as it holds nothing, though it still serves what it holds.
     pub fn abandon(&self) {
         self.lock().destroyed = true;
+        if let Some(overflow) = self.overflow() {
+            overflow.abandon();
+        }
     }
 
     /// Whether it is destroyed and holds nothing, so that no block points to it.

@@ -32,7 +32,7 @@ mod surplus;
 mod wait;
 
 pub use config::{Config, DEDICATED, Keep, Request, SlotOptions, Tailored, check_size};
-pub use pressure::{advise_trim, relieve};
+pub use pressure::{advise_trim, relieve, unpin_idle_regions};
 pub use release::{After, Unfinished, release, release_cached};
 pub use shrink::Released;
 pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
@@ -55,6 +55,8 @@ pub struct Pool {
     config: Config,
     this: Weak<Pool>,
     neighbours: Neighbours,
+    /// With `PINNED_PAGEABLE_AT_LIMIT`, the pool of pageable memory that serves what a limit refuses.
+    overflow: Option<Arc<Pool>>,
     held: Gauge,
     in_use: Gauge,
     central: Mutex<Central>,

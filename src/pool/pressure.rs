@@ -21,8 +21,7 @@ pub fn relieve(pools: Neighbours, needed: usize) {
 
 /// Gives back the idle regions whose release waits, if that could make room for `needed` bytes. Reserved memory and a
 /// transport's regions stay. Returns whether it is worth trying again. No lock is held.
-pub(super) fn unpin_idle_regions(pools: Neighbours, needed: usize) -> bool {
-    let mut pools = pools();
+pub fn unpin_idle_regions(mut pools: Vec<Arc<Pool>>, needed: usize) -> bool {
     pools.retain(|pool| !pool.config.recipe.transport);
     let mut idle = 0;
     let mut others_gave_back = false;

@@ -2,11 +2,15 @@
 
 use super::registrations;
 use crate::error::Result;
-use crate::pool::{self, Config, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
-use crate::region::{Source, Startup, Watcher, budget};
+use crate::pool::{self, Config, Keep, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
+use crate::region::{Recipe, Source, Startup, Watcher, budget};
 use crate::sync::Unpoisoned;
+use crate::units::MIB;
 use crate::{fence, leftovers, log, options};
 use std::sync::{Arc, LazyLock, Mutex};
+
+/// The idle memory that an overflow pool keeps, so that a burst of requests does not map and unmap for each.
+const OVERFLOW_KEEP: usize = 32 * MIB;
 
 #[derive(Default)]
 struct Pools {
@@ -24,7 +28,14 @@ pub(super) fn all() -> Vec<Arc<Pool>> {
 
 /// Lists a new, empty pool.
 pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
-    let pool = Pool::new(config.with_checks(options::get().is_ok_and(|options| options.check)), source, all);
+    let overflow = config.recipe.pageable_at_limit.then(|| {
+        let name = Some(config.name.as_ref().map_or("overflow".into(), |name| format!("{name} overflow")));
+        let keep = Keep::Bytes(if config.dedicated { 0 } else { OVERFLOW_KEEP });
+        let config = Config { name, recipe: Recipe::past_limits(), keep, ..Config::default() };
+        add(config, Source::past_limits())
+    });
+    let check = options::get().is_ok_and(|options| options.check);
+    let pool = Pool::new(config.with_checks(check), source, all, overflow);
     POOLS.lock().unpoisoned().live.push(pool.clone());
     pool
 }
@@ -48,7 +59,10 @@ pub fn destroy(pool: &Pool) {
 
 /// Leaves at most `keep` idle bytes in `pool`. If that waits, the other pools' surplus goes too.
 pub fn trim_one(pool: &Pool, keep: usize) -> Released {
-    let released = pool.trim(keep);
+    let mut released = pool.trim(keep);
+    if let Some(overflow) = pool.overflow() {
+        released.add(overflow.trim(0));
+    }
     pool::give_back_surplus(released.waited);
     released
 }

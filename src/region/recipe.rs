@@ -45,6 +45,10 @@ pub struct Recipe {
     /// It has to answer every CUDA call as `cudaHostAlloc`'s memory does, which mapped memory does not.
     pub device_map: bool,
     pub allow_pageable: bool,
+    /// Where a limit would refuse it, [`Self::past_limits`] stands in.
+    pub pageable_at_limit: bool,
+    /// The process's limit does not count it.
+    pub unlimited: bool,
     pub require_cuda: bool,
     pub shareable: bool,
     /// Forked children can read it.
@@ -56,6 +60,11 @@ impl Recipe {
     /// Refuses what no machine could do.
     pub fn check(&self) -> Result<()> {
         ensure!(self.gpu.is_none_or(|gpu| gpu >= 0), InvalidArgument, "gpu is negative; ordinals start at 0");
+        ensure!(
+            !self.pageable_at_limit || !(self.shareable || self.transport),
+            InvalidArgument,
+            "PINNED_PAGEABLE_AT_LIMIT would give blocks that other processes and transports cannot reach; drop it"
+        );
         if let Some(wish) = self.needs_own_mapping() {
             ensure!(
                 !self.write_combined && !matches!(self.backing, Some(Backing::Mapped | Backing::HostAlloc)),
@@ -77,6 +86,11 @@ impl Recipe {
             "PINNED_REQUIRE_CUDA contradicts the {name} backing; drop one of them"
         );
         Ok(())
+    }
+
+    /// The memory that `PINNED_PAGEABLE_AT_LIMIT` gives.
+    pub fn past_limits() -> Self {
+        Self { backing: Some(Backing::Pageable), unlimited: true, ..Self::default() }
     }
 
     /// Makes it pageable if `PINNED_BACKING` turns pinning off, and nothing that it asks for needs CUDA.

@@ -60,9 +60,21 @@ impl Source {
             (None, Some(_)) => (Backing::Pageable, None),
             (Some(driver), _) => choose_backing(&recipe, driver)?,
         };
-        let granule = granule.unwrap_or_else(os::page_size);
+        Ok(Self {
+            recipe,
+            driver,
+            backing,
+            granule: granule.unwrap_or_else(os::page_size),
+            page,
+            ..Self::past_limits()
+        })
+    }
+
+    /// The source of [`Recipe::past_limits`], which every machine has.
+    pub fn past_limits() -> Self {
+        let (recipe, page) = (Recipe::past_limits(), os::page_size());
         let (site, startup, watcher) = Default::default();
-        Ok(Self { recipe, driver, backing, granule, page, site, startup, watcher })
+        Self { recipe, driver: None, backing: Backing::Pageable, granule: page, page, site, startup, watcher }
     }
 
     /// Ties the source to this thread's current GPU, if none was named.
@@ -124,6 +136,11 @@ impl Source {
         }
     }
 
+    /// Counts `bytes` of new memory against the budget.
+    pub fn charge(&self, bytes: usize) -> Result<Charge> {
+        if self.recipe.unlimited { Charge::unlimited(bytes) } else { Charge::new(bytes, bytes) }
+    }
+
     /// Makes a region of its own, of any backing but mapped.
     pub fn region(&self, backing: Backing, shape: Shape) -> Result<Region> {
         let reserved = Plot::reserved(self, shape)?;
@@ -137,7 +154,7 @@ impl Source {
 
     fn region_on(&self, mut reserved: Option<Plot>, backing: Backing, shape: Shape) -> Result<Region> {
         // Reserved huge pages are not among the memory that the machine and the cgroup call free.
-        let mut charge = Charge::new(shape.len, if reserved.is_some() { 0 } else { shape.len })?;
+        let mut charge = if reserved.is_some() { Charge::new(shape.len, 0) } else { self.charge(shape.len) }?;
         // Memory at an address that is still listed is kept until the end, so that the next try lands elsewhere.
         let mut misplaced = Vec::new();
         while misplaced.len() < 64 {

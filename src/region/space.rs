@@ -56,7 +56,7 @@ impl Source {
     pub fn fill(&self, space: &Space, range: Range<usize>) -> Result<Vec<Region>> {
         // A piece that an earlier failure left mapped may be in the way.
         crate::leftovers::retry(false);
-        let mut charge = Charge::new(range.len(), range.len())?;
+        let mut charge = self.charge(range.len())?;
         let piece = (range.len() / PIECES).clamp(os::HUGE_PAGE, LARGEST_PIECE);
         let piece = piece.next_multiple_of(self.granule.max(os::HUGE_PAGE));
         let parts = range.clone().step_by(piece).map(|start| start..range.end.min(start + piece));

@@ -5,6 +5,7 @@ mod refusal;
 
 pub use pinning::Options;
 
+use crate::bookkeeping;
 use crate::error::{Kind, Result, ensure};
 use crate::fence::{self, State, Uses};
 use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
@@ -128,6 +129,7 @@ unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, 
         "part of the range is not mapped; check the pointer and the size"
     );
     options.recipe.check()?;
+    bookkeeping::check()?;
     let driver = options.recipe.driver()?;
     forget_reset(&range)?;
     claim(&range)?;
@@ -180,7 +182,16 @@ fn lock_own_pages(range: &Range<usize>) -> Result<()> {
 }
 
 pub fn unregister(start: usize) -> Result<()> {
-    if start == 0 { Ok(()) } else { unregister_if(start, |_| true) }
+    if start == 0 {
+        return Ok(());
+    }
+    let mut waits = false;
+    unregister_if(start, |facts| {
+        waits = facts.backing == Backing::Registered;
+        true
+    })?;
+    pool::give_back_surplus(waits);
+    Ok(())
 }
 
 fn unregister_if(start: usize, wanted: impl FnOnce(&Facts) -> bool) -> Result<()> {

@@ -49,6 +49,24 @@ impl Drop for Unfinished {
     }
 }
 
+/// Counts a registration against the budget, for which the pools give back idle memory if need be.
+fn charge(len: usize, footprint: Footprint) -> Result<Charge> {
+    let attempt = || Charge::with_footprint(len, footprint);
+    if let Ok(charge) = attempt() {
+        return Ok(charge);
+    }
+    pool::relieve(pools::all, len);
+    let mut outcome = attempt();
+    if outcome.is_err() {
+        let mut for_other_code = pools::all();
+        for_other_code.retain(|pool| pool.config().acquire_may_unpin());
+        if pool::unpin_idle_regions(for_other_code, len) {
+            outcome = attempt();
+        }
+    }
+    outcome.map_err(|error| pool::advise_trim(pools::all, error))
+}
+
 /// # Safety
 /// The range stays mapped until it is unregistered.
 pub(super) unsafe fn pin(
@@ -64,11 +82,7 @@ pub(super) unsafe fn pin(
         None => refusal::check_access(range, read_only).map(|()| Chunks::whole(range.clone()))?,
     };
     let footprint = if reserved_size.is_some() { Footprint::default() } else { Footprint::of(range, driver.is_some()) };
-    let charge = || Charge::with_footprint(len, footprint);
-    let charge = charge().or_else(|_| {
-        pool::relieve(pools::all, len);
-        charge().map_err(|error| pool::advise_trim(pools::all, error))
-    })?;
+    let charge = charge(len, footprint)?;
     let mut work = Unfinished { pins: Pins::default(), mapping, charge, len };
     let context = driver.map(|driver| driver.primary(recipe.device(driver))).transpose()?;
     // Such a GPU's driver takes a read-only mapping without the flag, and we would then write to it.

@@ -9,6 +9,8 @@ use std::sync::{Mutex, MutexGuard};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub charged: usize,
+    /// Of that, pageable memory that the limit does not count.
+    pub unlimited: usize,
     /// Not yet touched, so the kernel's counts do not show it.
     pub arriving: usize,
     /// Mapped memory, for which the kernel charges no cgroup.
@@ -23,8 +25,10 @@ pub struct Account {
     scopes: Vec<(Scope, Option<Publisher>)>,
 }
 
-static ACCOUNT: Mutex<Account> =
-    Mutex::new(Account { counts: Counts { charged: 0, arriving: 0, mapped: 0, page_cache: 0 }, scopes: Vec::new() });
+static ACCOUNT: Mutex<Account> = Mutex::new(Account {
+    counts: Counts { charged: 0, unlimited: 0, arriving: 0, mapped: 0, page_cache: 0 },
+    scopes: Vec::new(),
+});
 
 pub fn lock() -> MutexGuard<'static, Account> {
     ACCOUNT.lock().unpoisoned()
@@ -44,6 +48,7 @@ impl Account {
         let (sum, old) = (self.counts, std::mem::replace(part, new));
         self.counts = Counts {
             charged: sum.charged - old.charged + new.charged,
+            unlimited: sum.unlimited - old.unlimited + new.unlimited,
             arriving: sum.arriving - old.arriving + new.arriving,
             mapped: sum.mapped - old.mapped + new.mapped,
             page_cache: sum.page_cache - old.page_cache + new.page_cache,

@@ -2,7 +2,7 @@
 
 use super::account::{self, Counts};
 use super::backoff::Backoff;
-use super::limit;
+use super::limit::{self, Limit};
 use super::spare::{self, MARGIN, Verdict};
 use crate::error::Result;
 use crate::os::footprint::Footprint;
@@ -25,16 +25,26 @@ impl Charge {
         Self::with_footprint(bytes, Footprint { private: new, ..Footprint::default() })
     }
 
+    /// Counts new memory that needs only headroom, and that the limit does not count.
+    pub fn unlimited(bytes: usize) -> Result<Self> {
+        let counts = Counts { charged: bytes, unlimited: bytes, ..Counts::default() };
+        Self::of(counts, None, Footprint { private: bytes, ..Footprint::default() })
+    }
+
     pub fn with_footprint(bytes: usize, footprint: Footprint) -> Result<Self> {
-        let limit = limit::get()?;
+        Self::of(Counts { charged: bytes, ..Counts::default() }, limit::get()?, footprint)
+    }
+
+    fn of(counts: Counts, limit: Option<Limit>, footprint: Footprint) -> Result<Self> {
         let takes_headroom = !footprint.is_empty() && spare::checks_headroom();
         let mut charge = Self { counts: Counts::default(), takes_headroom };
         {
             let mut account = account::lock();
             if let Some(limit) = limit {
-                limit.check(account.counts().charged, bytes)?;
+                let Counts { charged, unlimited, .. } = account.counts();
+                limit.check(charged - unlimited, counts.charged)?;
             }
-            account.replace(&mut charge.counts, Counts { charged: bytes, ..Counts::default() });
+            account.replace(&mut charge.counts, counts);
         }
         if takes_headroom {
             charge.admit(&footprint)?;
@@ -117,10 +127,11 @@ impl Charge {
     }
 
     fn split(&mut self, bytes: usize) -> Self {
-        let mapped = self.counts.mapped.min(bytes);
+        let (mapped, unlimited) = (self.counts.mapped.min(bytes), self.counts.unlimited.min(bytes));
+        self.counts.unlimited -= unlimited;
         self.counts.charged -= bytes;
         self.counts.mapped -= mapped;
-        Self { counts: Counts { charged: bytes, mapped, ..Counts::default() }, takes_headroom: false }
+        Self { counts: Counts { charged: bytes, unlimited, mapped, ..Counts::default() }, takes_headroom: false }
     }
 
     fn set(&mut self, counts: Counts) {

@@ -45,12 +45,14 @@ fn reach() -> usize {
     let all = headroom::measure();
     let own = account::counts();
     let spare = all.iter().map(|headroom| spare::after_claims(headroom, &own)).min().unwrap_or(0);
-    spare.saturating_add(own.charged)
+    spare.saturating_add(own.charged - own.unlimited)
 }
 
 /// How much more could be charged at this moment.
 pub fn room() -> usize {
-    most().saturating_sub(account::counts().charged)
+    let most = most();
+    let own = account::counts();
+    most.saturating_sub(own.charged - own.unlimited)
 }
 
 /// Whether `bytes` would fit if we gave back all that we hold.
