@@ -83,6 +83,10 @@ pub fn walks_host_page_tables() -> bool {
     setting("SIM_HOST_PAGE_TABLES", 0) != 0
 }
 
+pub fn registered_memory_keeps_its_address() -> bool {
+    setting("SIM_SAME_ADDRESS", 1) != 0
+}
+
 driver_calls! {
     fn cuInit(world, _flags: u32) {
         require(setting("SIM_INIT", 0) == 0, setting("SIM_INIT", 0))?;
@@ -122,7 +126,7 @@ driver_calls! {
         world.device(device)?;
         *value = match attribute {
             99 | 102 | 113 => 1,
-            91 => setting("SIM_SAME_ADDRESS", 1),
+            91 => registered_memory_keeps_its_address().into(),
             115 => 0,
             141 if cfg!(feature = "modern") => setting("SIM_MAPS_HOST", 1),
             100 => walks_host_page_tables().into(),

@@ -1,13 +1,15 @@
 //! Allocated and registered memory. GPU memory is host memory here, but the CPU is not meant to touch it.
 
 use crate::codes::*;
-use crate::contexts::walks_host_page_tables;
+use crate::contexts::{registered_memory_keeps_its_address, walks_host_page_tables};
 use crate::streams::drain;
 use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
 use std::ops::Range;
 
 const READ_ONLY: u32 = 8;
+/// A device address that differs from its host address does so only above these bits.
+const ADDRESS_BITS: u32 = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -33,9 +35,26 @@ impl Allocation {
     pub fn is_read_only(&self) -> bool {
         self.kind == Kind::Registered && self.flags & READ_ONLY != 0
     }
+
+    /// Where the GPU finds `address`, if this allocation begins at `start`. Where registrations have device addresses
+    /// of their own, neighbours on the host are not neighbours there.
+    fn device_address(&self, start: usize, address: usize) -> usize {
+        if self.kind == Kind::Registered && !registered_memory_keeps_its_address() {
+            address | (1 + start % 251) << ADDRESS_BITS
+        } else {
+            address
+        }
+    }
 }
 
 impl World {
+    /// The host address behind a device address. `None` if the GPU finds that memory at another address.
+    pub fn host_address(&self, device_address: usize) -> Option<usize> {
+        let address = device_address % (1 << ADDRESS_BITS);
+        let expected = self.memory_at(address).map_or(address, |(start, it)| it.device_address(start, address));
+        (expected == device_address).then_some(address)
+    }
+
     pub fn memory_at(&self, address: usize) -> Option<(usize, Allocation)> {
         self.memory_in(&(address..address + 1))
     }
@@ -149,7 +168,7 @@ driver_calls! {
         world.current()?;
         let (start, found) = world.memory_at(address).filter(|(_, it)| it.kind != Kind::Device).ok_or(INVALID_VALUE)?;
         // For mapped memory the real driver drops the offset.
-        *device_address = if found.context == 0 { start } else { address };
+        *device_address = if found.context == 0 { start } else { found.device_address(start, address) };
         Ok(())
     }
 
@@ -172,7 +191,7 @@ driver_calls! {
             match *attributes.add(index) {
                 1 => *wide = known(&|_, it| it.context),
                 2 => *narrow = known(&|_, it| if it.kind == Kind::Device { 2 } else { 1 }) as u32,
-                3 => *wide = known(&|_, _| address),
+                3 => *wide = known(&|start, it| it.device_address(start, address)),
                 8 => *narrow = 0,
                 9 => *narrow = known(&|_, it| world.context(it.context).map_or(0, |it| it.device as usize)) as u32,
                 11 => *wide = base,

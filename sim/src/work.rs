@@ -54,10 +54,9 @@ impl Work {
                     }
                 }
                 Self::Gather { table, count, context } => {
-                    check_reach(context, table, count * size_of::<[usize; 3]>(), false);
+                    let table = reach(context, table, count * size_of::<[usize; 3]>(), false);
                     for &[to, from, len] in std::slice::from_raw_parts(table as *const [usize; 3], count) {
-                        check_reach(context, to, len, true);
-                        check_reach(context, from, len, false);
+                        let (to, from) = (reach(context, to, len, true), reach(context, from, len, false));
                         Self::Copy { to, from, len }.run();
                     }
                 }
@@ -68,19 +67,26 @@ impl Work {
     }
 }
 
-/// A kernel faults on memory that is not pinned, is another context's, or is read-only.
-fn check_reach(context: Handle, mut address: usize, len: usize, write: bool) {
-    let (world, end) = (world::lock(), address + len);
-    while address < end {
-        match world.memory_at(address) {
+/// The host address of a range that a kernel touches. A kernel faults on memory that is not pinned, is another
+/// context's, is read-only, or has another device address.
+fn reach(context: Handle, device_address: usize, len: usize, write: bool) -> usize {
+    let world = world::lock();
+    let on_host = |offset| {
+        let address = world.host_address(device_address + offset);
+        address.unwrap_or_else(|| violation("a kernel used an address that is not the memory's device address"))
+    };
+    let (first, mut reached) = (on_host(0), 0);
+    while reached < len {
+        match world.memory_at(on_host(reached)) {
             Some((start, it))
                 if (it.kind != Kind::Device || it.context == context) && !(write && it.is_read_only()) =>
             {
-                address = start + it.len;
+                reached = start + it.len - first;
             }
             _ => violation("a kernel touched memory that it cannot reach"),
         }
     }
+    first
 }
 
 pub unsafe fn call_back(function: HostFunction, argument: usize) {
@@ -152,6 +158,12 @@ driver_calls! {
         let (id, mut work) = (world.stream(stream)?, Vec::new());
         require(world.streams[&id].capture.is_none(), STREAM_CAPTURE_UNSUPPORTED)?;
         for (to, from, len) in (0..count).map(|i| (*to.add(i), *from.add(i), *sizes.add(i))) {
+            let (Some(to), Some(from)) = (world.host_address(to), world.host_address(from)) else {
+                let context = world.streams[&id].context;
+                world.contexts.entry(context).and_modify(|context| context.faulted = true);
+                world::notify();
+                return Ok(());
+            };
             let (device, host) = if world.check_device_range(to, len).is_ok() { (to, from) } else { (from, to) };
             world.check_device_range(device, len).and(world.is_pinned(stream, host, len))?;
             work.push(Work::Copy { to, from, len });

@@ -101,10 +101,15 @@ impl Queue {
 
     /// Whether the driver's batch call can be used on this stream, unless it is being captured. It would now and then
     /// fail another thread's launch, on the same stream, of a graph that holds a user object.
+    ///
+    /// Where registered memory has another device address, the call faults the context on its host address. No pointer
+    /// attribute tells registered memory from other pinned memory, so the call is not used there at all.
     pub fn takes_batches(&self) -> bool {
-        self.context.driver.table.has_batch_copies()
+        let driver = self.context.driver;
+        driver.table.has_batch_copies()
             && self.stream.handle as usize > LEGACY_HANDLE
             && !stream::watches_graphs()
+            && driver.registered_memory_keeps_its_address().unwrap_or(false)
     }
 
     /// Gives false, with nothing queued, if the driver cannot do that.

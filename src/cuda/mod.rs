@@ -29,6 +29,7 @@ pub struct Driver {
     /// For each GPU, its primary context once we have retained it.
     primaries: Vec<Mutex<Option<Context>>>,
     nodes: OnceLock<Vec<Option<i32>>>,
+    keeps_addresses: OnceLock<bool>,
 }
 
 static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
@@ -81,7 +82,8 @@ impl Driver {
             table.cuDeviceGetCount(&mut count).check()?;
         }
         ensure!(count > 0, NoDriver, "the driver sees no device");
-        Ok(Self { table, primaries: (0..count).map(|_| Mutex::default()).collect(), nodes: OnceLock::new() })
+        let primaries = (0..count).map(|_| Mutex::default()).collect();
+        Ok(Self { table, primaries, nodes: OnceLock::new(), keeps_addresses: OnceLock::new() })
     }
 
     pub fn devices(&self) -> std::ops::Range<Device> {
@@ -105,8 +107,17 @@ impl Driver {
         Ok(node.filter(|node| numa::nodes().contains(node)))
     }
 
-    /// Whether every GPU finds registered memory at its host address. On WSL2 it has another.
+    /// Whether every GPU finds registered memory at its host address. On WSL2 it has another. The answer is cached.
+    #[inline]
     pub fn registered_memory_keeps_its_address(&self) -> Result<bool> {
+        match self.keeps_addresses.get() {
+            Some(&known) => Ok(known),
+            None => self.ask_about_addresses().inspect(|&answer| _ = self.keeps_addresses.set(answer)),
+        }
+    }
+
+    #[cold]
+    fn ask_about_addresses(&self) -> Result<bool> {
         const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: i32 = 91;
         for device in self.devices() {
             if self.attribute(device, CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)? == 0 {
