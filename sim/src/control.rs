@@ -53,10 +53,9 @@ pub extern "C" fn sim_fault_gpu() {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
     let world = world::lock();
-    let pins = || world.memory.values().filter(|allocation| allocation.kind != Kind::Device);
     let count = match &*CStr::from_ptr(what).to_string_lossy() {
-        "pinned_bytes" => pins().map(|pin| pin.len).sum(),
-        "pins" => pins().count(),
+        "pinned_bytes" => world.pins().map(|pin| pin.len).sum(),
+        "pins" => world.pins().count(),
         "reservations" => world.reservations.len(),
         "creations" => world.creations.len(),
         "created_on_node_1" => world.created_on_node.get(&1).copied().unwrap_or(0),

@@ -1,7 +1,7 @@
 //! Allocated and registered memory. GPU memory is host memory here, but the CPU is not meant to touch it.
 
 use crate::codes::*;
-use crate::contexts::{registered_memory_keeps_its_address, walks_host_page_tables};
+use crate::contexts::{registered_memory_keeps_its_address, setting, walks_host_page_tables};
 use crate::streams::drain;
 use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
@@ -64,6 +64,15 @@ impl World {
         (start + allocation.len > range.start).then_some((start, allocation))
     }
 
+    pub fn pins(&self) -> impl Iterator<Item = &Allocation> {
+        self.memory.values().filter(|allocation| allocation.kind != Kind::Device)
+    }
+
+    fn check_pin_limit(&self, more: usize) -> Result {
+        let Ok(limit) = usize::try_from(setting("SIM_PIN_LIMIT", -1)) else { return Ok(()) };
+        require(self.pins().map(|pin| pin.len).sum::<usize>() + more <= limit << 20, OUT_OF_MEMORY)
+    }
+
     pub fn free_memory_of(&mut self, context: Handle) {
         let starts: Vec<_> =
             self.memory.iter().filter(|(_, it)| it.context == context).map(|(&start, _)| start).collect();
@@ -103,7 +112,11 @@ fn free(mut world: Locked, kind: Kind, address: usize, unknown: i32) -> Result {
     world.forbid_under_capture()?;
     let (start, allocation) = world.memory_at(address).ok_or(unknown)?;
     require(start == address && allocation.kind == kind, INVALID_VALUE)?;
-    let waits = kind == Kind::Device || !walks_host_page_tables();
+    let waits = match kind {
+        Kind::Registered => setting("SIM_UNREGISTER_WAITS", 1) != 0 && !walks_host_page_tables(),
+        Kind::Allocated => setting("SIM_FREE_HOST_WAITS", 1) != 0 && !walks_host_page_tables(),
+        _ => setting("SIM_FREE_WAITS", 1) != 0,
+    };
     if waits { drain(world, None) } else { world }.remove_memory(address);
     Ok(())
 }
@@ -135,6 +148,7 @@ driver_calls! {
 
     fn cuMemHostAlloc(world, address: *mut usize, len: usize, flags: u32) {
         require(flags < 8, INVALID_VALUE)?;
+        world.check_pin_limit(len)?;
         allocate(world, Kind::Allocated, len, flags).map(|made| *address = made)
     }
 
@@ -156,6 +170,7 @@ driver_calls! {
         require(!neighbours.any(|(_, other)| differs(other)), INVALID_VALUE)?;
         let needs_no_write = flags & READ_ONLY != 0 || walks_host_page_tables();
         require(protection(&range).is_some_and(|writable| writable || needs_no_write), INVALID_VALUE)?;
+        world.check_pin_limit(len)?;
         world.memory.insert(address, Allocation { kind: Kind::Registered, len, flags, context, devices: u64::MAX });
         Ok(())
     }

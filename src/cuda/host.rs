@@ -1,9 +1,7 @@
 //! Host memory that is pinned in a context: by registration, or by the driver's own allocator.
 
 use super::{Context, code};
-use crate::error::{Error, Kind, Result};
-use crate::leftovers;
-use crate::os::{self, mapping::Mapping};
+use crate::error::{Error, Result};
 use cudarc::driver::sys;
 use std::ffi::c_void;
 use std::ops::Range;
@@ -74,34 +72,6 @@ impl Pin {
 }
 
 impl Context {
-    /// Waits for all the work queued on its GPU. `cuCtxSynchronize` would ruin other threads' captures, even in relaxed
-    /// mode. Unpinning waits for as much and ruins nothing, so this pins a page just to unpin it.
-    ///
-    /// A GPU that walks the host's page tables pins nothing, so nothing says that unpinning waits. There this does
-    /// synchronize, which covers this context alone.
-    pub fn drain(&self) -> Result<()> {
-        if self.walks_host_page_tables()? {
-            let _entered = self.enter()?;
-            // SAFETY: it takes no argument.
-            return unsafe { self.driver.table.cuCtxSynchronize() }.check();
-        }
-        let page = Mapping::dense(os::page_size(), 1)?;
-        // SAFETY: the page is kept for good unless it is unpinned.
-        let pin = match unsafe { Pin::register(*self, &page.range(), false) } {
-            Err(error) if error.kind() == Kind::Unsupported => Pin::allocate(*self, 1, false),
-            registered => registered,
-        };
-        let pin = pin?;
-        // SAFETY: nobody has seen the memory.
-        unsafe { pin.unpin() }.inspect_err(|_| {
-            leftovers::undo(page.range().len(), true, move || {
-                let _mapped = &page;
-                // SAFETY: as above.
-                unsafe { pin.unpin() }
-            });
-        })
-    }
-
     pub fn walks_host_page_tables(&self) -> Result<bool> {
         let (_entered, mut device) = (self.enter()?, 0);
         // SAFETY: the pointer is to a live integer.

@@ -3,6 +3,7 @@
 mod about;
 mod context;
 pub mod copy;
+mod drain;
 pub mod host;
 pub mod pointer;
 pub mod stream;

@@ -194,6 +194,9 @@ table! {
     optional cuMemUnmap(base: CUdeviceptr, size: usize);
     optional cuMemSetAccess(base: CUdeviceptr, size: usize, access: *const Access, count: usize);
 
+    optional cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    optional cuStreamDestroy_v2(stream: CUstream);
+    optional cuLaunchHostFunc(stream: CUstream, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
     optional cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     optional cuStreamGetId(stream: CUstream, id: *mut u64);
     optional cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);

@@ -79,8 +79,14 @@ pub unsafe extern "C" fn pinned_pool_release_after(
     guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(follow(stream)?)) })
 }
 
-/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, as
-/// it does in a stream callback, the block is consumed and quarantined.
+/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. It works when the
+/// driver can pin no more. If the wait fails, the block is consumed and quarantined.
+///
+/// In a stream callback, where ONNX Runtime frees its buffers, call `pinned_free` instead. CUDA may not be called
+/// there, so this call would fail. The work before the callback on its stream has ended, and needs no wait.
+///
+/// It leaves other threads' graph captures intact, unless it has to call `cuCtxSynchronize`: on a GPU that walks the
+/// host's page tables, with a driver whose frees do not wait, or when pinned and GPU memory have both run out.
 ///
 /// WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
 /// with a primary context, or with another context that we have seen, and the default GPU if there is none.

@@ -175,11 +175,12 @@ impl<'a> Model<'a> {
         // SAFETY: this thread waits while the other has the closure.
         unsafe impl<T> Send for Anywhere<T> {}
 
-        // On such a GPU, a wait for all work may ruin open captures.
-        if waits == Waits::Maybe && std::env::var("SIM_HOST_PAGE_TABLES").unwrap() == "1" {
+        // On such a GPU, or with no memory of any kind, a wait for all work may ruin open captures.
+        let fault = self.fault.take();
+        let starved = fault.is_some_and(|fault| fault.count > 2 && matches!(fault.code, 2 | 801));
+        if waits == Waits::Maybe && (starved || std::env::var("SIM_HOST_PAGE_TABLES").unwrap() == "1") {
             (0..LANES).for_each(|lane| self.end_capture(lane));
         }
-        let fault = self.fault.take();
         let work = Anywhere(|| {
             let (status, struck) = match fault {
                 Some(fault) => fault.during(work),
