@@ -87,6 +87,10 @@ pub fn registered_memory_keeps_its_address() -> bool {
     setting("SIM_SAME_ADDRESS", 1) != 0
 }
 
+pub fn is_confidential() -> bool {
+    setting("SIM_CONFIDENTIAL", 0) != 0
+}
+
 driver_calls! {
     fn cuInit(world, _flags: u32) {
         require(setting("SIM_INIT", 0) == 0, setting("SIM_INIT", 0))?;
@@ -128,7 +132,7 @@ driver_calls! {
             99 | 102 | 113 => 1,
             91 => registered_memory_keeps_its_address().into(),
             115 => 0,
-            141 if cfg!(feature = "modern") => setting("SIM_MAPS_HOST", 1),
+            141 if cfg!(feature = "modern") => (setting("SIM_MAPS_HOST", 1) != 0 && !is_confidential()).into(),
             100 => walks_host_page_tables().into(),
             134 if cfg!(feature = "modern") => device % setting("SIM_NODES", 1),
             _ => return Err(INVALID_VALUE),

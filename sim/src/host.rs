@@ -1,7 +1,7 @@
 //! Allocated and registered memory. GPU memory is host memory here, but the CPU is not meant to touch it.
 
 use crate::codes::*;
-use crate::contexts::{registered_memory_keeps_its_address, setting, walks_host_page_tables};
+use crate::contexts::{is_confidential, registered_memory_keeps_its_address, setting, walks_host_page_tables};
 use crate::streams::drain;
 use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
@@ -14,6 +14,7 @@ const ADDRESS_BITS: u32 = 48;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Device,
+    Managed,
     Allocated,
     Registered,
     #[cfg(feature = "modern")]
@@ -32,6 +33,11 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    /// Whether the driver reports it as GPU memory.
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.kind, Kind::Device | Kind::Managed)
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.kind == Kind::Registered && self.flags & READ_ONLY != 0
     }
@@ -90,6 +96,10 @@ impl World {
     }
 }
 
+fn host_alloc_kind() -> Kind {
+    if is_confidential() { Kind::Managed } else { Kind::Allocated }
+}
+
 fn allocate(mut world: Locked, kind: Kind, len: usize, flags: u32) -> Result<usize> {
     let context = world.current()?;
     world.forbid_under_capture()?;
@@ -142,23 +152,30 @@ driver_calls! {
         allocate(world, Kind::Device, len, 0).map(|made| *address = made)
     }
 
+    fn cuMemAllocManaged(world, address: *mut usize, len: usize, _flags: u32) {
+        require(len > 0, INVALID_VALUE)?;
+        allocate(world, Kind::Managed, len, 0).map(|made| *address = made)
+    }
+
     fn cuMemFree_v2(world, address: usize) {
-        free(world, Kind::Device, address, INVALID_VALUE)
+        let is_managed = world.memory_at(address).is_some_and(|(_, it)| it.kind == Kind::Managed);
+        free(world, if is_managed { Kind::Managed } else { Kind::Device }, address, INVALID_VALUE)
     }
 
     fn cuMemHostAlloc(world, address: *mut usize, len: usize, flags: u32) {
         require(flags < 8, INVALID_VALUE)?;
         world.check_pin_limit(len)?;
-        allocate(world, Kind::Allocated, len, flags).map(|made| *address = made)
+        allocate(world, host_alloc_kind(), len, flags).map(|made| *address = made)
     }
 
     fn cuMemFreeHost(world, address: usize) {
-        free(world, Kind::Allocated, address, INVALID_VALUE)
+        free(world, host_alloc_kind(), address, INVALID_VALUE)
     }
 
     fn cuMemHostRegister_v2(world, address: usize, len: usize, flags: u32) {
         let (context, range) = (world.current()?, address..address + len);
         world.forbid_under_capture()?;
+        require(!is_confidential(), NOT_SUPPORTED)?;
         require(len > 0 && flags & !(3 | READ_ONLY) == 0, INVALID_VALUE)?;
         require(len < 512 << 30, INVALID_VALUE)?;
         if let Some((_, other)) = world.memory_in(&range) {
@@ -181,7 +198,7 @@ driver_calls! {
 
     fn cuMemHostGetDevicePointer_v2(world, device_address: *mut usize, address: usize, _flags: u32) {
         world.current()?;
-        let (start, found) = world.memory_at(address).filter(|(_, it)| it.kind != Kind::Device).ok_or(INVALID_VALUE)?;
+        let (start, found) = world.memory_at(address).filter(|(_, it)| !it.is_on_device()).ok_or(INVALID_VALUE)?;
         // For mapped memory the real driver drops the offset.
         *device_address = if found.context == 0 { start } else { found.device_address(start, address) };
         Ok(())
@@ -189,7 +206,7 @@ driver_calls! {
 
     fn cuMemHostGetFlags(world, flags: *mut u32, address: usize) {
         world.current()?;
-        let (_, found) = world.memory_at(address).filter(|(_, found)| found.kind != Kind::Device).ok_or(INVALID_VALUE)?;
+        let (_, found) = world.memory_at(address).filter(|(_, found)| !found.is_on_device()).ok_or(INVALID_VALUE)?;
         *flags = found.flags;
         Ok(())
     }
@@ -205,9 +222,9 @@ driver_calls! {
             let (narrow, wide) = ((*values.add(index)).cast::<u32>(), (*values.add(index)).cast::<usize>());
             match *attributes.add(index) {
                 1 => *wide = known(&|_, it| it.context),
-                2 => *narrow = known(&|_, it| if it.kind == Kind::Device { 2 } else { 1 }) as u32,
+                2 => *narrow = known(&|_, it| if it.is_on_device() { 2 } else { 1 }) as u32,
                 3 => *wide = known(&|start, it| it.device_address(start, address)),
-                8 => *narrow = 0,
+                8 => *narrow = known(&|_, it| (it.kind == Kind::Managed).into()) as u32,
                 9 => *narrow = known(&|_, it| world.context(it.context).map_or(0, |it| it.device as usize)) as u32,
                 11 => *wide = base,
                 12 => *wide = len,

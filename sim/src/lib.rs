@@ -10,6 +10,7 @@
 //! | `SIM_HOST_PAGE_TABLES` | With 1, copies of pageable memory are asynchronous too, unpinning waits for nothing, and a read-only mapping needs no flag, as may be on Grace |
 //! | `SIM_MAPS_HOST` | With 0, the GPUs say that they cannot use mapped host memory |
 //! | `SIM_SAME_ADDRESS` | With 0, each registration has another device address, as on WSL2. Its host address faults the batch call and kernels |
+//! | `SIM_CONFIDENTIAL` | With 1, host memory can be neither registered nor mapped, and `cuMemHostAlloc` gives managed memory, as with confidential computing |
 //! | `SIM_PIN_LIMIT` | The MiB beyond which registering and `cuMemHostAlloc` run out of memory, as on WSL2 |
 //! | `SIM_UNREGISTER_WAITS`, `SIM_FREE_HOST_WAITS`, `SIM_FREE_WAITS` | With 0, that call does not wait for the GPU |
 //! | `SIM_INIT` | What `cuInit` answers; 0 by default |

@@ -115,7 +115,7 @@ impl World {
 
     fn check_device_range(&self, address: usize, len: usize) -> Result {
         let fits = |(start, found): (usize, crate::host::Allocation)| {
-            found.kind == Kind::Device && address + len <= start + found.len
+            found.is_on_device() && address + len <= start + found.len
         };
         require(self.memory_at(address).is_some_and(fits), INVALID_VALUE)
     }
@@ -133,9 +133,15 @@ unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: 
 fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
     world.check_device_range(from, len)?;
     require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
+    let id = world.stream(stream)?;
     let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
+    let managed = world.memory_at(to).is_some_and(|(_, it)| it.kind == Kind::Managed);
     let world = submit(world, stream, Work::Copy { to, from, len })?;
-    if wait || !pinned { synchronize(world, stream) } else { Ok(()) }
+    if wait || !pinned || (managed && world.streams[&id].capture.is_none()) {
+        synchronize(world, stream)
+    } else {
+        Ok(())
+    }
 }
 
 driver_calls! {

@@ -83,7 +83,11 @@ impl Context {
     pub fn device_address(&self, address: usize) -> Result<usize> {
         let (_entered, mut found) = (self.enter()?, 0);
         // SAFETY: the driver only looks the address up, and the other pointer is to a live integer.
-        unsafe { self.driver.table.cuMemHostGetDevicePointer_v2(&mut found, address as *mut c_void, 0) }.check()?;
-        Ok(found as usize)
+        let answer = unsafe { self.driver.table.cuMemHostGetDevicePointer_v2(&mut found, address as *mut c_void, 0) };
+        // With confidential computing, `cuMemHostAlloc` gives managed memory, which this call refuses.
+        if answer.code == code::INVALID_VALUE && self.locate_entered(address)?.is_some_and(|known| known.managed) {
+            return Ok(address);
+        }
+        answer.check().map(|()| found as usize)
     }
 }

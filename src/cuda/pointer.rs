@@ -21,9 +21,19 @@ pub struct Known {
     pub allocation: usize,
     /// For GPU memory, whose it is.
     pub device: Option<Device>,
+    /// Managed memory counts as GPU memory, but can be either end of a copy.
+    pub managed: bool,
     pub read_only: bool,
     /// Where the context's kernels find `range`, if they are sure to reach it without a fault.
     pub for_kernels: Option<usize>,
+}
+
+impl Known {
+    /// Whether it can be the host's end of a copy.
+    #[inline]
+    pub fn suits_the_host(&self) -> bool {
+        self.device.is_none() || self.managed
+    }
 }
 
 const ATTRIBUTES: [i32; 10] = [
@@ -84,6 +94,7 @@ impl Context {
         Ok(Some(Known {
             allocation: start,
             device: on_device.then_some(ordinal as Device),
+            managed: managed != 0,
             read_only: access != 0 && access != READ_WRITE,
             for_kernels: reachable.then(|| for_kernels - (address - range.start)),
             range,

@@ -177,6 +177,9 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 /// registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
 /// is partly pinned, or spans chunks, is split.
 ///
+/// Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
+/// `stream`. With confidential computing, our own blocks are managed memory.
+///
 /// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
 /// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
 ///

@@ -18,7 +18,7 @@ use std::ops::Range;
 /// Inside pageable memory, the driver is asked this often whether the program has pinned a part itself.
 const PROBE: usize = MIB;
 
-/// A copy whose host range is all in one pinned region.
+/// A copy whose host range is all in one pinned region, or in one allocation of managed memory.
 pub struct Leg {
     pub copy: Move,
     /// Where a kernel finds the host range, if it can reach both ends.
@@ -99,11 +99,24 @@ impl<'a> Survey<'a> {
     fn leave_track(&mut self, to: usize, from: usize, len: usize, direction: Option<Direction>) -> Result<DeviceEnd> {
         let direction = match direction {
             Some(direction) => direction,
-            None if self.place(to)?.is_some_and(|place| place.known.device.is_some()) => Direction::Up,
-            None if self.is_the_graphs(to)? => Direction::Up,
-            None => Direction::Down,
+            None => self.direction_of(to, from)?,
         };
         self.device_end(Move::new(to, from, len, direction).device, len, direction)
+    }
+
+    /// Managed memory is the GPU's end of a copy, unless the other end has to be.
+    fn direction_of(&mut self, to: usize, from: usize) -> Result<Direction> {
+        let is_managed = self.place(to)?.is_some_and(|place| place.known.device.is_some() && place.known.managed);
+        let is_upload = if is_managed { !self.is_only_the_gpus(from)? } else { self.is_only_the_gpus(to)? };
+        Ok(if is_upload { Direction::Up } else { Direction::Down })
+    }
+
+    /// Whether `address` is GPU memory that cannot be the host's end of a copy.
+    fn is_only_the_gpus(&mut self, address: usize) -> Result<bool> {
+        match self.place(address)? {
+            Some(place) => Ok(!place.known.suits_the_host()),
+            None => self.is_the_graphs(address),
+        }
     }
 
     /// Starts the two cache misses of finding a block, for copies that come soon and later. They are taken to go the
@@ -136,15 +149,16 @@ impl<'a> Survey<'a> {
                 });
             };
             ensure!(!known.read_only || direction == Direction::Down, InvalidArgument, "{reached:#x} is read-only");
-            let range = known.range.clone();
+            let (range, managed) = (known.range.clone(), known.managed);
             let here = DeviceEnd {
                 direction,
                 allocation: known.allocation,
                 reachable: known.for_kernels == Some(range.start),
             };
             (reached, allocation, reachable) = (range.end, Some(here.allocation), reachable && here.reachable);
-            // In a capture, the other end may be GPU memory that is not there yet.
-            self.track = (!self.call.capturing).then_some((range, here));
+            // In a capture, the other end may be GPU memory that is not there yet. Managed memory may be the
+            // host's end of the next copy.
+            self.track = (!self.call.capturing && !managed).then_some((range, here));
         }
         Ok(DeviceEnd { direction, allocation: allocation.unwrap_or(0), reachable })
     }
@@ -163,7 +177,7 @@ impl<'a> Survey<'a> {
             return self.add_pageable(rest, allocation);
         };
         ensure!(
-            known.device.is_none(),
+            known.suits_the_host(),
             InvalidArgument,
             "{start:#x} is GPU memory, and one end of a copy has to be the host's"
         );
@@ -242,6 +256,10 @@ impl<'a> Survey<'a> {
     #[cold]
     fn learn(&mut self, address: usize, index: usize) -> Result<bool> {
         let Some(mut known) = self.call.queue.locate(address)? else { return Ok(false) };
+        // With confidential computing our own blocks are managed memory. They are host memory all the same.
+        if known.managed && matches!(query::territory(address).0, Territory::Pool) {
+            known.device = None;
+        }
         let mut pooled = false;
         match known.device {
             Some(_) => {
