@@ -5,6 +5,7 @@ set(RUST_DIR "" CACHE PATH "Holds the programs api and copies. If they are not t
 set(machines_of_ ${machines_ANY})
 set(machines_of_a_process_of_its_own ${machines_ANY})
 set(machines_of_CUDA ${machines_CUDA})
+set(machines_of_green_contexts ${machines_MODERN})
 set(machines_of_the_simulated_driver ${machines_SIMS})
 
 function(add_rust_test machine name)

@@ -17,6 +17,8 @@ pub struct Context {
     pub id: u64,
     pub alive: bool,
     pub faulted: bool,
+    /// The context whose memory, events and modules it shares: the primary one for a green context, and else itself.
+    pub owner: Handle,
 }
 
 thread_local! {
@@ -60,19 +62,46 @@ impl World {
         self.devices.get_mut(device as usize).ok_or(INVALID_DEVICE)
     }
 
-    fn start_context(&mut self, handle: Handle, device: i32) {
+    pub fn owner(&self, context: Handle) -> Handle {
+        self.contexts.get(&context).map_or(0, |context| context.owner)
+    }
+
+    /// Whether the work of context `inner` counts as that of `outer` too.
+    pub fn is_within(&self, inner: Handle, outer: Handle) -> bool {
+        inner == outer || self.owner(inner) == outer
+    }
+
+    pub fn retain_primary(&mut self, device: i32) -> Result<Handle> {
+        self.device(device)?.references += 1;
+        let primary = self.device(device)?.primary;
+        if self.context(primary).is_err() {
+            self.start_context(primary, device, primary);
+        }
+        Ok(primary)
+    }
+
+    pub fn start_context(&mut self, handle: Handle, device: i32, owner: Handle) {
         let id = self.new_handle() as u64;
-        self.contexts.insert(handle, Context { device, id, alive: true, faulted: false });
+        self.contexts.insert(handle, Context { device, id, alive: true, faulted: false, owner });
     }
 }
 
 /// Lets the context's work finish, and then takes away all that lived in it.
-fn end_context(world: Locked, handle: Handle) {
+pub fn end_context(world: Locked, handle: Handle) {
     let mut world = crate::streams::drain(world, Some(handle));
     world.contexts.entry(handle).and_modify(|context| context.alive = false);
     world.free_memory_of(handle);
     world.end_streams_of(handle);
     world::notify();
+}
+
+pub fn release_primary(mut world: Locked, device: i32) -> Result {
+    let device = world.device(device)?;
+    device.references = device.references.checked_sub(1).ok_or(INVALID_CONTEXT)?;
+    if let Device { primary, references: 0 } = *device {
+        end_context(world, primary);
+    }
+    Ok(())
 }
 
 pub fn setting(variable: &str, default: i32) -> i32 {
@@ -141,21 +170,11 @@ driver_calls! {
     }
 
     fn cuDevicePrimaryCtxRetain(world, context: *mut Handle, device: i32) {
-        world.device(device)?.references += 1;
-        *context = world.device(device)?.primary;
-        if world.context(*context).is_err() {
-            world.start_context(*context, device);
-        }
-        Ok(())
+        world.retain_primary(device).map(|primary| *context = primary)
     }
 
     fn cuDevicePrimaryCtxRelease_v2(world, device: i32) {
-        let device = world.device(device)?;
-        device.references = device.references.checked_sub(1).ok_or(INVALID_CONTEXT)?;
-        if let Device { primary, references: 0 } = *device {
-            end_context(world, primary);
-        }
-        Ok(())
+        release_primary(world, device)
     }
 
     fn cuDevicePrimaryCtxReset_v2(world, device: i32) {
@@ -173,7 +192,7 @@ driver_calls! {
     fn cuCtxCreate_v2(world, context: *mut Handle, _flags: u32, device: i32) {
         world.device(device)?;
         *context = world.new_handle();
-        world.start_context(*context, device);
+        world.start_context(*context, device, *context);
         push(*context);
         Ok(())
     }

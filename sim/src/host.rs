@@ -101,7 +101,7 @@ fn host_alloc_kind() -> Kind {
 }
 
 fn allocate(mut world: Locked, kind: Kind, len: usize, flags: u32) -> Result<usize> {
-    let context = world.current()?;
+    let context = world.owner(world.current()?);
     world.forbid_under_capture()?;
     if len == 0 {
         return Ok(0);
@@ -173,7 +173,7 @@ driver_calls! {
     }
 
     fn cuMemHostRegister_v2(world, address: usize, len: usize, flags: u32) {
-        let (context, range) = (world.current()?, address..address + len);
+        let (context, range) = (world.owner(world.current()?), address..address + len);
         world.forbid_under_capture()?;
         require(!is_confidential(), NOT_SUPPORTED)?;
         require(len > 0 && flags & !(3 | READ_ONLY) == 0, INVALID_VALUE)?;

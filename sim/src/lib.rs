@@ -37,6 +37,8 @@ mod codes;
 mod contexts;
 pub mod control;
 mod graphs;
+#[cfg(feature = "modern")]
+mod green;
 mod host;
 #[cfg(feature = "modern")]
 mod mapped;

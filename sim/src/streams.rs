@@ -64,6 +64,13 @@ impl World {
         id
     }
 
+    pub fn create_stream(&mut self, context: Handle, flags: u32) -> Handle {
+        let id = self.start_stream(context, if flags & 1 == 0 { Role::Blocking } else { Role::NonBlocking });
+        let handle = (FIRST_HANDLE..).find(|handle| !self.stream_handles.contains_key(handle)).unwrap();
+        self.stream_handles.insert(handle, id);
+        handle
+    }
+
     pub fn end_streams_of(&mut self, context: Handle) {
         self.streams.values_mut().filter(|stream| stream.context == context).for_each(|stream| stream.destroyed = true);
         self.stream_handles.retain(|_, id| !self.streams[id].destroyed);
@@ -164,7 +171,7 @@ pub fn synchronize(mut world: Locked, handle: Handle) -> Result {
 /// Waits for all the work of a context, or of all contexts, and holds up other threads' launches meanwhile. A context
 /// that has faulted skips what is queued, but a kernel that is running still has to end.
 pub fn drain(mut world: Locked, context: Option<Handle>) -> Locked {
-    let streams = world.streams.iter().filter(|(_, stream)| context.is_none_or(|context| context == stream.context));
+    let streams = world.streams.iter().filter(|(_, it)| context.is_none_or(|outer| world.is_within(it.context, outer)));
     let ends: Vec<_> = streams.map(|(&id, _)| world.end_of(id)).collect();
     world.draining += 1;
     world = wait_for(world, 0, &ends);
@@ -200,9 +207,7 @@ fn serve(id: Handle) {
 driver_calls! {
     fn cuStreamCreate(world, handle: *mut Handle, flags: u32) {
         let context = world.current()?;
-        let id = world.start_stream(context, if flags & 1 == 0 { Role::Blocking } else { Role::NonBlocking });
-        *handle = (FIRST_HANDLE..).find(|handle| !world.stream_handles.contains_key(handle)).unwrap();
-        world.stream_handles.insert(*handle, id);
+        *handle = world.create_stream(context, flags);
         Ok(())
     }
 
@@ -252,7 +257,8 @@ driver_calls! {
 
     fn cuEventRecord(world, handle: Handle, stream: Handle) {
         let id = world.stream(stream)?;
-        require(world.event(handle)?.context == world.streams[&id].context, INVALID_HANDLE)?;
+        let context = world.event(handle)?.context;
+        require(world.owner(context) == world.owner(world.streams[&id].context), INVALID_HANDLE)?;
         world.check_usable(id)?;
         let (point, captured) = (world.mark(id), world.streams[&id].capture);
         world.event(handle).map(|event| (event.point, event.captured) = (Some(point), captured))

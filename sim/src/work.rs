@@ -215,8 +215,9 @@ driver_calls! {
         stream: Handle, arguments: *const *const usize, _extra: usize
     ) {
         let id = world.stream(stream)?;
-        let context = world.streams[&id].context;
-        let work = match function.wrapping_sub(context) {
+        let (context, kernel) = (world.owner(world.streams[&id].context), function % 16);
+        require(world.owner(function - kernel) == context, INVALID_HANDLE)?;
+        let work = match kernel {
             WAIT_FOR_FLAG => Work::WaitForFlag(**arguments),
             GATHER => Work::Gather { table: **arguments, count: *(*arguments.add(1)).cast::<u32>() as usize, context },
             _ => return Err(INVALID_HANDLE),

@@ -22,7 +22,7 @@ use std::os::fd::{AsFd, AsRawFd};
 /// A [`Buffer`] is copied asynchronously, and the use is recorded. It comes after any whole copy of that buffer, on any
 /// stream, that it could clash with, unless a graph captures it. A slice, of any memory, is the caller's again when
 /// the call returns. Both ends must have the same length. Streams must be of a primary context, as
-/// `CudaContext::new` gives.
+/// `CudaContext::new` gives, or of a green context.
 ///
 /// Making a copier waits for running kernels, and dropping one for all the work of every GPU.
 ///

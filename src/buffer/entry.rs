@@ -2,7 +2,7 @@
 
 use crate::cuda::stream::{Capture, Stream};
 use crate::cuda::{self, Context, code};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::fence::{self, Fence};
 use crate::log;
 use crate::os::fork;
@@ -22,16 +22,29 @@ pub(super) fn our_stream(stream: &CudaStream) -> Result<Stream> {
     Ok(unsafe { Stream::new(cuda::driver()?, stream.cu_stream().cast()) })
 }
 
-/// Runs `work` with the stream's context current, which the default streams need.
-///
-/// Only primary contexts are taken. We retain those for good, while safe code can destroy any other one just as we ask
-/// about its events.
+/// The stream's context, if it is a primary or a green one. Our events for both are the primary context's, which we
+/// retain for good. Safe code can destroy any other context just as we ask about its events.
+pub(super) fn lasting_context(stream: &CudaStream) -> Result<Option<Context>> {
+    let (driver, owner) = (cuda::driver()?, stream.context());
+    if owner.is_primary() {
+        return driver.primary(owner.cu_device()).map(Some);
+    }
+    // SAFETY: a `CudaStream` keeps its context alive.
+    let green = unsafe { our_stream(stream)?.green_context(owner.cu_ctx()) }?;
+    if green.is_some() {
+        driver.primary(owner.cu_device())?;
+    }
+    Ok(green)
+}
+
+/// Runs `work` with the stream's [`lasting_context`] current, which the default streams need. It refuses any other.
 pub fn on_stream<R>(stream: &CudaStream, work: impl FnOnce(Context, Stream) -> Result<R>) -> Result<R> {
     call(|| {
-        let (owner, stream) = (stream.context(), our_stream(stream)?);
-        ensure!(owner.is_primary(), Unsupported, "the stream is not of a primary context; use CudaContext::new");
-        let context = cuda::driver()?.primary(owner.cu_device())?;
-        context.within(|| work(context, stream))
+        let Some(context) = lasting_context(stream)? else {
+            let cause = "the stream is not of a primary context, nor of a green one";
+            return Err(error!(Unsupported, "{cause}; use CudaContext::new"));
+        };
+        context.within(|| work(context, our_stream(stream)?))
     })
 }
 

@@ -15,8 +15,8 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, SyncOnDrop
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-/// A `CudaContext` of ours that does not own its context, with an event if that is a primary one. It is reused and
-/// never dropped, which would destroy the context.
+/// A `CudaContext` of ours that does not own its context, with an event if that is a primary or a green one. It is
+/// reused and never dropped, which would destroy the context.
 struct Proxy {
     context: Arc<CudaContext>,
     /// A destroyed stream that cudarc still counts. It is kept so that a leak checker does not report it.
@@ -54,7 +54,7 @@ pub struct Marks(Mutex<Vec<Mark>>);
 #[derive(Clone, Copy)]
 pub struct Copying<'a, 'b> {
     pub stream: &'a CudaStream,
-    /// That of the stream's context, which is current, if that is a primary one.
+    /// That of the stream's context, which is current, if that is a primary or a green one.
     pub station: Option<&'b Arc<Station>>,
     pub writes: bool,
 }
@@ -71,6 +71,10 @@ impl Proxy {
         let context = unsafe { CudaContext::from_raw_context(theirs.ordinal(), theirs.cu_device(), theirs.cu_ctx()) }?;
         std::mem::forget(context.clone());
         let Some(station) = station else { return Ok(Self { context, event: None, _counted: None }) };
+        if station.context.is_green() {
+            // cudarc records only events that it made in the stream's own context, so that context has to last.
+            std::mem::forget(theirs.clone());
+        }
         // cudarc counts a stream until it is dropped. With tracking on, making the first would wait for the whole GPU.
         // SAFETY: no memory is allocated through this context, and the stream is not used again.
         let counted = unsafe {
@@ -151,7 +155,7 @@ impl Marks {
         Ok(())
     }
 
-    /// Gives the guard that marks a copy once it is queued, or waits for it if its context is not primary. `recorded`
+    /// Gives the guard that marks a copy once it is queued, or waits for it if it has no station. `recorded`
     /// tells that it will also be among the buffer's recorded uses.
     pub fn mark<'a>(&'a self, copying: Copying<'a, '_>, recorded: bool) -> Result<SyncOnDrop<'a>> {
         let mut marks = self.0.lock().unpoisoned();

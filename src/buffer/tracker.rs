@@ -1,6 +1,6 @@
 //! What the GPU is doing with one buffer, and the CPU's waits for it.
 
-use super::entry::{call, finish_or_abort, follow, give_back, on_stream, our_stream};
+use super::entry::{call, finish_or_abort, follow, give_back, lasting_context, our_stream};
 use super::marks::{Copying, Marks};
 use crate::cuda::stream::{Capture, Stream};
 use crate::error::{Error, Result, ensure};
@@ -113,10 +113,10 @@ impl Tracker {
             return SyncOnDrop::Sync(None);
         }
         self.used.store(true, Relaxed);
-        let guard = match stream.context().is_primary() {
-            true => on_stream(stream, |context, ours| lend(ours, Some(&Station::of(context)))),
-            false => call(|| lend(our_stream(stream)?, None)),
-        };
+        let guard = call(|| match lasting_context(stream)? {
+            Some(context) => context.within(|| lend(our_stream(stream)?, Some(&Station::of(context)))),
+            None => lend(our_stream(stream)?, None),
+        });
         guard.unwrap_or_else(|error| {
             give_back(|| {
                 self.lose(&Fence::lost(error.clone()));

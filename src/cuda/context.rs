@@ -16,6 +16,8 @@ pub struct Context {
     id: Option<u64>,
     /// The GPU, if we retained this as its primary context.
     primary_of: Option<Device>,
+    /// Whether it is known to be a green context, whose work is also its primary context's.
+    pub(super) green: bool,
 }
 
 /// Lets this thread make calls that would otherwise ruin another thread's graph capture.
@@ -26,7 +28,10 @@ pub(super) struct Relaxed {
 }
 
 /// Keeps a context current, in relaxed capture mode.
-pub(super) struct Entered(Relaxed);
+pub(super) struct Entered {
+    relaxed: Relaxed,
+    pushed: bool,
+}
 
 impl Driver {
     /// The GPU of this thread's current context.
@@ -71,12 +76,12 @@ impl Driver {
         self.devices().filter_map(|device| primary(device).transpose()).collect()
     }
 
-    pub fn current_context(&'static self) -> Result<Option<Context>> {
+    pub(super) fn current_context(&'static self) -> Result<Option<Context>> {
         let mut handle = null_mut();
         // SAFETY: the pointer is to a live handle.
         unsafe { self.table.cuCtxGetCurrent(&mut handle) }.check()?;
         let life = if handle.is_null() { None } else { self.life_of(handle)? };
-        Ok(life.map(|id| Context { driver: self, handle: handle as usize, id, primary_of: None }))
+        Ok(life.map(|id| Context { driver: self, handle: handle as usize, id, primary_of: None, green: false }))
     }
 
     /// Whether it can tell a context from the one that had its handle before a reset.
@@ -86,7 +91,7 @@ impl Driver {
 
     pub(super) fn context(&'static self, handle: CUcontext, primary_of: Option<Device>) -> Result<Context> {
         let id = self.life_of(handle)?.ok_or_else(|| error!(Cuda, "the context was destroyed or reset"))?;
-        Ok(Context { driver: self, handle: handle as usize, id, primary_of })
+        Ok(Context { driver: self, handle: handle as usize, id, primary_of, green: false })
     }
 
     fn is_active(&self, device: Device) -> Result<bool> {
@@ -127,13 +132,22 @@ impl Driver {
         let relaxed = self.relax()?;
         // SAFETY: the handle came from the driver.
         unsafe { self.table.cuCtxPushCurrent_v2(context as CUcontext) }.check()?;
-        Ok(Entered(relaxed))
+        Ok(Entered { relaxed, pushed: true })
+    }
+
+    /// Enters the context that is current.
+    pub(super) fn stay(&'static self) -> Result<Entered> {
+        Ok(Entered { relaxed: self.relax()?, pushed: false })
     }
 }
 
 impl Context {
     pub fn id(&self) -> Option<u64> {
         self.id
+    }
+
+    pub fn is_green(&self) -> bool {
+        self.green
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
@@ -173,8 +187,10 @@ impl Drop for Relaxed {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        let mut popped = null_mut();
-        // SAFETY: this thread pushed the context, and the pointer is to a live handle.
-        let _ = unsafe { self.0.driver.table.cuCtxPopCurrent_v2(&mut popped) };
+        if self.pushed {
+            let mut popped = null_mut();
+            // SAFETY: this thread pushed the context, and the pointer is to a live handle.
+            let _ = unsafe { self.relaxed.driver.table.cuCtxPopCurrent_v2(&mut popped) };
+        }
     }
 }

@@ -14,6 +14,7 @@ const LEGACY_HANDLE: usize = 1;
 /// A stream whose context is current, in relaxed capture mode.
 pub struct Queue {
     pub stream: Stream,
+    /// That of [`Stream::context`].
     pub context: Context,
     _entered: Entered,
 }
@@ -92,7 +93,9 @@ impl Stream {
 impl Queue {
     pub fn new(stream: Stream) -> Result<Self> {
         let context = stream.context()?;
-        Ok(Self { stream, context, _entered: context.enter()? })
+        // A default stream's context is current already. It may be a green one, whose stream the handle has to stay.
+        let entered = if stream.is_default() { stream.driver.stay() } else { context.enter() }?;
+        Ok(Self { stream, context, _entered: entered })
     }
 
     pub fn locate(&self, address: usize) -> Result<Option<Known>> {

@@ -2,7 +2,7 @@
 
 use super::{Context, Driver, code};
 use crate::error::{Error, Result};
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUgraph, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUcontext, CUevent, CUevent_flags, CUgraph, CUstream, CUstreamCaptureStatus};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -91,11 +91,46 @@ impl Stream {
             return Ok(None);
         }
         answer.check()?;
-        let context = if self.handle as usize <= PER_THREAD_HANDLE { self.context()?.id() } else { None };
+        let context = if self.is_default() { self.own_context()?.id() } else { None };
         Ok(Some((id, context.unwrap_or(0))))
     }
 
+    /// Whether its handle stands for a stream of whichever context is current.
+    #[inline]
+    pub(super) fn is_default(self) -> bool {
+        self.handle as usize <= PER_THREAD_HANDLE
+    }
+
+    /// The context whose events, kernels and memory it takes. For a green context's stream, that is the primary one.
     pub fn context(self) -> Result<Context> {
+        match self.primary_if_green()? {
+            Some(primary) => self.driver.context(primary, None),
+            None => self.own_context(),
+        }
+    }
+
+    /// `None` unless the stream is a green context's. Drivers before 12.5 cannot tell.
+    fn primary_if_green(self) -> Result<Option<CUcontext>> {
+        let (mut context, mut green) = (null_mut(), null_mut());
+        // SAFETY: the stream is live, and the pointers are to live handles.
+        let answer = unsafe { self.driver.table.cuStreamGetCtx_v2(self.handle, &mut context, &mut green) };
+        if answer.code == code::NOT_SUPPORTED {
+            return Ok(None);
+        }
+        answer.check().map(|()| (!green.is_null()).then_some(context))
+    }
+
+    /// The stream's context, if that is a green one.
+    ///
+    /// # Safety
+    /// `handle` is the stream's context, and is live.
+    pub unsafe fn green_context(self, handle: CUcontext) -> Result<Option<Context>> {
+        let mut context = self.driver.context(handle, None)?;
+        context.green = context.within(|| self.primary_if_green())?.is_some();
+        Ok(context.green.then_some(context))
+    }
+
+    fn own_context(self) -> Result<Context> {
         let mut handle = null_mut();
         // SAFETY: the stream is live, and the pointer is to a live handle.
         unsafe { self.driver.table.cuStreamGetCtx(self.handle, &mut handle) }.check()?;
@@ -103,7 +138,7 @@ impl Stream {
     }
 
     /// # Safety
-    /// The event is of this stream's context.
+    /// The event is of [`Self::context`].
     #[inline]
     pub unsafe fn record(self, event: Event) -> Result<()> {
         // SAFETY: the stream is live, and so therefore is the event's context.
@@ -144,6 +179,21 @@ fn explain(error: Error) -> Error {
         code::INVALID_CONTEXT => error.advise("a default stream needs a current context"),
         code::CAPTURE_IMPLICIT => error.advise("the NULL stream cannot be used while a blocking stream is captured"),
         _ => error,
+    }
+}
+
+impl Driver {
+    /// This thread's context, or the primary one if it has a green context.
+    pub fn current_full_context(&'static self) -> Result<Option<Context>> {
+        let Some(current) = self.current_context()? else { return Ok(None) };
+        // Only a stream can tell, and the NULL stream may not be used while a blocking stream is captured.
+        let stream = Stream { driver: self, handle: null_mut() };
+        if stream.capture().is_ok()
+            && let Ok(Some(primary)) = stream.primary_if_green()
+        {
+            return self.context(primary, None).map(Some);
+        }
+        Ok(Some(current))
     }
 }
 

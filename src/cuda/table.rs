@@ -200,6 +200,7 @@ table! {
     optional cuStreamIsCapturing(stream: CUstream, status: *mut c_int);
     optional cuStreamGetId(stream: CUstream, id: *mut u64);
     optional cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    optional cuStreamGetCtx_v2(stream: CUstream, context: *mut CUcontext, green: *mut *mut c_void);
     optional cuStreamSynchronize(stream: CUstream);
     optional cuEventCreate(event: *mut CUevent, flags: c_uint);
     optional cuEventRecord(event: CUevent, stream: CUstream);

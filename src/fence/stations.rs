@@ -99,7 +99,7 @@ impl Station {
 
 /// Remembers this thread's context for [`drain`]. The driver cannot list the contexts that are not primary.
 pub fn note_current_context() {
-    if let Some(Ok(Some(context))) = cuda::driver_if_loaded().map(Driver::current_context) {
+    if let Some(Ok(Some(context))) = cuda::driver_if_loaded().map(Driver::current_full_context) {
         Station::of(context);
     }
 }
@@ -117,8 +117,9 @@ pub fn drain() -> Result<()> {
 fn known_contexts(driver: &'static Driver) -> Result<Vec<Context>> {
     let mut contexts = driver.active_primaries()?;
     let followed: Vec<_> = STATIONS.lock().unpoisoned().iter().map(|station| station.context).collect();
-    for context in followed.into_iter().chain(driver.current_context()?) {
-        if !contexts.iter().any(|other| other.is_same(&context)) && !context.is_gone()? {
+    for context in followed.into_iter().chain(driver.current_full_context()?) {
+        // A green context keeps its primary one active, whose drain covers it.
+        if !context.is_green() && !contexts.iter().any(|other| other.is_same(&context)) && !context.is_gone()? {
             contexts.push(context);
         }
     }

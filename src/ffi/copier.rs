@@ -32,8 +32,8 @@ pub struct pinned_copier_config_t {
     pub threads: u32,
     /// `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
     pub flags: u32,
-    /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary context has the kernel. A stream of
-    /// any other context works too, without the kernel. Default: the current GPU.
+    /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary and green contexts have the kernel.
+    /// A stream of any other context works too, without the kernel. Default: the current GPU.
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,

@@ -8,6 +8,7 @@ mod copier;
 mod futures;
 mod interop;
 mod interop_faults;
+mod interop_green;
 mod pools;
 mod registration;
 mod support;
