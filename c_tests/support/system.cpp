@@ -111,6 +111,7 @@ long interposed_syscall(long number, long a, long b, long c, long d, long e, lon
   const std::pair<long, const char *> named[] = {{SYS_membarrier, "membarrier"},
                                                  {SYS_get_mempolicy, "get_mempolicy"},
                                                  {SYS_mbind, "mbind"},
+                                                 {SYS_statx, "statx"},
                                                  {SYS_getcpu, "getcpu"}};
   for (auto [known, call] : named) {
     if (number != known) continue;

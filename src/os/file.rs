@@ -1,8 +1,8 @@
 //! Reading a caller's file, buffered or direct.
 
 use super::page_size;
-use crate::error::{Result, ensure, error};
-use crate::units::{KIB, MIB};
+use crate::error::{Error, Result, ensure, error};
+use crate::units::{Bytes, KIB, MIB, round_down};
 use std::io::{Error as SystemError, ErrorKind};
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -42,7 +42,11 @@ impl File {
         }
         let direct = flags & libc::O_DIRECT != 0;
         let cold = !direct && misses_the_cache(fd, offset + LEAD..end);
-        Ok(Self { fd, alignment: if direct { page_size() } else { 1 }, ask_until: if cold { end } else { 0 } })
+        Ok(Self { fd, alignment: if direct { direct_alignment(fd) } else { 1 }, ask_until: if cold { end } else { 0 } })
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.alignment > 1
     }
 
     /// Reads `len` bytes at `offset`, and for a direct file on to the next multiple of its alignment.
@@ -58,17 +62,31 @@ impl File {
             let got = unsafe { libc::pread(self.fd, (to + done) as *mut _, asked - done, at as libc::off_t) };
             match usize::try_from(got).map_err(|_| SystemError::last_os_error()) {
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(error!(Io, "reading failed at offset {at}: {cause}")),
+                Err(cause) => return Err(self.failure(at, &cause)),
                 Ok(0) if done == 0 => {
                     return Err(error!(Io, "the file ends at or before offset {at}; it may be cut short"));
                 }
-                Ok(got) if got == 0 || (done + got < len && got % self.alignment != 0) => {
-                    return Err(ends_at(at + got as u64));
+                Ok(0) => return Err(ends_at(at)),
+                Ok(got) => {
+                    // After a short direct read, the next starts on the last boundary that it passed, if there is one.
+                    let (reached, boundary) = (done + got, round_down(done + got, self.alignment));
+                    done = if reached < len && boundary > done { boundary } else { reached };
                 }
-                Ok(got) => done += got,
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn failure(&self, offset: u64, cause: &SystemError) -> Error {
+        let error = error!(Io, "reading failed at offset {offset}: {cause}");
+        if self.is_direct() && matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EFAULT | libc::EOPNOTSUPP)) {
+            let unit = Bytes(self.alignment);
+            return error.advise(format_args!(
+                "the descriptor has O_DIRECT, and direct reads in units of {unit} are refused; open the file without it"
+            ));
+        }
+        error
     }
 
     /// Has the disk start on `len` bytes at `offset`. It is only advice, so a failure is left to the read.
@@ -78,6 +96,21 @@ impl File {
             // SAFETY: it takes no pointer.
             unsafe { libc::posix_fadvise(self.fd, at as _, (end - at) as _, libc::POSIX_FADV_WILLNEED) };
         }
+    }
+}
+
+/// What direct reads of `fd` are aligned to: a page, or more if the file system asks for that. Linux tells from 6.1.
+fn direct_alignment(fd: RawFd) -> usize {
+    // SAFETY: zeroes make a valid struct.
+    let mut status: libc::statx = unsafe { std::mem::zeroed() };
+    let (path, flags, wanted) = (c"".as_ptr(), libc::AT_EMPTY_PATH, libc::STATX_DIOALIGN);
+    // SAFETY: the path is a C string, and the pointer is to the struct. glibc has a wrapper only from 2.28.
+    let answered = unsafe { libc::syscall(libc::SYS_statx, fd, path, flags, wanted, &raw mut status) } == 0;
+    let needed = status.stx_dio_mem_align.max(status.stx_dio_offset_align) as usize;
+    if answered && status.stx_mask & wanted != 0 && needed.is_power_of_two() {
+        needed.max(page_size())
+    } else {
+        page_size()
     }
 }
 
@@ -93,6 +126,6 @@ fn misses_the_cache(fd: RawFd, range: Range<u64>) -> bool {
     })
 }
 
-fn ends_at(offset: u64) -> crate::error::Error {
+fn ends_at(offset: u64) -> Error {
     error!(Io, "the file ends at offset {offset}; it may be cut short")
 }

@@ -29,8 +29,9 @@ impl Copier {
             let origin = Origin::File { file, offset: offset - skip as u64 };
             let copy = Move { direction: Direction::Up, device, host: 0, len };
             // A disk wants long reads, and the page cache many threads.
-            let piece = call.cut(len.saturating_mul(8)).piece;
-            let cut = Cut { piece, part: if file.alignment > 1 { piece } else { piece.min(MIB) }, shared: len > MIB };
+            let piece = call.cut(len.saturating_mul(8)).piece.max(file.alignment);
+            let part = if file.is_direct() { piece } else { piece.min(MIB) };
+            let cut = Cut { piece, part, alignment: file.alignment, shared: len > MIB };
             // SAFETY: reading a file is always safe, and the rest is passed on to the caller.
             let outcome = unsafe { call.upload_staged(copy, origin, skip, cut) };
             outcome.and(survey.record_uses()).map(|()| self.count_file(len))

@@ -127,7 +127,7 @@ impl Call<'_> {
                 if matches!(launched, Ok(true)) { After::Stream(Some(self.queue.stream)) } else { After::Nothing };
             return pool::release(table, None, after).and(launched);
         }
-        let Some(mut piece) = self.copier.staging.take(size) else { return Ok(false) };
+        let Some(mut piece) = self.copier.staging.take(size, 1) else { return Ok(false) };
         if launch(piece.base)? { piece.keep_for(self.queue.stream).map(|()| true) } else { Ok(false) }
     }
 }

@@ -25,6 +25,8 @@ pub struct Cut {
     /// The unit of the GPU's work, and of one thread's.
     pub piece: usize,
     pub part: usize,
+    /// What the address of a piece's memory, and the room in it, have to be multiples of. It divides `piece`.
+    pub alignment: usize,
     /// Whether it pays to wake the copier's threads.
     pub shared: bool,
 }
@@ -51,7 +53,7 @@ impl Call<'_> {
     /// Small pieces start the GPU early, and large ones spare it the 3 us that each costs.
     pub fn cut(&self, len: usize) -> Cut {
         let piece = 1 << (len / 8).clamp(128 * KIB, 4 * MIB).min(self.copier.staging.len / 8).ilog2();
-        Cut { piece, part: (piece / 2).min(256 * KIB), shared: len > MIB }
+        Cut { piece, part: (piece / 2).min(256 * KIB), alignment: 1, shared: len > MIB }
     }
 
     /// Uploads bytes `skip..skip + len` of `origin`.
@@ -89,7 +91,7 @@ impl Call<'_> {
                 let (base, _spare) = match origin {
                     Origin::Memory { from, .. } => (from + range.start, None),
                     Origin::File { .. } => {
-                        let spare = Mapping::dense(cut.piece, 1)?;
+                        let spare = Mapping::dense(cut.piece, cut.alignment)?;
                         fill(spare.range().start, &range).finish()?;
                         (spare.range().start, Some(spare))
                     }
@@ -174,7 +176,7 @@ impl<'a> Supply<'a> {
         if self.rest.is_empty() || (held + 1) * self.cut.piece > staging.len / 2 {
             return None;
         }
-        let piece = staging.take(self.rest.len().min(self.cut.piece))?;
+        let piece = staging.take(self.rest.len().min(self.cut.piece), self.cut.alignment)?;
         self.stalled = None;
         Some(Load { ticket: None, piece, range: self.advance() })
     }

@@ -58,15 +58,16 @@ impl Staging {
         Ok(Self { pool, base, len, page, state: Mutex::new(pieces) })
     }
 
-    /// A piece that starts and ends on a page, if there is room now.
-    pub fn take(&self, len: usize) -> Option<Piece<'_>> {
+    /// A piece that starts and ends on a page and on a multiple of `alignment`, if there is room now.
+    pub fn take(&self, len: usize, alignment: usize) -> Option<Piece<'_>> {
+        let unit = alignment.max(self.page);
         if self.state.lock().unpoisoned().pending.lane_count() >= MOST_LANES {
             self.poll();
         }
         let cut = || {
             let mut pieces = self.state.lock().unpoisoned();
             pieces.sweep();
-            let extent = pieces.heap.take(len.next_multiple_of(self.page), self.page)?;
+            let extent = pieces.heap.take(len.next_multiple_of(unit), unit)?;
             pieces.peak = pieces.peak.max(self.len - pieces.heap.free_bytes());
             Some(Piece { staging: self, extent, base: pieces.heap.range(extent).start, fence: None })
         };
