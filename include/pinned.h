@@ -736,8 +736,8 @@ typedef struct pinned_copier_config_t {
    */
   uint32_t flags;
   /**
-   * A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary context has the kernel. A stream of
-   * any other context works too, without the kernel. Default: the current GPU.
+   * A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary and green contexts have the kernel.
+   * A stream of any other context works too, without the kernel. Default: the current GPU.
    */
   uint32_t gpu_kind;
   /**
@@ -1170,8 +1170,14 @@ pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned_stream_t stream);
 
 /**
- * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. If the wait fails, as
- * it does in a stream callback, the block is consumed and quarantined.
+ * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. It works when the
+ * driver can pin no more. If the wait fails, the block is consumed and quarantined.
+ *
+ * In a stream callback, where ONNX Runtime frees its buffers, call `pinned_free` instead. CUDA may not be called
+ * there, so this call would fail. The work before the callback on its stream has ended, and needs no wait.
+ *
+ * It leaves other threads' graph captures intact, unless it has to call `cuCtxSynchronize`: on a GPU that walks the
+ * host's page tables, with a driver whose frees do not wait, or when pinned and GPU memory have both run out.
  *
  * WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
  * with a primary context, or with another context that we have seen, and the default GPU if there is none.
@@ -1231,6 +1237,9 @@ pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
  * Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
  * registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
  * is partly pinned, or spans chunks, is split.
+ *
+ * Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
+ * `stream`. With confidential computing, our own blocks are managed memory.
  *
  * Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
  * with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.

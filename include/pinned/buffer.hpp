@@ -71,7 +71,7 @@ public:
     check(pinned_free_after(this->detach(), stream), outcome);
   }
   /// WAITS for all work on every GPU in use, as cudaFreeHost does. In a stream callback, where ONNX Runtime frees its
-  /// buffers, it fails and quarantines the block. There, let the destructor release it, which calls pinned_free.
+  /// buffers, it fails and quarantines the block. Call free() there.
   void free_sync(error *outcome = nullptr) { check(pinned_free_sync(this->detach()), outcome); }
 
 private:
