@@ -53,6 +53,9 @@ void check_kernel(const Copier &copier, Lane &lane) {
   char *source = allocate(bytes), *back = allocate(bytes);
   fill(source, bytes, ++seed);
   CU(CtxGetCurrent(&before));
+  // A kernel's first launch in a context may wait for the GPU.
+  gather(copier, lane, back);
+  OK(pinned_wait(back, PINNED_WAIT_FOREVER));
   lane.hold_up();
   lane.upload(source, bytes);
   gather(copier, lane, back);
@@ -132,7 +135,9 @@ TEST(free_sync_waits_for_a_green_stream_through_the_primary_context, MODERN) {
   const Green green;
   Lane lane(MiB, green.stream, true);
   CU(CtxSetCurrent(green.context));
-  char *first = allocate(MiB), *block = allocate(MiB);
+  // Its blocks stay cached, so all that is unregistered is the page of a wait.
+  const Pool pool([](auto &config) { config.backing = PINNED_BACKING_MAPPED; });
+  char *first = pool.acquire(MiB), *block = pool.acquire(MiB);
   OK(pinned_record_use(first, lane));
   OK(pinned_free_sync(first));
   const uint64_t before = is_simulated() ? sim::count("cuMemHostUnregister") : 0;

@@ -84,6 +84,11 @@ impl Driver {
         Ok(life.map(|id| Context { driver: self, handle: handle as usize, id, primary_of: None, green: false }))
     }
 
+    /// Whether we have retained `context` as a primary one.
+    pub(super) fn has_retained(&self, context: &Context) -> bool {
+        self.primaries.iter().any(|slot| slot.lock().unpoisoned().is_some_and(|primary| primary.is_same(context)))
+    }
+
     /// Whether it can tell a context from the one that had its handle before a reset.
     pub fn dates_contexts(&self) -> bool {
         self.table.has_context_ids()

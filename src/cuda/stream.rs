@@ -188,7 +188,8 @@ impl Driver {
         let Some(current) = self.current_context()? else { return Ok(None) };
         // Only a stream can tell, and the NULL stream may not be used while a blocking stream is captured.
         let stream = Stream { driver: self, handle: null_mut() };
-        if stream.capture().is_ok()
+        if !self.has_retained(&current)
+            && stream.capture().is_ok()
             && let Ok(Some(primary)) = stream.primary_if_green()
         {
             return self.context(primary, None).map(Some);

@@ -74,7 +74,7 @@ fn our_own_calls_take_a_green_stream() -> Outcome {
         hold.end_soon();
         assert_eq!(back.as_slice()?, pattern(LEN, 1));
         stream.synchronize()?;
-        assert_eq!(pool.stats()?.cached_bytes, MIB);
+        assert_eq!((pool.stats()?.pending_bytes, pool.stats()?.quarantined_bytes), (0, 0));
     }
     Ok(())
 }
