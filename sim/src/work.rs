@@ -54,10 +54,9 @@ impl Work {
                     }
                 }
                 Self::Gather { table, count, context } => {
-                    check_reach(context, table, count * size_of::<[usize; 3]>(), false);
+                    let table = reach(context, table, count * size_of::<[usize; 3]>(), false);
                     for &[to, from, len] in std::slice::from_raw_parts(table as *const [usize; 3], count) {
-                        check_reach(context, to, len, true);
-                        check_reach(context, from, len, false);
+                        let (to, from) = (reach(context, to, len, true), reach(context, from, len, false));
                         Self::Copy { to, from, len }.run();
                     }
                 }
@@ -68,19 +67,26 @@ impl Work {
     }
 }
 
-/// A kernel faults on memory that is not pinned, is another context's, or is read-only.
-fn check_reach(context: Handle, mut address: usize, len: usize, write: bool) {
-    let (world, end) = (world::lock(), address + len);
-    while address < end {
-        match world.memory_at(address) {
+/// The host address of a range that a kernel touches. A kernel faults on memory that is not pinned, is another
+/// context's, is read-only, or has another device address.
+fn reach(context: Handle, device_address: usize, len: usize, write: bool) -> usize {
+    let world = world::lock();
+    let on_host = |offset| {
+        let address = world.host_address(device_address + offset);
+        address.unwrap_or_else(|| violation("a kernel used an address that is not the memory's device address"))
+    };
+    let (first, mut reached) = (on_host(0), 0);
+    while reached < len {
+        match world.memory_at(on_host(reached)) {
             Some((start, it))
                 if (it.kind != Kind::Device || it.context == context) && !(write && it.is_read_only()) =>
             {
-                address = start + it.len;
+                reached = start + it.len - first;
             }
             _ => violation("a kernel touched memory that it cannot reach"),
         }
     }
+    first
 }
 
 pub unsafe fn call_back(function: HostFunction, argument: usize) {
@@ -109,7 +115,7 @@ impl World {
 
     fn check_device_range(&self, address: usize, len: usize) -> Result {
         let fits = |(start, found): (usize, crate::host::Allocation)| {
-            found.kind == Kind::Device && address + len <= start + found.len
+            found.is_on_device() && address + len <= start + found.len
         };
         require(self.memory_at(address).is_some_and(fits), INVALID_VALUE)
     }
@@ -127,9 +133,15 @@ unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: 
 fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
     world.check_device_range(from, len)?;
     require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
+    let id = world.stream(stream)?;
     let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
+    let managed = world.memory_at(to).is_some_and(|(_, it)| it.kind == Kind::Managed);
     let world = submit(world, stream, Work::Copy { to, from, len })?;
-    if wait || !pinned { synchronize(world, stream) } else { Ok(()) }
+    if wait || !pinned || (managed && world.streams[&id].capture.is_none()) {
+        synchronize(world, stream)
+    } else {
+        Ok(())
+    }
 }
 
 driver_calls! {
@@ -152,6 +164,12 @@ driver_calls! {
         let (id, mut work) = (world.stream(stream)?, Vec::new());
         require(world.streams[&id].capture.is_none(), STREAM_CAPTURE_UNSUPPORTED)?;
         for (to, from, len) in (0..count).map(|i| (*to.add(i), *from.add(i), *sizes.add(i))) {
+            let (Some(to), Some(from)) = (world.host_address(to), world.host_address(from)) else {
+                let context = world.streams[&id].context;
+                world.contexts.entry(context).and_modify(|context| context.faulted = true);
+                world::notify();
+                return Ok(());
+            };
             let (device, host) = if world.check_device_range(to, len).is_ok() { (to, from) } else { (from, to) };
             world.check_device_range(device, len).and(world.is_pinned(stream, host, len))?;
             work.push(Work::Copy { to, from, len });
@@ -192,8 +210,9 @@ driver_calls! {
         stream: Handle, arguments: *const *const usize, _extra: usize
     ) {
         let id = world.stream(stream)?;
-        let context = world.streams[&id].context;
-        let work = match function.wrapping_sub(context) {
+        let (context, kernel) = (world.owner(world.streams[&id].context), function % 16);
+        require(world.owner(function - kernel) == context, INVALID_HANDLE)?;
+        let work = match kernel {
             WAIT_FOR_FLAG => Work::WaitForFlag(**arguments),
             GATHER => Work::Gather { table: **arguments, count: *(*arguments.add(1)).cast::<u32>() as usize, context },
             _ => return Err(INVALID_HANDLE),

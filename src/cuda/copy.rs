@@ -14,6 +14,7 @@ const LEGACY_HANDLE: usize = 1;
 /// A stream whose context is current, in relaxed capture mode.
 pub struct Queue {
     pub stream: Stream,
+    /// That of [`Stream::context`].
     pub context: Context,
     _entered: Entered,
 }
@@ -92,7 +93,9 @@ impl Stream {
 impl Queue {
     pub fn new(stream: Stream) -> Result<Self> {
         let context = stream.context()?;
-        Ok(Self { stream, context, _entered: context.enter()? })
+        // A default stream's context is current already. It may be a green one, whose stream the handle has to stay.
+        let entered = if stream.is_default() { stream.driver.stay() } else { context.enter() }?;
+        Ok(Self { stream, context, _entered: entered })
     }
 
     pub fn locate(&self, address: usize) -> Result<Option<Known>> {
@@ -101,10 +104,15 @@ impl Queue {
 
     /// Whether the driver's batch call can be used on this stream, unless it is being captured. It would now and then
     /// fail another thread's launch, on the same stream, of a graph that holds a user object.
+    ///
+    /// Where registered memory has another device address, the call faults the context on its host address. No pointer
+    /// attribute tells registered memory from other pinned memory, so the call is not used there at all.
     pub fn takes_batches(&self) -> bool {
-        self.context.driver.table.has_batch_copies()
+        let driver = self.context.driver;
+        driver.table.has_batch_copies()
             && self.stream.handle as usize > LEGACY_HANDLE
             && !stream::watches_graphs()
+            && driver.registered_memory_keeps_its_address().unwrap_or(false)
     }
 
     /// Gives false, with nothing queued, if the driver cannot do that.

@@ -32,8 +32,8 @@ pub struct pinned_copier_config_t {
     pub threads: u32,
     /// `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
     pub flags: u32,
-    /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary context has the kernel. A stream of
-    /// any other context works too, without the kernel. Default: the current GPU.
+    /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary and green contexts have the kernel.
+    /// A stream of any other context works too, without the kernel. Default: the current GPU.
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,
@@ -176,6 +176,9 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 /// Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
 /// registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
 /// is partly pinned, or spans chunks, is split.
+///
+/// Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
+/// `stream`. With confidential computing, our own blocks are managed memory.
 ///
 /// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
 /// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
