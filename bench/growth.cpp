@@ -76,7 +76,8 @@ void pinning_a_model() {
 }
 
 void growth() {
-  std::printf("Held after sizes rise from 1 to 255 MiB\n  pinned_alloc %.0f MiB", held_after_rising_sizes<ColdPinnedAlloc>());
+  std::printf("Held after sizes rise from 1 to 255 MiB\n  pinned_alloc %.0f MiB",
+              held_after_rising_sizes<ColdPinnedAlloc>());
   std::printf("  device-map pool %.0f MiB", held_after_rising_sizes<DeviceMapPool>());
   std::printf("  mapped pool %.0f MiB\n", held_after_rising_sizes<PinnedPool>());
   std::printf("Another thread's worst launch while 2 GiB is taken in blocks of up to 32 MiB, ms\n  pinned_alloc %.2f",

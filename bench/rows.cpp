@@ -39,7 +39,8 @@ void large() {
 const char *const background_threads = "pinned_use_background_threads:True";
 
 void on_streams() {
-  const auto pool = warm_pairs<PinnedPool, true>(), alloc = warm_pairs<PinnedAlloc, true>(), driver = warm_pairs<DriverPool, true>();
+  const auto pool = warm_pairs<PinnedPool, true>(), alloc = warm_pairs<PinnedAlloc, true>(),
+             driver = warm_pairs<DriverPool, true>();
   const auto plain = measure_torch("stream", pool.size()),
              helped = measure_torch("stream", pool.size(), background_threads);
   for (size_t i = 0; i < pool.size(); i++) {

@@ -182,7 +182,10 @@ TEST(the_default_pool_grows_during_a_capture_without_ruining_it, CUDA) {
 }
 
 TEST(a_pool_takes_addresses_in_proportion_to_its_use, NO_GPU) {
-  { const Pool first; first.release(first.acquire(1)); }
+  {
+    const Pool first;
+    first.release(first.acquire(1));
+  }
   const size_t before = process_bytes("VmSize");
   std::vector<std::unique_ptr<Pool>> pools(50);
   for (auto &pool : pools) pool = std::make_unique<Pool>(), pool->release(pool->acquire(KiB));

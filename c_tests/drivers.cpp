@@ -51,6 +51,18 @@ TEST(with_no_driver_memory_is_locked_by_the_os, NONE) { check_fallback("no usabl
 
 TEST(a_driver_that_lacks_a_needed_call_counts_as_none, HOLLOW) { check_fallback("lacks cuDeviceGetCount"); }
 
+TEST(a_driver_that_cannot_be_loaded_for_lack_of_descriptors_is_tried_again, GPU) {
+  if (access("/dev/nvidiactl", F_OK) != 0) skip("the GPU has no device file of its own");
+  rlimit before, none;
+  getrlimit(RLIMIT_NOFILE, &before);
+  none = {0, before.rlim_max};
+  CHECK(setrlimit(RLIMIT_NOFILE, &none) == 0);
+  void *block = nullptr;
+  REFUSED(pinned_alloc(1, 0, &block), OUT_OF_MEMORY, "ulimit -n");
+  CHECK(setrlimit(RLIMIT_NOFILE, &before) == 0);
+  CHECK_EQ(query(allocate(1)).backing, PINNED_BACKING_REGISTERED);
+}
+
 TEST(the_toolkits_stub_counts_as_no_driver, SIM) {
   setenv("SIM_INIT", "34", 1);
   check_fallback("CUDA_ERROR_STUB_LIBRARY");

@@ -49,7 +49,7 @@ TEST(every_call_that_waits_gives_back_what_other_pools_do_not_keep, CUDA) {
       {"pinned_pool_invalidate", [&] { OK(pinned_pool_invalidate(invalidated)); }},
       {"pinned_pool_destroy", [&] { OK(try_create(registered)); }},
       {"pinned_copier_create", [&] { copier.emplace(); }},
-{"pinned_copier_destroy", [&] { copier.reset(); }},
+      {"pinned_copier_destroy", [&] { copier.reset(); }},
       {"pinned_device_trim", [] {
          pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
          OK(pinned_device_alloc(0, 1, &buffer)), OK(pinned_device_free(buffer.ptr));

@@ -16,6 +16,7 @@
  *
  * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL, recording its use
  *            or waiting for it succeeds. Blocks are aligned to 256 bytes, and from 4 KiB up to 4096, so direct I/O works.
+ *            Those of pinned_alloc, and of a PINNED_DEVICE_MAP pool of mixed sizes, are aligned to 512, as textures need.
  *            One copy can span a whole block, unless the caller asked for chunks with a block_size.
  *
  * THREADS    Every function is thread-safe, except that destroying a handle must not race with calls on it. Any thread
@@ -32,6 +33,10 @@
  *            is safe while any thread captures a graph, but one that names a stream must not race with the start of
  *            that stream's capture. On a GPU that walks the host's page tables, such as Grace, a wait for every GPU ruins
  *            the captures that are open.
+ *
+ * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so a release never does it. What a
+ * MEMORY     pool holds of it beyond what it keeps goes back in the next call that WAITS for running kernels anyway,
+ *            whichever pool that call is for. Mapped memory goes back at the release.
  *
  * CONTEXTS   Destroying a context, or resetting a device, must not race with our calls while uses on its streams are
  *            uncollected. To collect them, synchronize and call pinned_stats. Nor may it race with a call that WAITS
@@ -76,7 +81,8 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_PORTABLE 1
 
 /**
- * Flag: kernels may use the memory, at `device_ptr`. It always holds for memory that CUDA pins.
+ * Flag: kernels may use the memory, at `device_ptr`. That always holds for memory that CUDA pins. A pool that is made
+ * with this flag also answers every CUDA call as `cudaHostAlloc`'s memory does: see `pinned_pool_create`.
  */
 #define PINNED_DEVICE_MAP 2
 
@@ -96,7 +102,8 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_ZERO 16
 
 /**
- * Flag, for allocation, registration and pools: if pinning fails, give pageable memory instead of an error.
+ * Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, give pageable memory instead of
+ * an error. Limits still hold, and count that memory. To go past them, see `PINNED_PAGEABLE_AT_LIMIT`.
  */
 #define PINNED_ALLOW_PAGEABLE 32
 
@@ -116,8 +123,9 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_SHAREABLE 256
 
 /**
- * Flag, for allocation, pools and imports: forked children can read the memory. Without it, registered regions are not
- * mapped in a child. With it they are shared with the child, so `fork` copies nothing.
+ * Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
+ * for dedicated regions, initial slots, and memory that is registered because the request says so. Registered memory
+ * is shared with the child, so `fork` copies nothing.
  */
 #define PINNED_INHERIT 512
 
@@ -144,12 +152,22 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_STREAMING_STORES 8192
 
 /**
- * Backing: the best one for the purpose and the machine. No backing shares a bit with a flag.
+ * Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
+ * timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Such a block is
+ * released like any other, and shows in `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or
+ * `PINNED_TRANSPORT`.
+ */
+#define PINNED_PAGEABLE_AT_LIMIT 16384
+
+/**
+ * Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
+ * refuses it, the next one stands in: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
  */
 #define PINNED_BACKING_AUTO 0
 
 /**
- * Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread.
+ * Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread, but
+ * some CUDA calls mistake or refuse it: see `pinned_pool_create`.
  */
 #define PINNED_BACKING_MAPPED 16777216
 
@@ -302,7 +320,8 @@ typedef struct pinned_alloc_options_t {
    */
   uint32_t flags;
   /**
-   * A `PINNED_BACKING_*` value. Default: mapped, but registered from 256 MiB.
+   * A `PINNED_BACKING_*` value. Default: registered, or host-alloc where kernels would find registered memory at
+   * another address, as on WSL2.
    */
   uint32_t backing;
   /**
@@ -480,15 +499,15 @@ typedef struct pinned_pool_config_t {
    */
   size_t initial_bytes;
   /**
-   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge and
-   * go back only at a trim, so a pool of them can be full of idle memory that a larger block cannot use. Default: no
-   * limit of its own.
+   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge, so
+   * a pool of them can be full of idle memory that a larger block cannot use until a trim. With
+   * `PINNED_DEVICE_MAP`, an acquire gives that back itself. Default: no limit of its own.
    */
   size_t max_bytes;
   /**
-   * Idle memory beyond this is given back at a release, if that needs no wait for the GPU. Each thread's cache may
-   * hold a quarter as much again, up to 16 MiB, and memory goes in pieces of 2 to 32 MiB that have to be wholly
-   * idle. Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
+   * Idle memory beyond this is given back, as IDLE MEMORY above says. Each thread's cache may hold a quarter as much
+   * again, up to 16 MiB, and memory goes in regions, or mapped pieces of 2 to 32 MiB, that have to be wholly idle.
+   * Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
    */
   size_t keep_bytes;
   /**
@@ -509,12 +528,13 @@ typedef struct pinned_pool_config_t {
    */
   const char *name;
   /**
-   * Any of `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`,
-   * `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
+   * Any of `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
+   * `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`, `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
    */
   uint32_t flags;
   /**
-   * A `PINNED_BACKING_*` value. Default: mapped, but registered for initial slots.
+   * A `PINNED_BACKING_*` value. Default: registered with `PINNED_DEVICE_MAP`, for initial slots, and for later ones
+   * unless `keep_bytes` is set. Else mapped, whose quirks `pinned_pool_create` lists.
    */
   uint32_t backing;
   /**
@@ -971,14 +991,17 @@ const char *pinned_last_error(void);
 int32_t pinned_last_cuda_error(void);
 
 /**
- * Allocates `size` bytes, which one copy can always span. The caller owns the block until a `pinned_free*`.
+ * Allocates `size` bytes, which one copy can always span, and which answer every CUDA call as `cudaHostAlloc`'s do. The
+ * caller owns the block until a `pinned_free*`. Linux 6.11 cannot pin more than 2 GiB at once, so there a larger block
+ * is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
  *
- * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA`,
- * `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool, which keeps idle the
- * larger of 256 MiB and what is in use. A larger one, or a shareable one, gets a dedicated region.
+ * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
+ * `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
+ * which keeps idle the larger of 256 MiB and what is in use; see IDLE MEMORY above. A larger one, or a shareable one,
+ * gets a dedicated region.
  *
- * Never waits for the GPU. It blocks while new memory is pinned, and so do other threads' launches while a dedicated
- * region is registered.
+ * It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
+ * kernels only where it would otherwise run out of memory, to give back the idle regions of any pool.
  */
 pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 
@@ -1007,7 +1030,8 @@ pinned_status_t pinned_free(void *ptr);
  * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
  * already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
  *
- * It blocks, and so do other threads' launches, for about 30 ms a GiB.
+ * It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
+ * would otherwise run out of memory, to give back the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
  */
 pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 
@@ -1049,6 +1073,14 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 /**
  * Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
  *
+ * GIVE `PINNED_DEVICE_MAP` TO A POOL WHOSE BLOCKS OTHER CODE WILL SEE. They then answer every CUDA call as
+ * `cudaHostAlloc`'s do. Without it a pool may be of mapped memory, which merges across growth and goes back without a
+ * wait. Copies and kernels can use that, but it has these quirks:
+ *
+ * - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
+ * - `cudaMemset` and its kin can fail with `cudaErrorInvalidValue`.
+ * - So can moving a graph's copy node between it and `cudaHostAlloc`'s memory.
+ *
  * It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
  */
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
@@ -1062,9 +1094,9 @@ pinned_status_t pinned_pool_close(pinned_pool_t *pool);
 /**
  * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
  * this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
- * registered and host-alloc memory under them then goes with the next `pinned_trim`.
+ * the memory under them then goes back as IDLE MEMORY above says.
  *
- * WAITS as `pinned_pool_trim` does.
+ * WAITS for running kernels, if the pool holds registered or host-alloc memory.
  */
 pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
 
@@ -1074,7 +1106,8 @@ pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
  * also fails while other requests are waiting.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
- * growth that fails, or is refused, after some of it was registered.
+ * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
+ * them where it would otherwise fail, to give back idle regions that are in the way.
  */
 pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
 
@@ -1084,7 +1117,7 @@ pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out
  * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
  * Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
  * `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
- * `PINNED_ERR_CUDA`.
+ * `PINNED_ERR_CUDA`. In a pool with `PINNED_DEVICE_MAP`, giving back idle regions can outlast the deadline.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,
@@ -1117,7 +1150,7 @@ pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t 
  * new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
  * that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
  *
- * WAITS as `pinned_pool_trim` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
+ * WAITS as `pinned_pool_destroy` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
  * older than CUDA 12.
  */
 pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
@@ -1159,8 +1192,8 @@ pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
  * safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
  * not be called, use `pinned_free`.
  *
- * Never waits for the GPU. A dedicated region stays cached until a trim. It is reused meanwhile, unless it is
- * shareable or was made for another `block_size` or over twice the size.
+ * Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
+ * meanwhile, unless it is shareable, or was made for another `block_size` or over twice the size.
  */
 pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 
@@ -1396,8 +1429,9 @@ pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *us
 
 /**
  * Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
- * variable. What is held already stays. With or without a limit, a request beyond what the cgroup or the machine can
- * spare is refused before a page is touched. Never blocks.
+ * variable. What is held already stays. With or without a limit, a request beyond what the machine, a cgroup or the
+ * NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. If only other requests
+ * of any process are in its way, it first tries again for about half a second. This call never blocks.
  */
 pinned_status_t pinned_set_limit(size_t bytes);
 

@@ -59,7 +59,9 @@ def test_a_kernel_writes_through_the_device_pointer_into_the_right_tensor() -> N
     import cupy
 
     pinned.torch.install()
-    set_bytes = cupy.RawKernel('extern "C" __global__ void set(char *to, int value) { to[threadIdx.x] = value; }', "set")
+    set_bytes = cupy.RawKernel(
+        'extern "C" __global__ void set(char *to, int value) { to[threadIdx.x] = value; }', "set"
+    )
     runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
     tensors = [filled(size, 0) for size in (1024, 1024, 100_000, 6 * MiB, 300 * MiB) for _ in range(2)]
     for value, tensor in enumerate(tensors, 1):

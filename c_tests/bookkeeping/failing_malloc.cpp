@@ -15,7 +15,9 @@ uintptr_t library_start = 0, library_end = 0;
 // How many more of the library's requests succeed.
 std::atomic<int64_t> allowed = INT64_MAX;
 
-bool fails(void *caller) { return library_start <= uintptr_t(caller) && uintptr_t(caller) < library_end && --allowed < 0; }
+bool fails(void *caller) {
+  return library_start <= uintptr_t(caller) && uintptr_t(caller) < library_end && --allowed < 0;
+}
 
 void fail_after(int64_t count) {
   auto find_code = [](dl_phdr_info *object, size_t, void *) {

@@ -134,7 +134,8 @@ void encode_im2col(Operands &x) {
 } // namespace
 
 void add_textures(Calls &calls) {
-  // A texture starts at a multiple of 512 bytes, which the range inside a small block does not. Tensor maps need Hopper.
+  // A texture starts at a multiple of 512 bytes, which the range inside a small block does not. Tensor maps need
+  // Hopper.
   const Calls table = {
       {"cudaCreateTextureObject, linear", runtime_texture<false>, Support::required, large_size, small_size},
       {"cudaCreateTextureObject, pitched", runtime_texture<true>, Support::required, large_size, 4 * KiB},

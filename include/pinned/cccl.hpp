@@ -25,7 +25,8 @@ public:
 
   /// No bytes give null. At a pool's limit it throws out_of_memory and does not wait.
   [[nodiscard]] void *allocate_sync(size_t bytes, size_t alignment = default_alignment) const {
-    detail::owned<void, pinned_free> block(source_.allocate(bytes, alignment, PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP, nullptr));
+    detail::owned<void, pinned_free> block(
+        source_.allocate(bytes, alignment, PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP, nullptr));
     if (block.get() && query(block.get()).device_ptr != block.get())
       detail::refuse(nullptr, PINNED_ERR_UNSUPPORTED,
                      "kernels cannot use the pool's %zu bytes at their host address; make it with PINNED_DEVICE_MAP, "

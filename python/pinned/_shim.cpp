@@ -2,7 +2,8 @@
 #include <pinned/torch.hpp>
 
 // Gives NULL, or why it failed.
-extern "C" __attribute__((visibility("default"))) const char *install(size_t max_bytes, size_t keep_bytes, size_t initial_bytes, size_t backing) {
+extern "C" __attribute__((visibility("default"))) const char *install(size_t max_bytes, size_t keep_bytes,
+                                                                      size_t initial_bytes, size_t backing) {
   static std::string failure;
   pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
   config.max_bytes = max_bytes;

@@ -15,7 +15,7 @@ pub use table::code;
 
 use crate::error::{Error, Kind, Result, ensure, error};
 use crate::log;
-use crate::os::{library::Library, numa};
+use crate::os::{self, library::Library, numa};
 use crate::sync::Unpoisoned;
 use std::sync::{Mutex, OnceLock};
 use table::Table;
@@ -44,6 +44,9 @@ pub fn driver() -> Result<&'static Driver> {
             match Driver::load() {
                 // A stream callback may not call the driver, which says nothing about later calls.
                 Err(error) if error.cuda_code() == code::NOT_PERMITTED => return Err(error),
+                Err(error) if os::lacks_descriptors() && has_device_file() => {
+                    return Err(error.with_kind(Kind::OutOfMemory).advise("no descriptor is free; raise `ulimit -n`"));
+                }
                 loaded => drop(DRIVER.set(loaded.map_err(absent))),
             }
         }
@@ -62,6 +65,11 @@ pub fn driver_if_any() -> Result<Option<&'static Driver>> {
 
 pub fn driver_if_loaded() -> Option<&'static Driver> {
     DRIVER.get()?.as_ref().ok()
+}
+
+/// Whether the machine shows a GPU, natively or under WSL2. Looking takes no descriptor.
+fn has_device_file() -> bool {
+    ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| std::path::Path::new(path).exists())
 }
 
 fn absent(cause: Error) -> Error {

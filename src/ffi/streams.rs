@@ -57,8 +57,8 @@ pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pin
 /// safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
 /// not be called, use `pinned_free`.
 ///
-/// Never waits for the GPU. A dedicated region stays cached until a trim. It is reused meanwhile, unless it is
-/// shareable or was made for another `block_size` or over twice the size.
+/// Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
+/// meanwhile, unless it is shareable, or was made for another `block_size` or over twice the size.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     if ptr.is_null() {

@@ -45,6 +45,11 @@ pub fn kernel_version() -> (u32, u32) {
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
+/// Whether the process can open no more files at this moment.
+pub fn lacks_descriptors() -> bool {
+    std::fs::File::open("/").is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
+}
+
 /// The whole pages that `range` touches.
 pub fn pages_of(range: &std::ops::Range<usize>) -> std::ops::Range<usize> {
     crate::units::round_down(range.start, page_size())..range.end.next_multiple_of(page_size())

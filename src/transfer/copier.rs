@@ -12,7 +12,7 @@ use crate::cuda::{Device, Driver};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::region::Recipe;
 use crate::units::{Bytes, MIB, round_down};
-use crate::{log, os, pool};
+use crate::{bookkeeping, log, os, pool};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const STAGING: usize = 64 * MIB;
@@ -20,6 +20,8 @@ const LEAST_STAGING: usize = MIB;
 /// More threads than this do not make the link any fuller.
 const THREADS: usize = 16;
 const MOST_THREADS: usize = 256;
+/// What the lists of a batch take for each copy, at their peak.
+const BYTES_PER_COPY: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -89,6 +91,8 @@ impl Copier {
         let (context, pageable_is_async) = (driver.primary(gpu)?, driver.reads_pageable_memory(gpu)?);
         let unloaded = |error: &Error| log::warn(format_args!("a copier does without its kernel: {error}"));
         let kernel = config.kernel.then(|| gather::load(context).inspect_err(unloaded).ok()).flatten();
+        // Loading a kernel waits for running ones.
+        pool::give_back_surplus(config.kernel);
         let crew = Crew::new(threads - 1)?;
         let staging = Staging::new(round_down(staging, os::page_size()), Recipe { gpu: Some(gpu), ..recipe })?;
         let (bytes, file_bytes, waits) = Default::default();
@@ -164,7 +168,8 @@ impl Copier {
         };
         let add_all = |survey: &mut Survey| (0..count).try_for_each(|index| add(survey, index));
         // SAFETY: passed on to the caller.
-        let outcome = Call::new(self, stream).and_then(|call| unsafe { call.run(count, add_all) });
+        let run = || Call::new(self, stream).and_then(|call| unsafe { call.run(count, add_all) });
+        let outcome = bookkeeping::check_list(count, BYTES_PER_COPY).and_then(|()| run());
         outcome.map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
     }
 

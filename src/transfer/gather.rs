@@ -118,8 +118,9 @@ impl Call<'_> {
         let size = size_of_val(tiles);
         if self.capturing {
             // A graph may outlive the copier, and would keep its staging for good.
-            let request = Request { size, ..Request::default() };
-            let Ok(table) = builtin::allocate(request, Recipe::default(), None, Startup::default()) else {
+            let request = Request { size, never_unpins: true, ..Request::default() };
+            let recipe = Recipe { device_map: true, ..Recipe::default() };
+            let Ok(table) = builtin::allocate(request, recipe, None, Startup::default()) else {
                 return Ok(false);
             };
             let launched = launch(table);

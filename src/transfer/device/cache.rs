@@ -3,7 +3,7 @@
 use crate::cuda::{Context, Device};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::fence::{Pending, Uses};
-use crate::pool::{Released, Stats};
+use crate::pool::{self, Released, Stats};
 use crate::sync::Unpoisoned;
 use crate::units::Bytes;
 use std::collections::{BTreeMap, BTreeSet};
@@ -157,6 +157,7 @@ pub fn shrink(gpu: Device, keep: impl FnOnce(&Cache) -> usize) -> Released {
         });
         released.add(Released { bytes: if error.is_none() { len } else { 0 }, error, waited: true });
     }
+    pool::give_back_surplus(released.waited);
     released
 }
 
