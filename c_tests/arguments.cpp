@@ -64,7 +64,7 @@ TEST(bad_options_are_refused_before_any_driver_call, ANY) {
 TEST(a_flag_that_does_not_apply_is_refused, ANY) {
   static char buffer[16];
   const uint32_t always = PINNED_PORTABLE | PINNED_DEVICE_MAP, fallbacks = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
-  const uint32_t kinds = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT;
+  const uint32_t kinds = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | PINNED_PAGEABLE_AT_LIMIT;
   void *block = nullptr;
   for (uint32_t flag = 1; flag != 0; flag <<= 1) {
     in_case("flag " + std::to_string(flag));

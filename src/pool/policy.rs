@@ -16,6 +16,8 @@ const LARGEST_STEP: usize = 64 * MIB;
 const STEP_DIVISOR: usize = 16;
 /// Near a limit, a step is at most this fraction of the room, so that the rest stays free for longer blocks.
 const ROOM_DIVISOR: usize = 8;
+/// A step is cut to whole blocks if they would leave more than this fraction of it.
+const REMAINDER_DIVISOR: usize = 32;
 
 /// What the policy knows of a pool that has to grow.
 #[derive(Clone, Copy, Debug)]
@@ -41,8 +43,8 @@ impl Snapshot {
     /// The length of the region to add for a block of `block` bytes. It exceeds the room only if the block does.
     pub fn region_len(&self, block: usize) -> usize {
         let step = self.step();
-        // A run of long blocks leaves no remainder, and short ones keep the step's whole huge pages.
-        let mut len = if block <= step / 8 { step } else { round_down(step, block) };
+        // A step is whole huge pages, which is worth a small remainder in a run of such blocks.
+        let mut len = if step % block <= step / REMAINDER_DIVISOR { step } else { round_down(step, block) };
         let outgrown = self.near_miss && block > self.previous_block;
         if outgrown && block.next_power_of_two() - block <= self.room / ROOM_DIVISOR {
             len = len.max(block.next_power_of_two());

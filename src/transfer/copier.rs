@@ -22,6 +22,7 @@ const THREADS: usize = 16;
 const MOST_THREADS: usize = 256;
 /// What the lists of a batch take for each copy, at their peak.
 const BYTES_PER_COPY: usize = 256;
+const FIRST_COPIES: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -166,10 +167,19 @@ impl Copier {
             let added = if len == 0 { Ok(()) } else { survey.add(to, from, len, None) };
             added.map_err(|error| error.during(format_args!("copies[{index}]")))
         };
-        let add_all = |survey: &mut Survey| (0..count).try_for_each(|index| add(survey, index));
+        // The lists are checked as they grow, since a bad copy may end the batch long before `count`.
+        let add_all = |survey: &mut Survey| {
+            let mut start = 0;
+            while start < count {
+                let end = count.min((2 * start).max(FIRST_COPIES));
+                bookkeeping::check_list(end, BYTES_PER_COPY)?;
+                (start..end).try_for_each(|index| add(survey, index))?;
+                start = end;
+            }
+            Ok(())
+        };
         // SAFETY: passed on to the caller.
-        let run = || Call::new(self, stream).and_then(|call| unsafe { call.run(count, add_all) });
-        let outcome = bookkeeping::check_list(count, BYTES_PER_COPY).and_then(|()| run());
+        let outcome = Call::new(self, stream).and_then(|call| unsafe { call.run(count, add_all) });
         outcome.map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
     }
 

@@ -60,7 +60,9 @@ impl<'a> Survey<'a> {
     pub fn new(call: &'a Call, copies: usize) -> Self {
         let copies = copies.min(1 << 16);
         let (places, block, buffers, allocations, pageable) = Default::default();
-        let (owners, pinned) = (Vec::with_capacity(copies), Vec::with_capacity(copies));
+        // This only saves time, so a failure is left to the caller's check of the lists.
+        let (mut owners, mut pinned) = (Vec::new(), Vec::new());
+        let _ = owners.try_reserve_exact(copies).and_then(|()| pinned.try_reserve_exact(copies));
         Self { call, places, track: None, block, owners, buffers, allocations, pinned, pageable }
     }
 
