@@ -86,6 +86,7 @@ TEST(calls_on_a_mapped_pool_do_not_wait_for_another_pools_surplus, MODERN) {
     mapped.trim();
     mapped.release(mapped.acquire(MiB));
   }
+  OK(try_allocate(256 * MiB, [](auto &it) { it.backing = PINNED_BACKING_MAPPED; }));
   CHECK(spinning.is_busy() && registered.stats().held_bytes == 4 * MiB);
   spinning.finish();
 }
@@ -149,6 +150,48 @@ TEST(a_short_block_does_not_keep_a_long_region_pinned, CUDA) {
   pool.release(similar);
   CHECK_EQ(pool.trim(), 400 * MiB);
   pool.release(small);
+}
+
+TEST(a_tiny_block_does_not_keep_an_idle_region_from_a_longer_one, CUDA) {
+  OK(pinned_set_limit(128 * MiB));
+  OK(pinned_free(allocate(120 * MiB)));
+  char *tiny = allocate(100);
+  OK(pinned_free(allocate(125 * MiB)));
+  OK(pinned_trim(0, nullptr));
+  CHECK_EQ(process_stats().held_bytes, 2 * MiB);
+  OK(pinned_free(tiny));
+}
+
+TEST(slack_does_not_take_what_the_budget_has_left, CUDA) {
+  OK(pinned_set_limit(256 * MiB));
+  OK(pinned_free(allocate(40 * MiB)));
+  for (char *block : {allocate(65 * MiB), allocate(190 * MiB)}) OK(pinned_free(block));
+}
+
+TEST(a_pool_for_other_code_takes_idle_regions_for_its_initial_memory, CUDA) {
+  OK(pinned_set_limit(64 * MiB));
+  OK(pinned_free(allocate(60 * MiB)));
+  OK(try_create([](auto &it) { it.flags = PINNED_DEVICE_MAP, it.initial_bytes = 16 * MiB; }));
+}
+
+TEST(anothers_wait_takes_nothing_from_a_pool_whose_acquires_would_fail_meanwhile, CUDA) {
+  const Pool bounded([](auto &it) { keeping_nothing(it), it.max_bytes = 8 * MiB; });
+  bounded.release(bounded.acquire(8 * MiB));
+  OK(pinned_free_sync(allocate(1)));
+  CHECK_EQ(bounded.stats().held_bytes, 8 * MiB);
+  CHECK_EQ(bounded.trim(), 8 * MiB);
+}
+
+TEST(threads_that_need_the_same_idle_regions_are_all_served, CUDA) {
+  OK(pinned_set_limit(40 * MiB));
+  for (int round = 0; round < 30; round++) {
+    std::vector<char *> blocks(19);
+    for (char *&block : blocks) block = allocate(2 * MiB);
+    for (char *block : blocks) OK(pinned_free(block));
+    on_threads(4, [&](int thread) { blocks[thread] = allocate(4 * MiB); });
+    for (int thread = 0; thread < 4; thread++) OK(pinned_free(blocks[thread]));
+    OK(pinned_trim(0, nullptr));
+  }
 }
 
 TEST(at_its_limit_a_pool_serves_short_blocks_from_a_long_region, CUDA) {

@@ -70,6 +70,11 @@ TEST(past_the_budget_blocks_are_pageable_and_take_none_of_it, CUDA) {
                   allocate(256 * MiB, PINNED_PAGEABLE_AT_LIMIT), pool.acquire(16 * MiB)};
   CHECK_EQ(std::count(past[0], past[0] + 16 * MiB, 0), 16 * MiB);
   for (char *block : past) check_pageable(block, query(block).size);
+  for (char *small :
+       {allocate(8 * MiB), allocate(1, PINNED_PAGEABLE_AT_LIMIT), allocate(1, PINNED_PAGEABLE_AT_LIMIT)}) {
+    CHECK_EQ(uintptr_t(small) % 512, 0);
+    OK(pinned_free(small));
+  }
   char *within = allocate(8 * MiB, PINNED_PAGEABLE_AT_LIMIT);
   CHECK(driver_has_pinned(within));
   CHECK_EQ(process_stats().failures, 0);

@@ -36,7 +36,8 @@
  *
  * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so a release never does it. What a
  * MEMORY     pool holds of it beyond what it keeps goes back in the next call that WAITS for running kernels anyway,
- *            whichever pool that call is for. Mapped memory goes back at the release.
+ *            whichever pool that call is for. But a pool that has max_bytes and lacks PINNED_DEVICE_MAP gives it back only
+ *            in a trim. Mapped memory goes back at the release.
  *
  * CONTEXTS   Destroying a context, or resetting a device, must not race with our calls while uses on its streams are
  *            uncollected. To collect them, synchronize and call pinned_stats. Nor may it race with a call that WAITS
@@ -124,8 +125,9 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 
 /**
  * Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
- * for dedicated regions, initial slots, and memory that is registered because the request says so. Registered memory
- * is shared with the child, so `fork` copies nothing.
+ * for dedicated regions, the initial memory of a fixed-slot pool, and memory that is registered because the request
+ * says so. As with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the
+ * other's writes.
  */
 #define PINNED_INHERIT 512
 
@@ -153,9 +155,9 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 
 /**
  * Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
- * timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Such a block is
- * released like any other, and shows in `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or
- * `PINNED_TRANSPORT`.
+ * timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Kernels and
+ * memsets cannot use such a block, whatever the other flags say. It is released like any other, and shows in
+ * `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`.
  */
 #define PINNED_PAGEABLE_AT_LIMIT 16384
 
@@ -997,11 +999,11 @@ int32_t pinned_last_cuda_error(void);
  *
  * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
  * `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
- * which keeps idle the larger of 256 MiB and what is in use; see IDLE MEMORY above. A larger one, or a shareable one,
- * gets a dedicated region.
+ * which keeps idle the larger of 256 MiB and what is in use, and up to 32 MiB more in whole regions; see IDLE MEMORY
+ * above. A larger one, or a shareable one, gets a dedicated region.
  *
  * It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
- * kernels only where it would otherwise run out of memory, to give back the idle regions of any pool.
+ * kernels only where it would otherwise run out of memory, to give back the pools' idle regions.
  */
 pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 
@@ -1010,7 +1012,7 @@ pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
  * `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
  * nothing, except that progress is told of the start and the end.
  *
- * It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
+ * It blocks, and WAITS, as `pinned_alloc` does. If it fails midway, it also WAITS to undo what it has registered.
  */
 pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options_t *options, void **out);
 
@@ -1038,8 +1040,8 @@ pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 /**
  * `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
  *
- * It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time.
- * If it fails midway, it WAITS for running kernels to undo what it has registered.
+ * It blocks, and WAITS, as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk
+ * at a time. If it fails midway, it also WAITS to undo what it has registered.
  */
 pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct pinned_register_options_t *options);
 
@@ -1078,10 +1080,12 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
  * wait. Copies and kernels can use that, but it has these quirks:
  *
  * - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
- * - `cudaMemset` and its kin can fail with `cudaErrorInvalidValue`.
- * - So can moving a graph's copy node between it and `cudaHostAlloc`'s memory.
+ * - A memset fails with `cudaErrorInvalidValue` if it crosses a multiple of 2 MiB at which a piece ends.
+ * - An executable graph's copy node cannot be moved between it and `cudaHostAlloc`'s memory.
+ * - `cuMemGetAddressRange` gives a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no context,
+ *   and their ids and mappings are those of a piece.
  *
- * It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
+ * It blocks while the initial memory is pinned, and WAITS as `pinned_pool_reserve` does.
  */
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
 
@@ -1134,7 +1138,8 @@ pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
  * trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
- * growth that fails, or is refused, after some of it was registered.
+ * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
+ * them where it would otherwise run out of memory, to give back the pools' idle regions.
  */
 pinned_status_t pinned_pool_reserve(pinned_pool_t *pool, size_t bytes);
 
@@ -1229,7 +1234,7 @@ pinned_status_t pinned_export(const void *ptr, struct pinned_export_t *out);
  * NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. It outlasts the exporter's
  * block and process. Each process follows only its own GPU's uses, so they have to agree on who writes when.
  *
- * It blocks as `pinned_register_with` does.
+ * It blocks, and WAITS, as `pinned_register_with` does.
  */
 pinned_status_t pinned_import(int fd, const struct pinned_register_options_t *options, void **out, size_t *size);
 

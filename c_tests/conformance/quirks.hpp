@@ -15,6 +15,10 @@ inline const Quirk mapped_quirks[] = {
     {"the device pointer", {"*HostGetDevicePointer"}},
     {"memsets", {"*[Mm]emset*"}},
     {"moving a graph's copy node", {"*GraphExec* of a copy node*, moved * cudaHostAlloc's memory"}},
+    {"ranges and pointer attributes",
+     {"cuMemGetAddressRange", "cuPointerSetAttribute", "cuPointerGetAttribute* of CONTEXT",
+      "cuPointerGetAttribute* of BUFFER_ID", "cuPointerGetAttribute* of MAPPING_BASE_ADDR",
+      "cuPointerGetAttribute* of MEMORY_BLOCK_ID"}},
 };
 
 inline const Quirk *quirk_of(const std::string &call) {

@@ -1,5 +1,6 @@
 """Serves CuPy's pinned memory from a pool. docs/cupy.md says how it behaves."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -33,7 +34,9 @@ def install(
     settings = _library.settings(max_bytes, keep_bytes, initial_bytes, backing)
     pool = _installed or _pool.Pool("cupy", settings)
     if pool is not _installed and settings.initial_bytes:
-        _start_context()
+        # With no driver, the pool gives the better error.
+        with contextlib.suppress(OSError):
+            _start_context()
         pool.make()
     _installed = pool
     if pool.settings != settings:

@@ -21,8 +21,9 @@ pub const PINNED_NO_OVERSIZE: u32 = 128;
 /// Flag, for allocation and pools: other processes can map the memory. See `pinned_export`.
 pub const PINNED_SHAREABLE: u32 = 256;
 /// Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
-/// for dedicated regions, initial slots, and memory that is registered because the request says so. Registered memory
-/// is shared with the child, so `fork` copies nothing.
+/// for dedicated regions, the initial memory of a fixed-slot pool, and memory that is registered because the request
+/// says so. As with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the
+/// other's writes.
 pub const PINNED_INHERIT: u32 = 512;
 /// Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
 /// block lies in one, and only a trim, an invalidate or a destroy takes one away.
@@ -35,9 +36,9 @@ pub const PINNED_CACHED_STORES: u32 = 4096;
 /// Flag, for copiers: the CPU's stores always bypass its caches, if it has AVX.
 pub const PINNED_STREAMING_STORES: u32 = 8192;
 /// Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
-/// timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Such a block is
-/// released like any other, and shows in `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or
-/// `PINNED_TRANSPORT`.
+/// timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Kernels and
+/// memsets cannot use such a block, whatever the other flags say. It is released like any other, and shows in
+/// `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`.
 pub const PINNED_PAGEABLE_AT_LIMIT: u32 = 16384;
 
 /// Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver

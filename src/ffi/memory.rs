@@ -16,11 +16,11 @@ use std::ffi::{c_int, c_void};
 ///
 /// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
 /// `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
-/// which keeps idle the larger of 256 MiB and what is in use; see IDLE MEMORY above. A larger one, or a shareable one,
-/// gets a dedicated region.
+/// which keeps idle the larger of 256 MiB and what is in use, and up to 32 MiB more in whole regions; see IDLE MEMORY
+/// above. A larger one, or a shareable one, gets a dedicated region.
 ///
 /// It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
-/// kernels only where it would otherwise run out of memory, to give back the idle regions of any pool.
+/// kernels only where it would otherwise run out of memory, to give back the pools' idle regions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_
 /// `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
 /// nothing, except that progress is told of the start and the end.
 ///
-/// It blocks as `pinned_alloc` does. If it fails midway, it WAITS for running kernels to undo what it has registered.
+/// It blocks, and WAITS, as `pinned_alloc` does. If it fails midway, it also WAITS to undo what it has registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc_with(
     size: usize,
@@ -84,8 +84,8 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
 
 /// `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
 ///
-/// It blocks as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk at a time.
-/// If it fails midway, it WAITS for running kernels to undo what it has registered.
+/// It blocks, and WAITS, as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk
+/// at a time. If it fails midway, it also WAITS to undo what it has registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register_with(
     ptr: *const c_void,

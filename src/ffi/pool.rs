@@ -37,10 +37,12 @@ fn no_pool() -> Error {
 /// wait. Copies and kernels can use that, but it has these quirks:
 ///
 /// - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
-/// - `cudaMemset` and its kin can fail with `cudaErrorInvalidValue`.
-/// - So can moving a graph's copy node between it and `cudaHostAlloc`'s memory.
+/// - A memset fails with `cudaErrorInvalidValue` if it crosses a multiple of 2 MiB at which a piece ends.
+/// - An executable graph's copy node cannot be moved between it and `cudaHostAlloc`'s memory.
+/// - `cuMemGetAddressRange` gives a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no context,
+///   and their ids and mappings are those of a piece.
 ///
-/// It blocks while the initial memory is pinned. If that fails midway, it WAITS for running kernels to undo the rest.
+/// It blocks while the initial memory is pinned, and WAITS as `pinned_pool_reserve` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_create(
     config: *const pinned_pool_config_t,
@@ -132,7 +134,8 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 /// trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
-/// growth that fails, or is refused, after some of it was registered.
+/// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
+/// them where it would otherwise run out of memory, to give back the pools' idle regions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_reserve(pool: *mut pinned_pool_t, bytes: usize) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.

@@ -22,7 +22,7 @@ pub unsafe extern "C" fn pinned_export(ptr: *const c_void, out: *mut pinned_expo
 /// NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. It outlasts the exporter's
 /// block and process. Each process follows only its own GPU's uses, so they have to agree on who writes when.
 ///
-/// It blocks as `pinned_register_with` does.
+/// It blocks, and WAITS, as `pinned_register_with` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_import(
     fd: c_int,

@@ -146,9 +146,9 @@ impl Heap {
         ids.filter(move |&id| self.node(id).len >= len).map(Extent)
     }
 
-    /// Whether a free extent is shorter than `len`, but at least half as long.
-    pub fn has_near_miss(&self, len: usize) -> bool {
-        self.free_extents(len / 2).any(|Extent(id)| self.node(id).len < len)
+    /// The length of the longest free extent that is shorter than `len`, if that is at least half as long.
+    pub fn near_miss(&self, len: usize) -> Option<usize> {
+        self.free_extents(len / 2).map(|Extent(id)| self.node(id).len).filter(|&free| free < len).max()
     }
 
     /// Every taken extent, among names that are out of use.

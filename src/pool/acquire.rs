@@ -126,7 +126,8 @@ impl Pool {
             drop(pool);
             // All of a slot may be used, whatever was asked.
             let size = self.config.slots.map_or(0, |slots| slots.size).max(request.size);
-            return overflow.acquire(Request { size, alignment: request.alignment, ..Request::default() });
+            let alignment = request.alignment.max(self.config.in_units(1));
+            return overflow.acquire(Request { size, alignment, ..Request::default() });
         }
         pool.tally.failures += 1;
         Err(error.during(format_args!("{self} cannot serve {}", Bytes(request.size))))
@@ -158,7 +159,7 @@ impl Locked<'_> {
 
     /// One try, which never waits at the limit.
     pub fn obtain(&mut self, fit: &Fit, effort: Effort) -> Result<Idle> {
-        let (mut grew, mut relief, mut failure) = (false, Relief::Untried, None);
+        let (mut grew, mut shortages, mut failure) = (false, 0, None);
         let (mut uncollected, mut collections) = (true, 0);
         bookkeeping::check()?;
         self.stocks[Order::Block(*fit).place()].heap_mut().try_reserve().map_err(|_| bookkeeping::exhausted())?;
@@ -168,8 +169,8 @@ impl Locked<'_> {
         }
         loop {
             self.check_open()?;
-            let short_of_memory = relief != Relief::Untried;
-            if let Some(idle) = self.take(fit).or_else(|| short_of_memory.then(|| self.take_excluded(fit))?) {
+            let short_of_memory = shortages > 0;
+            if let Some(idle) = self.take(fit).or_else(|| short_of_memory.then(|| self.take_anywhere(fit))?) {
                 *(if grew { &mut self.tally.misses } else { &mut self.tally.hits }) += 1;
                 return Ok(idle);
             }
@@ -193,7 +194,7 @@ impl Locked<'_> {
                 continue;
             }
             let Some(growth) = growth else {
-                match self.borrow_slot(fit).or_else(|| self.take_excluded(fit)) {
+                match self.borrow_slot(fit).or_else(|| self.take_anywhere(fit)) {
                     Some(idle) => return Ok(idle).inspect(|_| self.tally.hits += 1),
                     None if self.let_go_all() => continue,
                     None if (effort.trade || self.pending.is_empty()) && self.make_room(order, false) => continue,
@@ -204,11 +205,11 @@ impl Locked<'_> {
             self.recalls = self.recalls.min(RECALLS_BEFORE_GROWTH - RECALLS_BETWEEN_GROWTHS);
             let Err(error) = self.grow(order, growth).map(|()| grew = true) else { continue };
             let allowed = match effort.relieve {
-                false => Relief::Untried,
-                true if self.may_unpin(effort) => Relief::Waited,
+                false => Relief::None,
+                true if self.may_unpin(effort) => Relief::WithWaiting,
                 true => Relief::WithoutWaiting,
             };
-            match self.make_do(order, fit.len, error, &mut relief, allowed)? {
+            match self.make_do(order, fit.len, error, &mut shortages, allowed)? {
                 Shortage::Relieved => uncollected = true,
                 Shortage::Scraped => grew = true,
                 Shortage::Final(error) => {
@@ -280,9 +281,9 @@ impl Locked<'_> {
         self.pool.config.slots.filter(|_| !fit.oversize).and_then(|_| self.carve(OVERSIZE, fit, true))
     }
 
-    /// Cuts a block from an exclusive region that is too long for it, which is better than failing. A dedicated block
+    /// Cuts a block from a region that is kept for longer ones, which is better than failing. A dedicated block
     /// never shares its region, since freeing it has to give that back.
-    fn take_excluded(&mut self, fit: &Fit) -> Option<Idle> {
+    fn take_anywhere(&mut self, fit: &Fit) -> Option<Idle> {
         if self.pool.config.dedicated || fit.oversize { None } else { self.carve(MAIN, fit, true) }
     }
 }

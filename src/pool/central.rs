@@ -193,7 +193,7 @@ impl Locked<'_> {
         self.guard = self.guard.take().map(|guard| bell.wait_timeout(guard, at_most).unpoisoned().0);
     }
 
-    /// With `anywhere`, an exclusive region may serve a block that it is too long for.
+    /// With `anywhere`, a region may serve a block that it is not kept for.
     pub fn carve(&mut self, place: usize, fit: &Fit, anywhere: bool) -> Option<Idle> {
         let (pool, central) = (self.pool, &mut **self);
         let slots = pool.config.slots.filter(|_| !fit.oversize);
@@ -204,7 +204,7 @@ impl Locked<'_> {
         let extent = if anywhere {
             stock.heap_mut().take(fit.len, fit.alignment)?
         } else {
-            stock.take(fit.len, fit.alignment, fit.longest_exclusive_region(central.source.page))?
+            stock.take(fit.len, fit.alignment, fit.longest_own_region(central.source.page))?
         };
         central.carved.bytes += fit.len;
         central.carved.blocks += 1;

@@ -97,8 +97,8 @@ impl Slots {
 }
 
 impl Fit {
-    /// The longest exclusive region that it may take, where regions come in units of `page`.
-    pub fn longest_exclusive_region(&self, page: usize) -> usize {
+    /// The longest region that it may have to itself, where regions come in units of `page`.
+    pub fn longest_own_region(&self, page: usize) -> usize {
         2 * (self.len + self.alignment + page)
     }
 }
@@ -201,6 +201,12 @@ impl Config {
         self.recipe.device_map && !self.recipe.transport
     }
 
+    /// Whether a call other than its own trim may wait to give back its idle regions. They count toward `max_bytes`
+    /// until they are gone, so an acquire that cannot wait for that would fail meanwhile.
+    pub fn others_may_unpin(&self) -> bool {
+        self.acquire_may_unpin() || (self.max_bytes.is_none() && !self.recipe.transport)
+    }
+
     /// Whether a request of `size` bytes got `error` for want of room.
     pub fn is_refusal_by_a_limit(&self, error: &Error, size: usize) -> bool {
         match error.kind() {
@@ -253,7 +259,7 @@ impl Config {
     /// Rounds up a size in a pool of mixed sizes. A texture has to start at a multiple of 512 bytes, as all of
     /// `cudaHostAlloc`'s blocks do, so those for other code are cut in that unit.
     #[inline(always)]
-    fn in_units(&self, size: usize) -> usize {
+    pub fn in_units(&self, size: usize) -> usize {
         let mask = if self.recipe.device_map { 2 * class::UNIT - 1 } else { 0 };
         size.wrapping_add(mask) & !mask
     }

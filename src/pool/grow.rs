@@ -3,7 +3,7 @@
 use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
 use super::stock::StockId;
-use super::{advise_trim, block, give_back_surplus, relieve, unpin_idle_regions};
+use super::{advise_trim, block, give_back_surplus, policy, relieve, unpin_idle_regions};
 use crate::error::{Error, Kind, Result, ensure};
 use crate::heap::Plan;
 use crate::os;
@@ -22,14 +22,16 @@ const LARGE_SPACE: usize = 64 * GIB;
 /// Under `ulimit -v`, the same holds above this fraction of the limit.
 const ADDRESS_LIMIT_DIVISOR: usize = 64;
 
-/// What has been tried for a request that lacks memory. It only advances.
+/// Other threads may take the room that a wait for idle regions has made, so a request waits up to this often.
+const MAX_WAITING_RELIEFS: u32 = 16;
+
+/// What the pools may be asked to give back for a request that lacks memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Relief {
-    Untried,
-    /// The pools have given back what needs no wait for the GPU.
+    None,
     WithoutWaiting,
-    /// They have given back their other idle regions too.
-    Waited,
+    /// Also the idle regions whose release waits for running kernels.
+    WithWaiting,
 }
 
 /// What came of a remedy for a lack of memory.
@@ -60,21 +62,21 @@ impl Locked<'_> {
     }
 
     /// Takes the next step after a growth has failed with `error`, if that was for a lack of memory. `needed` bytes are
-    /// wanted in all. The other pools are asked for no more than `allowed`.
+    /// wanted in all. `shortages` counts the calls for one request.
     pub fn make_do(
         &mut self,
         order: Order,
         needed: usize,
         error: Error,
-        tried: &mut Relief,
+        shortages: &mut u32,
         allowed: Relief,
     ) -> Result<Shortage> {
-        let (neighbours, others) = (self.pool.neighbours, allowed != Relief::Untried);
+        let (neighbours, others) = (self.pool.neighbours, allowed != Relief::None);
         if error.kind() != Kind::OutOfMemory {
             return Err(error);
         }
-        if *tried == Relief::Untried {
-            *tried = Relief::WithoutWaiting;
+        *shortages += 1;
+        if *shortages == 1 {
             if others {
                 self.unlocked(|| relieve(neighbours, needed));
             }
@@ -83,9 +85,10 @@ impl Locked<'_> {
         if self.grow_into_scraps(order, &error)? {
             return Ok(Shortage::Scraped);
         }
-        if *tried == Relief::WithoutWaiting && allowed == Relief::Waited {
-            *tried = Relief::Waited;
-            if self.unlocked(|| unpin_idle_regions(neighbours(), needed)) {
+        if allowed == Relief::WithWaiting && *shortages <= MAX_WAITING_RELIEFS {
+            // Another thread may have made room since the budget refused.
+            let has_room = || error.cuda_code() == 0 && needed <= budget::room();
+            if self.unlocked(|| unpin_idle_regions(neighbours(), needed) || has_room()) {
                 return Ok(Shortage::Relieved);
             }
         }
@@ -146,9 +149,13 @@ impl Locked<'_> {
         regions.map(|regions| self.adopt(id, regions))
     }
 
-    /// Adds a region of `len` bytes, or one without slack if there is no memory for that.
-    fn add_region_up_to(&mut self, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
+    /// Adds a region of `len` bytes, or one without slack if memory is short.
+    fn add_region_up_to(&mut self, id: StockId, backing: Backing, mut len: usize, order: Order) -> Result<()> {
         let shortest = self.shortest_region(order, backing);
+        let has_slack = shortest < len && !self.is_one_region(order);
+        if has_slack && !policy::is_affordable(len - shortest, self.resize(budget::room)) {
+            len = shortest;
+        }
         match self.add_region(id, backing, len, order) {
             Err(error) if error.kind() == Kind::OutOfMemory && shortest < len => {
                 self.add_region(id, backing, shortest, order)

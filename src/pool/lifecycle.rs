@@ -110,7 +110,9 @@ impl Pool {
             let _ = pool.unlocked(fence::drain);
         }
         let may_wait = pool.retire();
-        while watched && pool.await_trims() {}
+        if watched {
+            pool.await_trims();
+        }
         pool.destroyed = true;
         drop(pool);
         if let Some(overflow) = self.overflow() {
@@ -138,7 +140,8 @@ impl Locked<'_> {
     fn reserve(&mut self, bytes: usize) -> Result<()> {
         let config = &self.pool.config;
         let unit = config.slots.map_or(1, |slots| slots.len());
-        let mut relief = Relief::Untried;
+        let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
+        let mut shortages = 0;
         loop {
             self.check_open()?;
             let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
@@ -157,8 +160,7 @@ impl Locked<'_> {
                 return Err(crate::error::Error::new(Kind::Exhausted, cause));
             };
             if let Err(error) = self.grow(order, growth)
-                && let Shortage::Final(error) =
-                    self.make_do(order, bytes, error, &mut relief, Relief::WithoutWaiting)?
+                && let Shortage::Final(error) = self.make_do(order, missing, error, &mut shortages, allowed)?
             {
                 return Err(error);
             }

@@ -2,11 +2,11 @@
 
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::{DEDICATED, Fit, Keep};
-use super::policy::Snapshot;
+use super::policy::{self, Snapshot};
 use crate::heap::{Need, Plan, class};
 use crate::options;
 use crate::region::chunks::largest_registration;
-use crate::region::{Backing, Shape};
+use crate::region::{Backing, Serves, Shape};
 use crate::units::{MIB, round_down};
 
 /// A pool up to this size is registered in one piece, if it has to be usable in full and mapped memory will not do.
@@ -117,12 +117,6 @@ impl Locked<'_> {
             (.., Order::Reserve(_)) => len.min(largest_registration().0),
             _ => len,
         };
-        let exclusive = match order {
-            Order::Block(fit) if len <= fit.longest_exclusive_region(self.source.page) => {
-                config.dedicated || (config.recipe.device_map && config.slots.is_none() && fit.len >= DEDICATED)
-            }
-            _ => false,
-        };
         // Children can read mapped memory, so they can read what we choose in its place. That is slower to pin, so
         // the regions that are registered for speed stay private.
         let chosen_by_us = self.source.is_free_to_choose() && !config.dedicated && !self.is_initial_slots(order);
@@ -131,8 +125,24 @@ impl Locked<'_> {
             alignment: order.alignment(),
             block_size,
             one_block: config.tailored.is_some(),
-            exclusive,
+            serves: self.serves(order, len),
             inherit: config.recipe.inherit || chosen_by_us,
+        }
+    }
+
+    /// Which blocks a region of `len` bytes for `order` is kept for.
+    fn serves(&self, order: Order, len: usize) -> Serves {
+        let config = &self.pool.config;
+        let Order::Block(fit) = order else { return Serves::AnyBlock };
+        let is_own = len <= fit.longest_own_region(self.source.page);
+        if config.dedicated && is_own {
+            Serves::OneBlock
+        } else if !config.recipe.device_map || config.slots.is_some() || self.is_one_region(order) {
+            Serves::AnyBlock
+        } else if fit.len >= DEDICATED && is_own {
+            Serves::OneBlock
+        } else {
+            policy::shortest_block(fit.len, len).map_or(Serves::AnyBlock, Serves::BlocksFrom)
         }
     }
 
@@ -190,11 +200,11 @@ impl Locked<'_> {
         };
         let main = self.main();
         let snapshot = Snapshot {
-            held: main.held(),
+            held: main.held_for(fit.len),
             room: self.room(),
             least_step: self.source.step(main.held()),
             previous_block: self.previous_block,
-            near_miss: !in_place && main.heap().has_near_miss(fit.len),
+            near_miss: if in_place { None } else { main.heap().near_miss(fit.len) },
         };
         let step = if in_place { snapshot.least_step } else { snapshot.step() };
         match config.slots {
@@ -208,7 +218,7 @@ impl Locked<'_> {
     }
 
     /// Whether this is a small pool of mixed sizes that gets all of its `max_bytes` at once.
-    fn is_one_region(&self, order: Order) -> bool {
+    pub fn is_one_region(&self, order: Order) -> bool {
         let config = &self.pool.config;
         let for_other_code = config.acquire_may_unpin() && !self.source.grows_in_place();
         config.slots.is_none()

@@ -18,10 +18,16 @@ const STEP_DIVISOR: usize = 16;
 const ROOM_DIVISOR: usize = 8;
 /// A step is cut to whole blocks if they would leave more than this fraction of it.
 const REMAINDER_DIVISOR: usize = 32;
+/// Up to this length the slack for a rising size reaches the next power of two. Beyond, it is half of what was outgrown.
+const LARGEST_DOUBLED: usize = 256 * MIB;
+/// Regions for blocks below this length serve any block. Others serve none below this fraction of their own length.
+const SHORT_BLOCK: usize = 4 * MIB;
+const SHORTEST_BLOCK_DIVISOR: usize = 64;
 
 /// What the policy knows of a pool that has to grow.
 #[derive(Clone, Copy, Debug)]
 pub struct Snapshot {
+    /// What it holds in regions that such blocks share.
     pub held: usize,
     /// What `max_bytes` leaves.
     pub room: usize,
@@ -29,8 +35,8 @@ pub struct Snapshot {
     pub least_step: usize,
     /// The length of the block that the pool last grew for.
     pub previous_block: usize,
-    /// Whether a free range is too short for the block, but at least half as long.
-    pub near_miss: bool,
+    /// The longest free range that is too short for the block, if that is at least half as long.
+    pub near_miss: Option<usize>,
 }
 
 impl Snapshot {
@@ -45,12 +51,24 @@ impl Snapshot {
         let step = self.step();
         // A step is whole huge pages, which is worth a small remainder in a run of such blocks.
         let mut len = if step % block <= step / REMAINDER_DIVISOR { step } else { round_down(step, block) };
-        let outgrown = self.near_miss && block > self.previous_block;
-        if outgrown && block.next_power_of_two() - block <= self.room / ROOM_DIVISOR {
-            len = len.max(block.next_power_of_two());
+        if let Some(outgrown) = self.near_miss.filter(|_| block > self.previous_block) {
+            let roomy = if block <= LARGEST_DOUBLED { block.next_power_of_two() } else { outgrown / 2 * 3 };
+            if is_affordable(roomy.saturating_sub(block), self.room) {
+                len = len.max(roomy);
+            }
         }
         len.min(self.room).max(block)
     }
+}
+
+/// Whether `slack` bytes beyond a block's need may be added, where a limit leaves `room`.
+pub fn is_affordable(slack: usize, room: usize) -> bool {
+    slack <= room / ROOM_DIVISOR
+}
+
+/// The shortest block that a region of `len` bytes serves, if it was added for a `block` that is not short itself.
+pub fn shortest_block(block: usize, len: usize) -> Option<usize> {
+    (block >= SHORT_BLOCK).then_some(len / SHORTEST_BLOCK_DIVISOR)
 }
 
 /// Of `idle` regions, those to give back so that at least `wanted` bytes go, but no more than `most`. The longest that
@@ -78,7 +96,7 @@ mod tests {
     use crate::units::{GIB, KIB};
 
     const EMPTY: Snapshot =
-        Snapshot { held: 0, room: usize::MAX, least_step: HUGE_PAGE, previous_block: 0, near_miss: false };
+        Snapshot { held: 0, room: usize::MAX, least_step: HUGE_PAGE, previous_block: 0, near_miss: None };
 
     /// A heap that grows by the policy.
     #[derive(Default)]
@@ -95,7 +113,7 @@ mod tests {
             if let Some(extent) = self.heap.take(block, class::UNIT) {
                 return extent;
             }
-            let near_miss = self.heap.has_near_miss(block);
+            let near_miss = self.heap.near_miss(block);
             let len =
                 Snapshot { held: self.held, previous_block: self.previous_block, near_miss, ..EMPTY }.region_len(block);
             let span = self.heap.add_span(self.held..self.held + len);
@@ -133,12 +151,12 @@ mod tests {
     }
 
     #[test]
-    fn rising_sizes_hold_at_most_four_times_the_last() {
+    fn rising_sizes_hold_at_most_five_times_the_last() {
         let mut pool = Model::default();
         for size in (1..=4096).map(|mib| mib * MIB) {
             let extent = pool.acquire(size);
             pool.heap.free(extent);
-            assert!(pool.held <= 4 * size, "{} for {size}", pool.held);
+            assert!(pool.held <= 5 * size, "{} for {size}", pool.held);
         }
     }
 
@@ -174,6 +192,14 @@ mod tests {
     }
 
     #[test]
+    fn a_long_block_gets_slack_only_if_it_barely_outgrew_a_region() {
+        let outgrown = Snapshot { near_miss: Some(16 * GIB), ..EMPTY };
+        assert_eq!(outgrown.region_len(17 * GIB), 24 * GIB);
+        assert_eq!(outgrown.region_len(31 * GIB), 31 * GIB);
+        assert_eq!(Snapshot { room: 40 * GIB, ..outgrown }.region_len(17 * GIB), 17 * GIB);
+    }
+
+    #[test]
     fn a_first_block_gets_no_slack() {
         assert_eq!(EMPTY.region_len(256), HUGE_PAGE);
         assert_eq!(EMPTY.region_len(8 * GIB + 4 * KIB), 8 * GIB + 4 * KIB);
@@ -185,8 +211,13 @@ mod tests {
         let mut amount = |bits: f64| (8.0 + bits * random.f64()).exp2() as usize;
         for round in 0..10_000 {
             let (block, room) = (class::block_len(amount(24.0)), amount(32.0));
-            let pool =
-                Snapshot { held: amount(32.0), room, previous_block: amount(24.0), near_miss: round % 2 == 0, ..EMPTY };
+            let pool = Snapshot {
+                held: amount(32.0),
+                room,
+                previous_block: amount(24.0),
+                near_miss: (round % 2 == 0).then_some(block - 1),
+                ..EMPTY
+            };
             let len = pool.region_len(block);
             assert!(block <= len && len <= room.max(block), "{len} for {block} in {pool:?}");
             assert!(len <= LARGEST_STEP || len < 2 * block, "{len} for {block} in {pool:?}");

@@ -19,28 +19,26 @@ pub fn relieve(pools: Neighbours, needed: usize) {
     }
 }
 
-/// Gives back the idle regions whose release waits, if that could make room for `needed` bytes. Reserved memory and a
-/// transport's regions stay. Returns whether it is worth trying again. No lock is held.
+/// Gives back the idle regions whose release waits, if that could make room for `needed` bytes. Reserved memory stays.
+/// Returns whether this thread or another gave any back. No lock is held.
 pub fn unpin_idle_regions(mut pools: Vec<Arc<Pool>>, needed: usize) -> bool {
-    pools.retain(|pool| !pool.config.recipe.transport);
-    let mut idle = 0;
-    let mut others_gave_back = false;
+    pools.retain(|pool| pool.config.others_may_unpin());
+    let (mut idle, mut gave_back) = (0, false);
     for pool in &pools {
         let mut pool = pool.lock();
-        while pool.await_trims() {
-            others_gave_back = true;
-        }
+        pool.gather();
+        gave_back |= pool.await_trims();
         idle += pool.idle_region_bytes(true);
     }
-    if idle == 0 || needed > budget::room().saturating_add(idle) {
-        return others_gave_back;
+    if idle > 0 && needed <= budget::room().saturating_add(idle) {
+        for pool in &pools {
+            let mut pool = pool.lock();
+            let above_floor = pool.above_floor();
+            gave_back |= pool.give_back_excess(above_floor, above_floor, true).logged() > 0;
+            gave_back |= pool.await_trims();
+        }
     }
-    for pool in &pools {
-        let mut pool = pool.lock();
-        let above_floor = pool.above_floor();
-        pool.give_back_excess(above_floor, above_floor, true).logged();
-    }
-    true
+    gave_back
 }
 
 /// Adds to an out-of-memory error what a trim of `pools` would free. No lock is held.
@@ -51,7 +49,7 @@ pub fn advise_trim(pools: Neighbours, error: Error) -> Error {
         pool.idle_region_bytes(false) + pool.idle_region_bytes(true)
     };
     match pools().iter().map(trimmable).sum() {
-        0 => error.advise("no pool has idle memory to give back"),
+        0 => error.advise("no pool has idle memory to give back in whole regions"),
         bytes => error.advise(format_args!("pinned_trim would free {}", Bytes(bytes))),
     }
 }

@@ -62,8 +62,10 @@ impl Locked<'_> {
             return error!(Exhausted, "all {} slots are taken{parts}; {remedy} or raise max_blocks", slots.max);
         }
         let trim = match self.idle_region_bytes(true) {
-            0 => String::new(),
-            bytes => format!(", trim the pool to free {},", Bytes(bytes)),
+            bytes if bytes > 0 && self.cost(Order::Block(*fit)) <= self.room() + bytes => {
+                format!(", trim the pool to free {},", Bytes(bytes))
+            }
+            _ => String::new(),
         };
         error!(
             Exhausted,

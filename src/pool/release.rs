@@ -119,9 +119,10 @@ fn dispose(idle: Idle, uses: Uses, may_wait: bool) {
     pool.serve_sleepers();
     pool.shrink();
     if give_back_now {
-        pool.give_back(usize::MAX, true).logged();
+        let released = pool.give_back(usize::MAX, true);
         drop(pool);
-        give_back_surplus(true);
+        give_back_surplus(released.waited);
+        released.logged();
     }
 }
 

@@ -68,7 +68,7 @@ impl Locked<'_> {
                 self.recall();
             }
             released.add(self.give_back_excess(self.excess(), self.above_floor(), false));
-            if may_wait {
+            if may_wait && (self.closed || self.pool.config.others_may_unpin()) {
                 released.add(self.give_back_excess(self.excess_of_whole_regions(), self.above_floor(), true));
             }
         }
@@ -94,7 +94,8 @@ impl Locked<'_> {
             && (pending || self.excess_of_whole_regions() > 0);
         let mut others = self.stocks[OVERSIZE..].iter().filter(|stock| stock.held() > 0);
         // Only a trim takes a region away from a transport.
-        !config.recipe.transport && (in_main || others.any(|stock| pending || stock.heap().free_bytes() > 0))
+        !config.recipe.transport
+            && ((in_main && config.others_may_unpin()) || others.any(|stock| pending || stock.heap().free_bytes() > 0))
     }
 
     /// Gives back `wanted` bytes of the main stock but no more than `most`, and all that is idle in the others.
@@ -110,13 +111,14 @@ impl Locked<'_> {
         if leaving.is_empty() { Released::default() } else { self.send_off(leaving, waits) }
     }
 
-    /// If another thread is giving back regions whose release waits, sleeps until one has finished and returns true.
+    /// Sleeps while other threads give back regions whose release waits. Returns whether there were any.
     pub fn await_trims(&mut self) -> bool {
-        let trimming = self.trimmers.iter().any(|&thread| thread != os::thread::identity());
-        if trimming {
+        let mut slept = false;
+        while self.trimmers.iter().any(|&thread| thread != os::thread::identity()) {
             self.sleep(&self.pool.resized, Duration::MAX);
+            slept = true;
         }
-        trimming
+        slept
     }
 
     pub fn above_floor(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use super::policy;
 use crate::heap::{Extent, Heap};
-use crate::region::{Backing, Region, Space};
+use crate::region::{Backing, Region, Serves, Space};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
@@ -16,8 +16,8 @@ pub struct Stock {
     regions: BTreeMap<usize, Region>,
     /// The starts of the regions that are several spans.
     chunked: BTreeSet<usize>,
-    /// The lengths of the exclusive regions, by their start.
-    exclusive: BTreeMap<usize, usize>,
+    /// The regions that do not serve every block, by their start, with their lengths.
+    restricted: BTreeMap<usize, (usize, Serves)>,
     spaces: Vec<Space>,
     /// The bytes of its regions, and of those that are on their way out.
     held: usize,
@@ -47,13 +47,13 @@ pub struct Hole {
 
 impl Stock {
     pub fn new(id: StockId) -> Self {
-        let (heap, regions, chunked, exclusive, spaces) = Default::default();
+        let (heap, regions, chunked, restricted, spaces) = Default::default();
         Self {
             id,
             heap,
             regions,
             chunked,
-            exclusive,
+            restricted,
             spaces,
             held: 0,
             leaving: 0,
@@ -93,17 +93,26 @@ impl Stock {
         self.waiting_regions > 0
     }
 
-    /// Takes `len` bytes. An exclusive region serves only if it is wholly idle and no longer than `longest`: a short
-    /// block in it would keep all the rest pinned.
+    /// Takes `len` bytes from a region that serves such a block. One that serves one block may be `longest` at most.
     pub fn take(&mut self, len: usize, alignment: usize, longest: usize) -> Option<Extent> {
-        if self.exclusive.is_empty() {
+        if self.restricted.is_empty() {
             return self.heap.take(len, alignment);
         }
-        let allowed = |free: Range<usize>| match self.exclusive.range(..=free.start).next_back() {
-            Some((&start, &whole)) if free.start < start + whole => free.len() == whole && whole <= longest,
+        let allowed = |free: Range<usize>| match self.restricted.range(..=free.start).next_back() {
+            Some((&start, &(whole, serves))) if free.start < start + whole => match serves {
+                Serves::AnyBlock => true,
+                Serves::BlocksFrom(shortest) => shortest <= len,
+                Serves::OneBlock => free.len() == whole && whole <= longest,
+            },
             _ => true,
         };
         self.heap.take_where(len, alignment, allowed)
+    }
+
+    /// The bytes of the regions that blocks of `len` bytes share with others.
+    pub fn held_for(&self, len: usize) -> usize {
+        let shares = |serves| matches!(serves, Serves::BlocksFrom(shortest) if shortest <= len);
+        self.held - self.restricted.values().filter(|&&(_, serves)| !shares(serves)).map(|(len, _)| len).sum::<usize>()
     }
 
     pub fn free(&mut self, extent: Extent) {
@@ -141,8 +150,8 @@ impl Stock {
         if region.spans().len() > 1 {
             self.chunked.insert(range.start);
         }
-        if region.is_exclusive() {
-            self.exclusive.insert(range.start, range.len());
+        if region.serves() != Serves::AnyBlock {
+            self.restricted.insert(range.start, (range.len(), region.serves()));
         }
         self.waiting_regions += usize::from(region.release_waits());
         self.regions.insert(range.start, region);
@@ -151,7 +160,7 @@ impl Stock {
     fn remove(&mut self, start: usize) -> Region {
         let region = self.regions.remove(&start).expect("it is one of this stock's");
         self.chunked.remove(&start);
-        self.exclusive.remove(&start);
+        self.restricted.remove(&start);
         self.waiting_regions -= usize::from(region.release_waits());
         region
     }

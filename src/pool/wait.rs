@@ -15,6 +15,8 @@ use std::time::Duration;
 const PATIENCE: Duration = Duration::from_millis(5);
 /// How often a waiter at the process's budget takes idle memory from other pools, which empties their caches.
 const RELIEF_PERIOD: Duration = Duration::from_millis(100);
+/// How often a waiter that may give back idle regions tries again after its wait has come to seem hopeless.
+const LAST_TRIES: u32 = 2;
 
 impl Pool {
     /// Without `max_bytes`, slots and oversize blocks take nothing from each other, so they wait in two lines.
@@ -95,12 +97,12 @@ impl Locked<'_> {
         deadline: Deadline,
         withdrawn: Option<&AtomicBool>,
     ) -> Result<Idle> {
-        let (mut counted, mut faulted, mut next_relief) = (false, false, PATIENCE);
+        let (mut counted, mut faulted, mut next_relief, mut last_tries) = (false, false, PATIENCE, 0);
         loop {
             let waited = deadline.waited();
             let (trade, expired) = (waited >= PATIENCE.min(deadline.allowed), waited >= deadline.allowed);
             let unpin = match self.pool.config.acquire_may_unpin() {
-                true if expired => Unpin::AsLastResort,
+                true if expired || last_tries > 0 => Unpin::AsLastResort,
                 true if trade => Unpin::UnlessBlocksReturn,
                 _ => Unpin::Never,
             };
@@ -122,7 +124,14 @@ impl Locked<'_> {
                     Some(fault) if faulted => {
                         return Err(fault.during("the GPU has failed, and its blocks are in quarantine"));
                     }
-                    None if self.is_hopeless(fit) => return Err(error.advise("no release could end a wait")),
+                    None if self.is_hopeless(fit) => {
+                        // The last block may have come back after this try had looked for idle regions.
+                        if unpin == Unpin::Never || last_tries == LAST_TRIES {
+                            return Err(error.advise("no release could end a wait"));
+                        }
+                        (last_tries, next_relief) = (last_tries + 1, Duration::ZERO);
+                        continue;
+                    }
                     fault => faulted = fault.is_some(),
                 }
             }

@@ -17,7 +17,7 @@ pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<
             len + padding <= largest,
             Unsupported,
             "{} would be one allocation, and {who} cannot pin more than {} at once; use registered memory with a \
-             block_size below that",
+             block_size below that, or the mapped backing",
             Bytes(len + padding),
             Bytes(largest)
         );

@@ -18,7 +18,7 @@ pub use crate::backing::Backing;
 pub use facts::Facts;
 pub use locked::note_pageable;
 pub use recipe::{HugePages, Numa, Recipe};
-pub use source::{Shape, Source};
+pub use source::{Serves, Shape, Source};
 pub use space::Space;
 pub use startup::{Listener, Startup};
 
@@ -94,8 +94,7 @@ pub struct Region {
     for_transport: bool,
     /// Whether it is for one block, which may span its chunks.
     one_block: bool,
-    /// Whether it is kept for blocks of about its own length.
-    exclusive: bool,
+    serves: Serves,
     watcher: Option<Watcher>,
 }
 
@@ -118,7 +117,7 @@ impl Region {
             pinned,
             for_transport: false,
             one_block: false,
-            exclusive: false,
+            serves: Serves::AnyBlock,
             watcher: None,
         })
     }
@@ -136,8 +135,8 @@ impl Region {
         if self.one_block { chunks::Chunks::whole(self.range()).iter() } else { self.facts().chunks.iter() }
     }
 
-    pub fn is_exclusive(&self) -> bool {
-        self.exclusive
+    pub fn serves(&self) -> Serves {
+        self.serves
     }
 
     /// Whether only a call that may wait for the GPU gives it back.

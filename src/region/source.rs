@@ -29,6 +29,16 @@ pub struct Source {
     pub watcher: Option<Watcher>,
 }
 
+/// Which blocks a region is kept for. A region goes back only as a whole, so one short block would keep a long one
+/// pinned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Serves {
+    AnyBlock,
+    BlocksFrom(usize),
+    /// One at a time, of about its own length.
+    OneBlock,
+}
+
 /// What a region of its own is like.
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -39,8 +49,7 @@ pub struct Shape {
     pub block_size: usize,
     /// Whether all of it is handed out as one block.
     pub one_block: bool,
-    /// Whether it is kept for blocks of about its own length.
-    pub exclusive: bool,
+    pub serves: Serves,
     /// Whether forked children can read it even if it is registered.
     pub inherit: bool,
 }
@@ -176,7 +185,7 @@ impl Source {
             match Region::new(pinned, &mut charge) {
                 Ok(mut region) => {
                     region.for_transport = self.recipe.transport;
-                    (region.one_block, region.exclusive) = (shape.one_block, shape.exclusive);
+                    (region.one_block, region.serves) = (shape.one_block, shape.serves);
                     return Ok(region);
                 }
                 Err(pinned) => misplaced.push(pinned),

@@ -51,14 +51,14 @@ fn variables(machine: &Machine) -> Vec<String> {
             "PINNED_BACKING=pageable turns pinning off, so copies are slower and block; unset it to get pinned memory."
                 .into(),
         ),
-        Some(Backing::Mapped) => texts.push(
+        Some(Backing::Mapped) if machine.default.backing == Some("mapped") => texts.push(
             "PINNED_BACKING=mapped gives pinned_alloc memory for which cudaHostGetDevicePointer returns a wrong \
              address; unset it if any code makes that call."
                 .into(),
         ),
         _ => {}
     }
-    if settings.ignore_headroom {
+    if settings.ignore_headroom && settings.limit.is_none() {
         texts.push(
             "PINNED_HEADROOM=0 skips the check of free memory, so the kernel may kill a process that asks for too \
              much; unset it, or set a PINNED_LIMIT that fits."

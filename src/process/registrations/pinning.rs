@@ -60,9 +60,9 @@ fn charge(len: usize, footprint: Footprint) -> Result<Charge> {
     if outcome.is_err() {
         let mut for_other_code = pools::all();
         for_other_code.retain(|pool| pool.config().acquire_may_unpin());
-        if pool::unpin_idle_regions(for_other_code, len) {
-            outcome = attempt();
-        }
+        pool::unpin_idle_regions(for_other_code, len);
+        // Even if there were none, another thread may have given them back meanwhile.
+        outcome = attempt();
     }
     outcome.map_err(|error| pool::advise_trim(pools::all, error))
 }
