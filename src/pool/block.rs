@@ -107,6 +107,13 @@ pub fn around(address: usize) -> Option<Found> {
     BLOCKS.get(address).and_then(holding).or_else(|| BLOCKS.candidates(address).find_map(holding))
 }
 
+/// Whether both addresses lie in blocks that are out, and of the same pool.
+#[inline]
+pub fn are_out_of_one_pool(first: usize, second: usize) -> bool {
+    let pool_at = |address| around(address).map(|found| found.block.pool.load(Relaxed));
+    pool_at(second).is_some_and(|pool| pool_at(first) == Some(pool))
+}
+
 #[inline(always)]
 fn starting_at(address: usize, pool: Option<&Pool>) -> Option<&'static Block> {
     let block = BLOCKS.get(address).filter(|_| address.is_multiple_of(UNIT))?;

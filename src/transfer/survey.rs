@@ -81,10 +81,10 @@ impl<'a> Survey<'a> {
         };
         let mut rest @ Move { host, .. } = Move::new(to, from, len, end.direction);
         while rest.len > 0 {
-            // A copy that has left a block goes on in another, or it has overrun.
+            // A copy that has left a block goes on in another of the same pool, or it has overrun.
             if rest.host != host && rest.host == self.block.end {
                 ensure!(
-                    block::around(rest.host).is_some(),
+                    block::are_out_of_one_pool(self.block.start, rest.host),
                     InvalidArgument,
                     "{len} bytes from {host:#x} run past the block, which ends after {}",
                     rest.host - host
