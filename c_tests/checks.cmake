@@ -92,7 +92,11 @@ set(leaking
   a_forked_child_reads_a_region_only_if_asked
   rust_a_forked_child_is_refused_and_its_drops_do_nothing
   cpp_without_exceptions_every_call_that_can_fail_reports_it
+  # The leak check cannot stop a process that has changed its user.
+  a_file_that_mincore_lies_about_counts_as_absent
   # The test itself forgets something.
+  rust_cudarcs_copy_on_a_green_stream_is_recorded
+  rust_our_own_calls_take_a_green_stream
   rust_a_forgotten_future_keeps_only_its_block
   rust_a_forgotten_registration_keeps_its_memory_under_a_copy
   rust_a_stream_that_joins_a_capture_within_a_copy_frees_nothing_under_the_graph
