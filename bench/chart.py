@@ -29,6 +29,8 @@ BARS = (
     Bar("Released on a stream, 1 thread: PyTorch", "Released on an idle stream", 2),
     Bar("Released on a stream, 8 threads: PyTorch", "The same on 8 threads", 2),
     Bar("Median acquire in serving: PyTorch with its thread", "PyTorch with its background", 1),
+    Bar("8 GiB as one tensor, with the adapter: PyTorch", "As one tensor", 3),
+    Bar("8 GiB of weights, with the adapter: PyTorch", "As 72 weights", 3),
     Bar("Cold 4 GiB: PyTorch, registering", "Cold `pinned_alloc`", 2),
     Bar("40 GiB: cuMemHostAlloc", "`cuMemHostAlloc`, after", 1),
     Bar("Pageable upload: cuMemcpy", "Up", 2),

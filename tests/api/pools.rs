@@ -1,6 +1,6 @@
 use crate::support::*;
 use futures_lite::future::{block_on, poll_once};
-use pinned::{Buffer, ErrorKind::*, LogLevel, Pool, ffi};
+use pinned::{Backing, Buffer, ErrorKind::*, LogLevel, Memory, Pool, ffi};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,6 +17,23 @@ fn a_pool_counts_trims_and_closes() -> Outcome {
     assert_eq!((stats.peak_in_use_bytes, pool.stats()?.peak_in_use_bytes, pool.trim(0)?), (1024, 0, 4 * MIB));
     pool.close()?;
     assert_fails(pool.acquire(1), Cancelled, "closed");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_pool_for_other_code_is_not_of_mapped_memory() -> Outcome {
+    let pool = Pool::builder().memory(Memory::new().device_map()).build()?;
+    assert_eq!(Buffer::<u8>::zeroed_in(1, &pool)?.backing()?, Some(Backing::Registered));
+    Ok(())
+}
+
+#[test]
+fn a_full_pool_gives_pageable_memory_if_asked() -> Outcome {
+    let pool = Pool::builder().max_bytes(2 * MIB).memory(Memory::new().pageable_at_limit()).build()?;
+    let (within, beyond) = (Buffer::<u8>::zeroed_in(2 * MIB, &pool)?, Buffer::<u8>::zeroed_in(MIB, &pool)?);
+    assert_ne!(within.backing()?, Some(Backing::Pageable));
+    assert_eq!(beyond.backing()?, Some(Backing::Pageable));
     Ok(())
 }
 
