@@ -63,6 +63,7 @@ leave_out(valgrind six_hundred_gibibytes_are_pinned_in_chunks "valgrind has too 
 leave_out(valgrind what_cannot_be_shared_safely_is_refused "valgrind changes the error of a refused mmap")
 foreach(name
     the_limit_is_read_as_people_type_it
+    the_variable_says_what_auto_means
     a_correct_program_has_no_findings_and_keeps_its_limits
     an_overrun_is_reported_at_the_release
     an_overrun_by_the_gpu_is_reported_once_the_copy_has_run

@@ -369,6 +369,8 @@ TEST(the_callers_reserved_huge_pages_need_no_headroom, SIMS) {
     }
     REFUSED(pinned_register(map_untouched(size), size, PINNED_READ_ONLY), OUT_OF_MEMORY, "to spare");
   });
+  // A leak check would read them, and fault on every word.
+  for (void *memory : mappings) CHECK(munmap(memory, size) == 0);
 }
 
 TEST(the_copy_of_a_private_file_mapping_needs_headroom, ANY) {
