@@ -1435,8 +1435,10 @@ pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *us
 /**
  * Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
  * variable. What is held already stays. With or without a limit, a request beyond what the machine, a cgroup or the
- * NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. If only other requests
- * of any process are in its way, it first tries again for about half a second. Never blocks.
+ * NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. A request that only
+ * other requests are in the way of first tries again for about half a second.
+ *
+ * Never blocks.
  */
 pinned_status_t pinned_set_limit(size_t bytes);
 

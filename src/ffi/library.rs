@@ -46,8 +46,10 @@ pub unsafe extern "C" fn pinned_set_log_callback(
 
 /// Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
 /// variable. What is held already stays. With or without a limit, a request beyond what the machine, a cgroup or the
-/// NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. If only other requests
-/// of any process are in its way, it first tries again for about half a second. Never blocks.
+/// NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. A request that only
+/// other requests are in the way of first tries again for about half a second.
+///
+/// Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
     guard::configure(|| budget::set_limit(translate::set(bytes)))
