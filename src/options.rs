@@ -101,6 +101,11 @@ pub fn if_read() -> Option<&'static Options> {
     OPTIONS.get()?.as_ref().ok()
 }
 
+/// Whether the settings have been read, and `PINNED_BACKING` names `backing`.
+pub fn names_backing(backing: Backing) -> bool {
+    if_read().is_some_and(|options| options.backing == Some(backing))
+}
+
 /// The settings. A variable that makes no sense fails every call that would depend on it.
 pub fn get() -> Result<&'static Options> {
     let read = || parse(|variable| std::env::var_os(variable).map(|text| text.to_string_lossy().into_owned()));

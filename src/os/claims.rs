@@ -6,13 +6,11 @@
 
 use std::ffi::c_int;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{LazyLock, Once};
-use std::time::Instant;
 
 /// The bytes of memory that one byte of a lock stands for.
 const UNIT: usize = 4096;
@@ -23,10 +21,7 @@ const ARRIVING: Range<i64> = TABLE..2 * TABLE;
 const MAPPED: Range<i64> = 2 * TABLE..3 * TABLE;
 
 /// The offset of this process's slot in each table. A process id alone would repeat between containers.
-static OWN_SLOT: LazyLock<i64> = LazyLock::new(|| {
-    let random = RandomState::new().hash_one((std::process::id(), Instant::now()));
-    (random % (TABLE / SLOT) as u64) as i64 * SLOT
-});
+static OWN_SLOT: LazyLock<i64> = LazyLock::new(|| (super::random() % (TABLE / SLOT) as u64) as i64 * SLOT);
 
 /// The descriptors of all publishers. A forked child closes them, or its copies would keep a dead parent's locks.
 static DESCRIPTORS: [AtomicI32; 16] = [const { AtomicI32::new(CLOSED) }; 16];

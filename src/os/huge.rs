@@ -42,7 +42,7 @@ pub fn transparent_allowed() -> bool {
 /// The default size of reserved huge pages.
 pub fn reserved_size() -> usize {
     static KIB: OnceLock<Option<usize>> = OnceLock::new();
-    match procfs::cached(&KIB, || Ok(procfs::field(&procfs::read("/proc/meminfo")?, "Hugepagesize:"))) {
+    match procfs::cached(&KIB, || meminfo("Hugepagesize:")) {
         Ok(Some(kib)) => kib * 1024,
         _ => HUGE_PAGE,
     }
@@ -50,11 +50,12 @@ pub fn reserved_size() -> usize {
 
 /// The bytes of reserved huge pages that nobody has claimed.
 pub fn reserved_free() -> usize {
-    meminfo("HugePages_Free:").unwrap_or(0).saturating_sub(meminfo("HugePages_Rsvd:").unwrap_or(0)) * reserved_size()
+    let pages = |name| meminfo(name).unwrap_or(None).unwrap_or(0);
+    pages("HugePages_Free:").saturating_sub(pages("HugePages_Rsvd:")) * reserved_size()
 }
 
-fn meminfo(name: &str) -> Option<usize> {
-    procfs::field(&procfs::read("/proc/meminfo").ok()?, name)
+fn meminfo(name: &str) -> std::io::Result<Option<usize>> {
+    Ok(procfs::field(&procfs::read("/proc/meminfo")?, name))
 }
 
 /// The pages of memory that somebody else mapped, once it is touched. Linux tells from 6.7 on.

@@ -24,6 +24,8 @@ pub mod touch;
 
 use crate::error::{Error, Kind};
 use crate::units::MIB;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Instant;
 
 /// The size that transparent huge pages have with 4 KiB base pages. Large mappings are aligned to it.
 pub const HUGE_PAGE: usize = 2 * MIB;
@@ -48,6 +50,11 @@ pub fn kernel_version() -> (u32, u32) {
 /// Whether the process can open no more files at this moment.
 pub fn lacks_descriptors() -> bool {
     std::fs::File::open("/").is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
+}
+
+/// A random number. Forked processes may have the same hash keys, so the process id and the time are mixed in.
+pub fn random() -> u64 {
+    RandomState::new().hash_one((std::process::id(), Instant::now()))
 }
 
 /// The whole pages that `range` touches.

@@ -165,7 +165,7 @@ impl Locked<'_> {
             Some(_) if order.place() == OVERSIZE => false,
             Some(_) if self.is_initial_slots(order) => true,
             // Slots never need to merge, and without `keep_bytes` no release has to give them back.
-            Some(_) if config.keep == Keep::Everything && !mapped_by_variable() => true,
+            Some(_) if config.keep == Keep::Everything && !options::names_backing(Backing::Mapped) => true,
             Some(slots) => self.slots_leave_less_than(2 * granule) && !slots.len().is_multiple_of(granule),
         };
         let mappable = (granule..=round_down(limit, granule)).contains(&order.len());
@@ -236,8 +236,4 @@ impl Locked<'_> {
     pub fn could_never_hold(&self, fit: &Fit) -> bool {
         self.cost(Order::Block(*fit)) > self.pool.config.limit()
     }
-}
-
-fn mapped_by_variable() -> bool {
-    options::if_read().is_some_and(|options| options.backing == Some(Backing::Mapped))
 }

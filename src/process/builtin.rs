@@ -92,8 +92,7 @@ fn can_behave_as_cudas(recipe: &Recipe, span: usize) -> bool {
 
 /// Whether `recipe` is that of `pinned_alloc` with no flags.
 fn is_plain(recipe: &Recipe) -> bool {
-    let pinning_is_off = options::if_read().is_some_and(|options| options.backing == Some(Backing::Pageable));
-    *recipe == Recipe { device_map: true, ..Recipe::default() } && !pinning_is_off
+    *recipe == Recipe { device_map: true, ..Recipe::default() } && !options::names_backing(Backing::Pageable)
 }
 
 /// Gives the block, or releases it if the work has failed after all.

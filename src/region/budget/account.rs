@@ -19,6 +19,13 @@ pub struct Counts {
     pub page_cache: usize,
 }
 
+impl Counts {
+    /// The bytes that the limit counts.
+    pub fn limited(&self) -> usize {
+        self.charged - self.unlimited
+    }
+}
+
 pub struct Account {
     counts: Counts,
     /// A scope has a publisher, which takes a descriptor, only while there is something to claim.

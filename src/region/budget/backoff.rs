@@ -1,7 +1,7 @@
 //! Pauses of random length, so that processes that are in each other's way try again at different times.
 
-use std::hash::{BuildHasher, RandomState};
-use std::time::{Duration, Instant};
+use crate::os;
+use std::time::Duration;
 
 const FIRST: Duration = Duration::from_micros(250);
 const LONGEST: Duration = Duration::from_millis(16);
@@ -34,7 +34,6 @@ impl Backoff {
     }
 }
 
-/// Forked ranks may have the same hash keys, so the process id is mixed in.
 fn random_below(end: u32) -> u32 {
-    RandomState::new().hash_one((std::process::id(), Instant::now())) as u32 % end
+    os::random() as u32 % end
 }

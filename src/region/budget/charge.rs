@@ -41,8 +41,7 @@ impl Charge {
         {
             let mut account = account::lock();
             if let Some(limit) = limit {
-                let Counts { charged, unlimited, .. } = account.counts();
-                limit.check(charged - unlimited, counts.charged)?;
+                limit.check(account.counts().limited(), counts.charged)?;
             }
             account.replace(&mut charge.counts, counts);
         }

@@ -45,14 +45,12 @@ fn reach() -> usize {
     let all = headroom::measure();
     let own = account::counts();
     let spare = all.iter().map(|headroom| spare::after_claims(headroom, &own)).min().unwrap_or(0);
-    spare.saturating_add(own.charged - own.unlimited)
+    spare.saturating_add(own.limited())
 }
 
 /// How much more could be charged at this moment.
 pub fn room() -> usize {
-    let most = most();
-    let own = account::counts();
-    most.saturating_sub(own.charged - own.unlimited)
+    most().saturating_sub(account::counts().limited())
 }
 
 /// Whether `bytes` would fit if we gave back all that we hold.
