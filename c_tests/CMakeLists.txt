@@ -112,7 +112,7 @@ endfunction()
 foreach(page kv-cache migrating staging troubleshooting weights)
   extract_code(${page})
 endforeach()
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS copy/*.cpp diagnostics/*.cpp interface/*.cpp limits/*.cpp memory/*.cpp pool/*.cpp stream/*.cpp)
 add_test_program(tests "" ${sources})
 target_precompile_headers(tests PRIVATE support/test.hpp)
 

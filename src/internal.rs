@@ -1,8 +1,9 @@
 //! What `pinnedctl` shares with the library. It is no part of the API, and changes without notice.
 
-pub use crate::cuda::{Driver, driver};
+pub use crate::base::options::{get as settings, judge as judge_setting};
+pub use crate::base::units::{Amount, Bytes, GIB, KIB, MIB};
+pub use crate::driver::{Driver, get as driver};
 pub use crate::dump::backing_word;
-pub use crate::options::{get as settings, judge as judge_setting};
 pub use crate::os::headroom::{Scope, installed as installed_memory, tightest as headroom, total as total_memory};
 pub use crate::os::huge::{reserved_free, reserved_size, transparent_allowed, transparent_size};
 pub use crate::os::kernel_version;
@@ -12,6 +13,5 @@ pub use crate::os::output::{follow_links, replace as replace_file};
 pub use crate::os::parallel::cpus;
 pub use crate::region::budget::{checks_headroom, room};
 pub use crate::region::chunks::largest_registration;
-pub use crate::units::{Amount, Bytes, GIB, KIB, MIB};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -23,7 +23,7 @@
 //!
 //! The modules are layers. Each uses only those before it:
 //!
-//! 1. `error`, `units`, `sync`, `bookkeeping`, `backing`, `options`, `log`, `leftovers`
+//! 1. `error`, `units`, `sync`, `bookkeeping`, `backing`, `options`, `log`, `deferred`
 //! 2. `heap`: splitting and merging ranges
 //! 3. `os`: Linux
 //! 4. `cuda`: the driver
@@ -40,31 +40,26 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
-mod backing;
-mod bookkeeping;
-mod buffer;
-mod cuda;
+mod api;
+mod base;
+mod copy;
+mod device;
+mod driver;
 mod dump;
-mod error;
 mod fence;
 pub mod ffi;
 mod heap;
 #[doc(hidden)]
 pub mod internal;
-mod leftovers;
-mod log;
-mod options;
 mod os;
 mod pool;
 mod process;
 mod region;
-mod sync;
-mod transfer;
-mod units;
 
-pub use buffer::*;
-pub use error::{Error, Kind as ErrorKind, Result};
-pub use log::Level as LogLevel;
+pub use api::*;
+pub use base::error::{Error, Kind as ErrorKind, Result};
+pub use base::log::Level as LogLevel;
+pub use base::stats::Stats;
 pub use region::{Backing, HugePages};
 pub use {bytemuck, bytes, cudarc};
 

@@ -11,6 +11,10 @@ mod line;
 #[path = "../src/fence/queue.rs"]
 mod queue;
 
+mod base {
+    pub(crate) use crate::sync;
+}
+
 mod sync {
     pub trait Unpoisoned<T> {
         fn unpoisoned(self) -> T;

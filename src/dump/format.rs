@@ -2,10 +2,10 @@
 
 use super::json::{self, Object, Value};
 use super::snapshot::{PoolSnapshot, Snapshot};
-use crate::pool::Stats;
+use crate::base::stats::Stats;
+use crate::base::units::KIB;
 use crate::pool::layout::{Part, Role, State};
-use crate::region::{Backing, Facts};
-use crate::units::KIB;
+use crate::region::{Backing, RegionInfo};
 use std::io::{BufWriter, Result, Write};
 use std::time::UNIX_EPOCH;
 
@@ -29,9 +29,9 @@ fn process(dump: &mut Object<impl Write>, snapshot: &Snapshot) -> Result<()> {
     dump.field("leftover_bytes", snapshot.stats.held_bytes - in_pools)?;
     dump.object("stats", |object| stats(object, &snapshot.stats))?;
     dump.list("pools", &snapshot.pools, pool)?;
-    dump.list("registrations", &snapshot.registrations, |object, facts| {
-        memory(object, facts)?;
-        object.field("read_only", facts.read_only)
+    dump.list("registrations", &snapshot.registrations, |object, info| {
+        memory(object, info)?;
+        object.field("read_only", info.read_only)
     })?;
     dump.list("devices", &snapshot.devices, |object, (gpu, buffers)| {
         object.field("gpu", *gpu as u64)?;
@@ -40,7 +40,7 @@ fn process(dump: &mut Object<impl Write>, snapshot: &Snapshot) -> Result<()> {
 }
 
 fn pool(object: &mut Object<impl Write>, PoolSnapshot { id, config, layout }: &PoolSnapshot) -> Result<()> {
-    let in_regions: usize = layout.regions.iter().map(|(facts, _)| facts.range.len()).sum();
+    let in_regions: usize = layout.regions.iter().map(|(info, _)| info.range.len()).sum();
     let kind = match config.slots {
         Some(_) => "slots",
         None if config.dedicated => "dedicated",
@@ -74,23 +74,23 @@ pub fn backing_word(backing: Backing) -> &'static str {
     }
 }
 
-fn memory(object: &mut Object<impl Write>, facts: &Facts) -> Result<()> {
-    object.field("address", Value::Address(facts.range.start))?;
-    object.field("size", facts.range.len())?;
-    object.field("backing", backing_word(facts.backing))?;
-    object.field("chunk_size", facts.chunks.each())?;
-    object.field("numa_node", facts.numa_node.and_then(|node| u64::try_from(node).ok()))?;
-    object.field("huge_bytes", (facts.pages.size != 0).then_some(facts.pages.huge_bytes))
+fn memory(object: &mut Object<impl Write>, info: &RegionInfo) -> Result<()> {
+    object.field("address", Value::Address(info.range.start))?;
+    object.field("size", info.range.len())?;
+    object.field("backing", backing_word(info.backing))?;
+    object.field("chunk_size", info.chunks.each())?;
+    object.field("numa_node", info.numa_node.and_then(|node| u64::try_from(node).ok()))?;
+    object.field("huge_bytes", (info.pages.size != 0).then_some(info.pages.huge_bytes))
 }
 
-fn region(object: &mut Object<impl Write>, (facts, role): &(Facts, Role)) -> Result<()> {
+fn region(object: &mut Object<impl Write>, (info, role): &(RegionInfo, Role)) -> Result<()> {
     let role = match role {
         Role::Main => "main",
         Role::Oversize => "oversize",
         Role::Retired => "retired",
     };
-    memory(object, facts)?;
-    object.field("write_combined", facts.write_combined)?;
+    memory(object, info)?;
+    object.field("write_combined", info.write_combined)?;
     object.field("role", role)
 }
 
@@ -110,7 +110,6 @@ fn block(object: &mut Object<impl Write>, Part { range, state }: &Part) -> Resul
 }
 
 fn stats(object: &mut Object<impl Write>, stats: &Stats) -> Result<()> {
-    let tally = &stats.tally;
     object.field("held_bytes", stats.held_bytes)?;
     object.field("in_use_bytes", stats.in_use_bytes)?;
     object.field("cached_bytes", stats.cached_bytes)?;
@@ -119,17 +118,17 @@ fn stats(object: &mut Object<impl Write>, stats: &Stats) -> Result<()> {
     object.field("peak_held_bytes", stats.peak_held_bytes)?;
     object.field("peak_in_use_bytes", stats.peak_in_use_bytes)?;
     object.field("limit_bytes", stats.limit_bytes)?;
-    object.field("requested_bytes", tally.requested_bytes)?;
+    object.field("requested_bytes", stats.requested_bytes)?;
     object.field("registered_bytes", stats.registered_bytes)?;
     object.field("pageable_bytes", stats.pageable_bytes)?;
     object.field("graph_bytes", stats.graph_bytes)?;
     object.field("largest_free_bytes", stats.largest_free_bytes)?;
     object.field("in_use_blocks", stats.in_use_blocks)?;
     object.field("free_blocks", stats.free_blocks)?;
-    object.field("hits", tally.hits)?;
-    object.field("misses", tally.misses)?;
-    object.field("failures", tally.failures)?;
-    object.field("waits", tally.waits)?;
-    object.field("served_bytes", tally.served_bytes)?;
-    object.field("driver_ns", tally.driver_ns)
+    object.field("hits", stats.hits)?;
+    object.field("misses", stats.misses)?;
+    object.field("failures", stats.failures)?;
+    object.field("waits", stats.waits)?;
+    object.field("served_bytes", stats.served_bytes)?;
+    object.field("driver_ns", stats.driver_ns)
 }

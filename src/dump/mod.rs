@@ -10,7 +10,7 @@ mod snapshot;
 
 pub use format::backing_word;
 
-use crate::error::{Result, error};
+use crate::base::error::{Result, error};
 use crate::os::output::{self, Descriptor};
 use snapshot::Snapshot;
 use std::io::Write;

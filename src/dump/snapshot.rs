@@ -1,14 +1,15 @@
 //! A copy of the bookkeeping that keeps no pool, memory or file alive.
 
-use crate::bookkeeping;
-use crate::cuda::Device;
-use crate::error::Result;
+use crate::base::bookkeeping;
+use crate::base::error::Result;
+use crate::base::stats::Stats;
+use crate::device;
+use crate::driver::Device;
 use crate::os::numa;
+use crate::pool::Config;
 use crate::pool::layout::Layout;
-use crate::pool::{Config, Stats};
 use crate::process::{pools, registrations};
-use crate::region::Facts;
-use crate::transfer::device;
+use crate::region::RegionInfo;
 use std::time::SystemTime;
 
 /// What the lists of a snapshot take for each block or free range, at their peak.
@@ -16,10 +17,10 @@ const BYTES_PER_EXTENT: usize = 256;
 
 pub struct Snapshot {
     pub time: SystemTime,
-    /// The sum of the very pools and registrations below, and of the leftovers.
+    /// The sum of the very pools and registrations below, and of the deferred.
     pub stats: Stats,
     pub pools: Vec<PoolSnapshot>,
-    pub registrations: Vec<Facts>,
+    pub registrations: Vec<RegionInfo>,
     pub devices: Vec<(Device, Stats)>,
 }
 
@@ -38,7 +39,7 @@ impl Snapshot {
         registrations.iter_mut().for_each(detach);
         let (stats, pools) = pools::add_up(registered, |pool| {
             let mut layout = pool.layout();
-            layout.regions.iter_mut().for_each(|(facts, _)| detach(facts));
+            layout.regions.iter_mut().for_each(|(info, _)| detach(info));
             (layout.stats, PoolSnapshot { id: std::ptr::from_ref(pool).addr(), config: pool.config().clone(), layout })
         })?;
         let devices = device::gpus().into_iter().map(|gpu| Ok((gpu, device::stats(gpu)?))).collect::<Result<_>>()?;
@@ -46,8 +47,8 @@ impl Snapshot {
     }
 }
 
-/// Makes `facts` need nothing more of the memory that they describe.
-fn detach(facts: &mut Facts) {
-    facts.numa_node = facts.numa_node.or_else(|| numa::node_of(facts.range.start));
-    facts.file = None;
+/// Makes `info` need nothing more of the memory that they describe.
+fn detach(info: &mut RegionInfo) {
+    info.numa_node = info.numa_node.or_else(|| numa::node_of(info.range.start));
+    info.file = None;
 }

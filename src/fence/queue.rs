@@ -4,8 +4,8 @@
 //! No lock is held while an event is queried, so it may have been recycled and recorded again meanwhile. That is
 //! harmless: it is only recycled once it has passed, and "not yet" is always safe.
 
-use crate::sync::Unpoisoned;
-use crate::sync::checked::{AtomicU64, Mutex};
+use crate::base::sync::Unpoisoned;
+use crate::base::sync::checked::{AtomicU64, Mutex};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

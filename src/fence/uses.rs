@@ -1,7 +1,7 @@
 //! The uses of one block or registration, and waiting for them.
 
 use super::{Fence, State};
-use crate::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -53,7 +53,9 @@ impl Uses {
     /// Adds a use, and forgets those that it outlasts or that are known to have ended.
     pub fn add(&mut self, new: Fence) {
         let covers = |first: &Fence, second: &Fence| match (first, second) {
-            (Fence::Stream(lane, count), Fence::Stream(other, earlier)) => Arc::ptr_eq(lane, other) && count >= earlier,
+            (Fence::Stream(timeline, count), Fence::Stream(other, earlier)) => {
+                Arc::ptr_eq(timeline, other) && count >= earlier
+            }
             (Fence::Graph(graph), Fence::Graph(other)) => Arc::ptr_eq(graph, other),
             (Fence::Lost(epoch, _), Fence::Lost(other, _)) => epoch.is_none() || epoch == other,
             _ => false,
@@ -66,7 +68,7 @@ impl Uses {
     pub fn add_and_count(&mut self, new: &Fence) -> Self {
         match (&mut self.0[..], new) {
             // A block that is copied again and again needs no counted reference each time.
-            ([Fence::Stream(lane, count)], Fence::Stream(same, later)) if Arc::ptr_eq(lane, same) => {
+            ([Fence::Stream(timeline, count)], Fence::Stream(same, later)) if Arc::ptr_eq(timeline, same) => {
                 *count = *later.max(count)
             }
             _ => self.add(new.clone()),

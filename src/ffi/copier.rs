@@ -4,10 +4,10 @@ use super::flags::Flags;
 use super::streams::pinned_stream_t;
 use super::translate::set;
 use super::*;
-use crate::cuda::copy::Direction;
-use crate::cuda::stream::Stream;
-use crate::error::{Result, ensure, error};
-use crate::transfer::{Config, Copier, Report, Route};
+use crate::base::error::{Result, ensure, error};
+use crate::copy::{Config, Copier, Report, Route};
+use crate::driver::copy::Direction;
+use crate::driver::stream::Stream;
 use std::ffi::{c_int, c_void};
 
 /// What a [`pinned_copier_t`] is.

@@ -4,8 +4,8 @@ use super::copier::on_stream;
 use super::streams::follow;
 use super::translate::{self, set};
 use super::{guard, pinned_copier_t, pinned_stats_t, pinned_status_t, pinned_stream_t};
-use crate::cuda::copy::Direction;
-use crate::transfer::device::{self, Buffer};
+use crate::device::{self, Buffer};
+use crate::driver::copy::Direction;
 use std::ffi::c_void;
 
 /// A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.

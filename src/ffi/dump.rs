@@ -1,8 +1,8 @@
 //! Calls that write down what the process holds.
 
 use super::{guard, pinned_status_t};
+use crate::base::error::ensure;
 use crate::dump;
-use crate::error::ensure;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 

@@ -1,9 +1,9 @@
 //! Flags and enumerations, checked against the call that they were given to.
 
 use super::*;
-use crate::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
 use crate::pool::Request;
-use crate::region::{Backing, HugePages, Numa, Recipe};
+use crate::region::{Backing, HugePages, MemorySpec, Numa};
 
 pub const BACKINGS: [(u32, Backing); 5] = [
     (PINNED_BACKING_MAPPED, Backing::Mapped),
@@ -51,8 +51,8 @@ impl Flags {
     }
 
     #[inline]
-    pub fn recipe(self) -> Recipe {
-        Recipe {
+    pub fn spec(self) -> MemorySpec {
+        MemorySpec {
             write_combined: self.has(PINNED_WRITE_COMBINED),
             device_map: self.has(PINNED_DEVICE_MAP),
             allow_pageable: self.has(PINNED_ALLOW_PAGEABLE | PINNED_PAGEABLE_AT_LIMIT),
@@ -61,7 +61,7 @@ impl Flags {
             shareable: self.has(PINNED_SHAREABLE),
             inherit: self.has(PINNED_INHERIT),
             transport: self.has(PINNED_TRANSPORT),
-            ..Recipe::default()
+            ..MemorySpec::default()
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The one way across the boundary: no panic escapes, pointers and struct sizes are checked, and errors are kept.
 
 use super::{PINNED_OK, pinned_status_t, status};
-use crate::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
 use crate::os::fork;
 use crate::pool::{self, Pool, Released, Unfinished};
 use crate::process::entry;

@@ -1,10 +1,10 @@
 //! Calls about the library as a whole.
 
 use super::{PINNED_LOG_INFO, PINNED_LOG_WARNING, guard, pinned_stats_t, pinned_status_t, translate};
-use crate::log::{self, Level, Sink};
+use crate::base::log::{self, Level, Sink};
+use crate::copy;
 use crate::process::pools;
 use crate::region::budget;
-use crate::transfer;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
 
@@ -61,7 +61,7 @@ pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_invalidate() -> pinned_status_t {
     guard::call(|| {
-        transfer::invalidate();
+        copy::invalidate();
         Ok(())
     })
 }

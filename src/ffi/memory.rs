@@ -4,10 +4,10 @@ use super::flags::{ALWAYS, Flags};
 use super::{
     PINNED_OK, guard, pinned_alloc_options_t, pinned_info_t, pinned_register_options_t, pinned_status_t, translate,
 };
-use crate::error::{Result, ensure};
-use crate::log;
+use crate::base::error::{Result, ensure};
+use crate::base::log;
 use crate::process::{builtin, query, registrations};
-use crate::region::Startup;
+use crate::region::Progress;
 use std::ffi::{c_int, c_void};
 
 /// Allocates `size` bytes, which one copy can always span, and which answer every CUDA call as `cudaHostAlloc`'s do. The
@@ -25,7 +25,7 @@ use std::ffi::{c_int, c_void};
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
         Flags::for_allocation(flags)
-            .and_then(|it| builtin::allocate(it.request(size, 0), it.recipe(), None, Startup::default()))
+            .and_then(|it| builtin::allocate(it.request(size, 0), it.spec(), None, Progress::default()))
     };
     let plain = flags & !ALWAYS == 0;
     // SAFETY: `out` is NULL or writable.

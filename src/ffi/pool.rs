@@ -4,8 +4,8 @@ use super::{
     PINNED_OK, guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t,
     translate,
 };
-use crate::buffer;
-use crate::error::{Error, Result, error};
+use crate::api;
+use crate::base::error::{Error, Result, error};
 use crate::pool::{Pool, Request};
 use crate::process::pools;
 use std::ffi::c_void;
@@ -19,7 +19,7 @@ pub(super) unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> 
     unsafe { handle.cast::<Pool>().as_ref() }.ok_or_else(no_pool)
 }
 
-impl buffer::Pool {
+impl api::Pool {
     /// Its handle for the C functions. That lasts as long as this pool's clones do, and is not to be destroyed.
     pub fn as_raw(&self) -> *mut pinned_pool_t {
         self.core_ptr().cast_mut().cast()
@@ -51,8 +51,8 @@ pub unsafe extern "C" fn pinned_pool_create(
     // SAFETY: `config` is NULL or as large as it says, with a valid name and callbacks, and `out` is NULL or writable.
     unsafe {
         guard::produce(out, || {
-            let (config, startup, watcher) = guard::read(config)?.translate()?;
-            Ok(Arc::into_raw(pools::create(config, startup, watcher)?) as usize)
+            let (config, progress, watcher) = guard::read(config)?.translate()?;
+            Ok(Arc::into_raw(pools::create(config, progress, watcher)?) as usize)
         })
     }
 }

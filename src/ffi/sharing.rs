@@ -5,7 +5,7 @@ use super::pool::open;
 use super::{
     guard, pinned_descriptor_t, pinned_export_t, pinned_pool_t, pinned_register_options_t, pinned_status_t, translate,
 };
-use crate::error::ensure;
+use crate::base::error::ensure;
 use crate::process::{query, registrations};
 use std::ffi::{c_int, c_void};
 

@@ -1,7 +1,7 @@
 //! Statuses. A number is never reused.
 
 use super::guard;
-use crate::error::Kind;
+use crate::base::error::Kind;
 use std::ffi::c_char;
 
 /// `PINNED_OK` or a `PINNED_ERR_*` value. Later releases may add more.

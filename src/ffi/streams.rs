@@ -2,8 +2,8 @@
 
 use super::pool::open;
 use super::{guard, pinned_pool_t, pinned_status_t};
-use crate::cuda::{self, stream::Stream};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::driver::{self, stream::Stream};
 use crate::fence::Deadline;
 use crate::pool::{self, After};
 use crate::process::streams;
@@ -25,7 +25,7 @@ pub type pinned_stream_t = *mut CUstream_st;
 #[inline]
 pub(super) unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
     // SAFETY: passed on to the caller.
-    Ok(cuda::driver_if_any()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
+    Ok(driver::if_present()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
 }
 
 /// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it

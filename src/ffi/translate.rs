@@ -3,11 +3,12 @@
 use super::flags::{self, ALWAYS, BACKINGS, FALLBACKS, Flags, KINDS};
 use super::guard::Extensible;
 use super::*;
-use crate::error::{Result, ensure};
-use crate::pool::{Config, Keep, Request, SlotOptions, Stats};
+use crate::base::error::{Result, ensure};
+use crate::base::stats::Stats;
+use crate::pool::{Config, Keep, Request, SlotOptions};
 use crate::process::query::{Export, Info};
 use crate::process::{builtin, registrations};
-use crate::region::{Listener, Recipe, Startup, Watcher};
+use crate::region::{Listener, MemorySpec, Progress, Watcher};
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::os::fd::IntoRawFd;
@@ -46,14 +47,14 @@ extensible! {
 }
 
 /// The recipe of a struct that has the fields which choose memory.
-macro_rules! recipe {
+macro_rules! spec {
     ($options:expr, $flags:expr) => {
-        Recipe {
+        MemorySpec {
             backing: flags::backing($options.backing)?,
             gpu: flags::gpu($options.gpu_kind, $options.gpu)?,
             numa: flags::numa($options.numa_kind, $options.numa_node)?,
             huge_pages: flags::huge_pages($options.huge_pages)?,
-            ..$flags.recipe()
+            ..$flags.spec()
         }
     };
 }
@@ -65,13 +66,13 @@ pub fn set(value: usize) -> Option<usize> {
 
 /// # Safety
 /// `progress` can be called with `data` for as long as the result is used.
-unsafe fn startup(threads: u32, progress: pinned_progress_callback_t, data: *mut c_void) -> Startup {
+unsafe fn progress(threads: u32, progress: pinned_progress_callback_t, data: *mut c_void) -> Progress {
     let data = data as usize;
     let listener = progress.map(|progress| -> Listener {
         // SAFETY: passed on to the caller.
         Arc::new(move |done, total| unsafe { progress(done as u64, total as u64, data as *mut c_void) } == 0)
     });
-    Startup::new(set(threads as usize), listener)
+    Progress::new(set(threads as usize), listener)
 }
 
 impl pinned_alloc_options_t {
@@ -80,8 +81,8 @@ impl pinned_alloc_options_t {
     pub(super) unsafe fn allocate(&self, size: usize) -> Result<usize> {
         let flags = Flags::for_allocation(self.flags)?;
         // SAFETY: passed on to the caller.
-        let startup = unsafe { startup(self.threads, self.progress, self.progress_data) };
-        builtin::allocate(flags.request(size, self.alignment), recipe!(self, flags), set(self.block_size), startup)
+        let progress = unsafe { progress(self.threads, self.progress, self.progress_data) };
+        builtin::allocate(flags.request(size, self.alignment), spec!(self, flags), set(self.block_size), progress)
     }
 }
 
@@ -94,10 +95,10 @@ impl pinned_register_options_t {
         let (gpu, numa) = (flags::gpu(self.gpu_kind, self.gpu)?, flags::numa(self.numa_kind, self.numa_node)?);
         Ok(registrations::Options {
             read_only: flags.has(PINNED_READ_ONLY),
-            recipe: Recipe { gpu, numa, ..flags.recipe() },
+            spec: MemorySpec { gpu, numa, ..flags.spec() },
             block_size: set(self.block_size),
             // SAFETY: passed on to the caller.
-            startup: unsafe { startup(self.threads, self.progress, self.progress_data) },
+            progress: unsafe { progress(self.threads, self.progress, self.progress_data) },
         })
     }
 }
@@ -113,7 +114,7 @@ impl pinned_acquire_options_t {
 impl pinned_pool_config_t {
     /// # Safety
     /// `name` is NULL or a C string, and the callbacks can be called.
-    pub(super) unsafe fn translate(&self) -> Result<(Config, Startup, Option<Watcher>)> {
+    pub(super) unsafe fn translate(&self) -> Result<(Config, Progress, Option<Watcher>)> {
         let flags = Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?;
         ensure!(
             self.region_callback.is_none() || flags.has(PINNED_TRANSPORT),
@@ -129,7 +130,7 @@ impl pinned_pool_config_t {
         let config = Config {
             // SAFETY: passed on to the caller.
             name: (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) }.to_string_lossy().into()),
-            recipe: recipe!(self, flags),
+            spec: spec!(self, flags),
             initial_bytes: self.initial_bytes,
             max_bytes: set(self.max_bytes),
             keep: set(self.keep_bytes).map_or(Keep::Everything, Keep::Bytes),
@@ -145,7 +146,7 @@ impl pinned_pool_config_t {
             })
         });
         // SAFETY: passed on to the caller.
-        Ok((config, unsafe { startup(self.threads, self.progress, self.progress_data) }, watcher))
+        Ok((config, unsafe { progress(self.threads, self.progress, self.progress_data) }, watcher))
     }
 }
 
@@ -196,18 +197,18 @@ pub fn stats(stats: Stats) -> pinned_stats_t {
         peak_held_bytes: stats.peak_held_bytes as u64,
         peak_in_use_bytes: stats.peak_in_use_bytes as u64,
         limit_bytes: stats.limit_bytes as u64,
-        requested_bytes: stats.tally.requested_bytes as u64,
+        requested_bytes: stats.requested_bytes as u64,
         registered_bytes: stats.registered_bytes as u64,
         pageable_bytes: stats.pageable_bytes as u64,
         graph_bytes: stats.graph_bytes as u64,
         largest_free_bytes: stats.largest_free_bytes as u64,
         in_use_blocks: stats.in_use_blocks as u64,
         free_blocks: stats.free_blocks as u64,
-        hits: stats.tally.hits,
-        misses: stats.tally.misses,
-        failures: stats.tally.failures,
-        waits: stats.tally.waits,
-        served_bytes: stats.tally.served_bytes,
-        driver_ns: stats.tally.driver_ns,
+        hits: stats.hits,
+        misses: stats.misses,
+        failures: stats.failures,
+        waits: stats.waits,
+        served_bytes: stats.served_bytes,
+        driver_ns: stats.driver_ns,
     }
 }

@@ -1,6 +1,6 @@
 //! How sizes are rounded, and grouped into classes for the caches.
 
-use crate::units::MIB;
+use crate::base::units::MIB;
 
 /// Every block starts on, and is as long as, a multiple of this.
 pub const UNIT: usize = 256;

@@ -1,6 +1,6 @@
 use super::class::UNIT;
 use super::*;
-use crate::units::{GIB, KIB, MIB};
+use crate::base::units::{GIB, KIB, MIB};
 
 fn heap_of(spans: &[Range<usize>]) -> Heap {
     let mut heap = Heap::default();

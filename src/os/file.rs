@@ -1,8 +1,8 @@
 //! Reading a caller's file, buffered or direct.
 
 use super::page_size;
-use crate::error::{Error, Result, ensure, error};
-use crate::units::{Bytes, KIB, MIB, round_down};
+use crate::base::error::{Error, Result, ensure, error};
+use crate::base::units::{Bytes, KIB, MIB, round_down};
 use std::io::{Error as SystemError, ErrorKind};
 use std::ops::Range;
 use std::os::fd::RawFd;

@@ -1,6 +1,6 @@
 //! Tells a child that was forked after first use. CUDA does not work there, and any lock may be held for good.
 
-use crate::error::{Result, ensure, error};
+use crate::base::error::{Result, ensure, error};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 const UNUSED: u8 = 0;

@@ -1,7 +1,7 @@
 //! Huge pages: their sizes here, and which memory has them.
 
 use super::{HUGE_PAGE, page_size, procfs};
-use crate::units::round_down;
+use crate::base::units::round_down;
 use std::fs::{File, read_to_string};
 use std::ops::Range;
 use std::os::fd::AsRawFd;

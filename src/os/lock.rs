@@ -1,8 +1,8 @@
 //! Locking pages in memory without a GPU.
 
 use super::{last_error, mapping::Mapping, page_size};
-use crate::error::Result;
-use crate::units::Bytes;
+use crate::base::error::Result;
+use crate::base::units::Bytes;
 use std::ffi::c_void;
 use std::ops::Range;
 

@@ -1,7 +1,7 @@
 //! Mappings of our own.
 
 use super::{HUGE_PAGE, huge, last_error, page_size};
-use crate::error::{Kind, Result, error};
+use crate::base::error::{Kind, Result, error};
 use std::ffi::{c_int, c_void};
 use std::io::ErrorKind;
 use std::ops::Range;

@@ -22,8 +22,8 @@ pub mod shared;
 pub mod thread;
 pub mod touch;
 
-use crate::error::{Error, Kind};
-use crate::units::MIB;
+use crate::base::error::{Error, Kind};
+use crate::base::units::MIB;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Instant;
 
@@ -59,7 +59,7 @@ pub fn random() -> u64 {
 
 /// The whole pages that `range` touches.
 pub fn pages_of(range: &std::ops::Range<usize>) -> std::ops::Range<usize> {
-    crate::units::round_down(range.start, page_size())..range.end.next_multiple_of(page_size())
+    crate::base::units::round_down(range.start, page_size())..range.end.next_multiple_of(page_size())
 }
 
 /// The error of the system call that just failed. Our calls fail only for want of some resource.

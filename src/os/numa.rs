@@ -1,8 +1,8 @@
 //! NUMA nodes, and getting pages from a chosen one.
 
 use super::procfs;
-use crate::error::{Result, ensure};
-use crate::units::MIB;
+use crate::base::error::{Result, ensure};
+use crate::base::units::MIB;
 use std::ffi::{c_int, c_ulong};
 use std::fs::read_to_string;
 use std::io::{BufRead, BufReader};

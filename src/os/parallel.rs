@@ -1,7 +1,7 @@
 //! Work on large ranges, shared among threads that all end before the call does.
 
 use super::HUGE_PAGE;
-use crate::units::MIB;
+use crate::base::units::MIB;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;

@@ -1,7 +1,7 @@
 //! Memory in a file with no name. It goes when its last descriptor and mapping do, however their processes end.
 
 use super::last_error;
-use crate::error::{Result, ensure, error};
+use crate::base::error::{Result, ensure, error};
 use std::fs::File;
 use std::io::Error as SystemError;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};

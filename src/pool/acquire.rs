@@ -7,10 +7,10 @@ use super::config::{Fit, Request};
 use super::front::Front;
 use super::grow::{Relief, Shortage};
 use super::plan::Order;
-use crate::bookkeeping;
-use crate::error::{Result, ensure};
+use crate::base::bookkeeping;
+use crate::base::error::{Result, ensure};
+use crate::base::units::Bytes;
 use crate::os::parallel;
-use crate::units::Bytes;
 use std::sync::atomic::AtomicBool;
 
 /// A pool that is only short of room for its caches empties them this often before it grows, which by then has cost
@@ -152,7 +152,7 @@ impl Locked<'_> {
             self.pool.set_guard(&idle, size);
         }
         self.pool.in_use.raise(idle.len);
-        self.tally.serve(size);
+        self.tally.count_served(size);
         self.shrink();
         idle.hand_out(size)
     }
@@ -224,7 +224,7 @@ impl Locked<'_> {
     fn may_unpin(&self, effort: Effort) -> bool {
         match effort.unpin {
             Unpin::Never => false,
-            Unpin::UnlessBlocksReturn => self.pending.lane_count() == 0,
+            Unpin::UnlessBlocksReturn => self.pending.timeline_count() == 0,
             Unpin::AsLastResort => true,
         }
     }

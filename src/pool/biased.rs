@@ -3,8 +3,8 @@
 //! The [`Owner`] raises `busy` and then reads `frozen`; the [`Warden`] raises `frozen` and then reads `busy`. A barrier
 //! between the two steps makes at least one of them see the other, and the warden pays for both halves of it.
 
+use crate::base::sync::checked::{AtomicBool, UnsafeCell, yield_now};
 use crate::os::barrier;
-use crate::sync::checked::{AtomicBool, UnsafeCell, yield_now};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 

@@ -7,13 +7,13 @@
 use super::Pool;
 use super::custody::Custody;
 use super::stock::StockId;
-use crate::error::{Error, Result, error};
+use crate::base::error::{Error, Result, error};
+use crate::base::sync::Unpoisoned;
 use crate::fence::Uses;
 use crate::heap::Extent;
 use crate::heap::class::{self, UNIT};
 use crate::os::{self, HUGE_PAGE, mapping::Mapping};
 use crate::region::table::Table;
-use crate::sync::Unpoisoned;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Mutex;

@@ -8,11 +8,11 @@ use super::config::{Config, Fit};
 use super::front::{self, Front};
 use super::line::Line;
 use super::shelf::Shelf;
-use super::stats::Tally;
 use super::stock::{Stock, StockId};
-use crate::fence::Pending;
+use crate::base::stats::Stats;
+use crate::base::sync::Unpoisoned;
+use crate::fence::ReclaimQueue;
 use crate::region::Source;
-use crate::sync::Unpoisoned;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Condvar, MutexGuard};
 use std::time::Duration;
@@ -38,11 +38,11 @@ pub struct Central {
     /// Carries blocks from threads that release to threads that acquire.
     pub shelf: Shelf,
     /// Released blocks that the GPU may still use.
-    pub pending: Pending<Idle>,
+    pub pending: ReclaimQueue<Idle>,
     pub held_back: HeldBack,
     pub line: Line<Fit, Idle>,
     visits: u32,
-    pub tally: Tally,
+    pub tally: Stats,
     /// The threads that are growing or shrinking it, which wait for the GPU only to undo a failure.
     pub resizers: Vec<usize>,
     /// The threads that are giving back regions whose release waits.
@@ -122,11 +122,11 @@ impl Central {
             carved: Carved::default(),
             wardens: Vec::new(),
             shelf: Shelf::new(config.front_bytes(), 4 * front::PER_CLASS),
-            pending: Pending::default(),
+            pending: ReclaimQueue::default(),
             held_back: HeldBack::default(),
             line: Line::new(),
             visits: 0,
-            tally: Tally::default(),
+            tally: Stats::default(),
             resizers: Vec::new(),
             trimmers: Vec::new(),
             floor: 0,

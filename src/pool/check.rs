@@ -3,10 +3,10 @@
 use super::Pool;
 use super::block::Idle;
 use super::central::Locked;
-use crate::log;
+use crate::base::log;
+use crate::base::units::{Bytes, KIB, MIB};
 use crate::os::inspect;
 use crate::region::directory;
-use crate::units::{Bytes, KIB, MIB};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -43,9 +43,9 @@ impl HeldBack {
 
 /// Whether the block's memory is still there, which host-alloc memory is not after a device reset.
 fn exists(idle: &Idle) -> bool {
-    directory::overlapping(&idle.range()).iter_mut().all(|facts| {
-        facts.refresh();
-        !facts.lost
+    directory::overlapping(&idle.range()).iter_mut().all(|info| {
+        info.refresh();
+        !info.lost
     })
 }
 

@@ -17,9 +17,9 @@ pub struct Waiting {
 impl Pool {
     /// If a batch has gathered in this thread's cache, moves the blocks that the GPU has finished with to its shelf.
     pub(super) fn collect_own(&self, len: usize) {
-        let Some(lanes) = self.ticket.with_front(|front| front.due_lanes(len)).flatten() else { return };
-        for lane in lanes {
-            lane.poll();
+        let Some(timelines) = self.ticket.with_front(|front| front.due_timelines(len)).flatten() else { return };
+        for timeline in timelines {
+            timeline.poll();
         }
         if self.ticket.with_front(|front| front.unpark()) == Some(false) {
             self.lock().unpark_front();
@@ -43,9 +43,9 @@ impl Locked<'_> {
     pub fn collect(&mut self) {
         // A block that was used on several streams moves on from each to the next.
         loop {
-            let lanes = self.pending.lanes();
-            if !lanes.is_empty() {
-                self.unlocked(|| lanes.into_iter().all(|lane| lane.poll()));
+            let timelines = self.pending.timelines();
+            if !timelines.is_empty() {
+                self.unlocked(|| timelines.into_iter().all(|timeline| timeline.poll()));
             }
             if !self.sweep() {
                 return;

@@ -1,10 +1,10 @@
 //! What kind of pool it is, and what that means for a request.
 
-use crate::error::{Error, Kind, Result, ensure};
+use crate::base::error::{Error, Kind, Result, ensure};
+use crate::base::units::{Bytes, GIB, MIB, round_down};
 use crate::heap::class;
 use crate::os;
-use crate::region::Recipe;
-use crate::units::{Bytes, GIB, MIB, round_down};
+use crate::region::MemorySpec;
 use std::time::Duration;
 
 /// No machine has this much, and sums of such sizes cannot overflow.
@@ -53,7 +53,7 @@ pub struct Tailored {
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub name: Option<String>,
-    pub recipe: Recipe,
+    pub spec: MemorySpec,
     pub initial_bytes: usize,
     pub max_bytes: Option<usize>,
     pub keep: Keep,
@@ -142,9 +142,9 @@ impl Request {
 
 impl Config {
     pub fn check(&self) -> Result<()> {
-        self.recipe.check()?;
+        self.spec.check()?;
         ensure!(
-            !self.recipe.transport || self.keep == Keep::Everything,
+            !self.spec.transport || self.keep == Keep::Everything,
             InvalidArgument,
             "a pool with PINNED_TRANSPORT shrinks only on a trim; leave keep_bytes at 0"
         );
@@ -198,13 +198,13 @@ impl Config {
 
     /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
     pub fn acquire_may_unpin(&self) -> bool {
-        self.recipe.device_map && !self.recipe.transport
+        self.spec.device_map && !self.spec.transport
     }
 
     /// Whether a call other than its own trim may wait to give back its idle regions. They count toward `max_bytes`
     /// until they are gone, so an acquire that cannot wait for that would fail meanwhile.
     pub fn others_may_unpin(&self) -> bool {
-        self.acquire_may_unpin() || (self.max_bytes.is_none() && !self.recipe.transport)
+        self.acquire_may_unpin() || (self.max_bytes.is_none() && !self.spec.transport)
     }
 
     /// Whether a request of `size` bytes got `error` for want of room.
@@ -260,7 +260,7 @@ impl Config {
     /// `cudaHostAlloc`'s blocks do, so those for other code are cut in that unit.
     #[inline(always)]
     pub fn in_units(&self, size: usize) -> usize {
-        let mask = if self.recipe.device_map { 2 * class::UNIT - 1 } else { 0 };
+        let mask = if self.spec.device_map { 2 * class::UNIT - 1 } else { 0 };
         size.wrapping_add(mask) & !mask
     }
 

@@ -3,8 +3,8 @@
 //! The state is the block's address with flags in its low bits, so one compare-and-swap both checks a pointer and wins
 //! its release. A record that now describes another block fails the comparison.
 
-use crate::sync::Unpoisoned;
-use crate::sync::checked::{AtomicUsize, Mutex};
+use crate::base::sync::Unpoisoned;
+use crate::base::sync::checked::{AtomicUsize, Mutex};
 use std::sync::atomic::Ordering::*;
 
 /// The caller has the block.

@@ -2,9 +2,9 @@
 
 use super::block::{Idle, Records};
 use super::shelf::Shelf;
-use super::stats::{Gauge, Tally};
 use super::stock::StockId;
-use crate::fence::{Lane, Pending, Uses};
+use crate::base::stats::{Gauge, Stats};
+use crate::fence::{ReclaimQueue, Timeline, Uses};
 use std::sync::Arc;
 
 /// The most blocks of one class that a thread keeps.
@@ -22,7 +22,7 @@ pub struct Front {
     long: Option<Idle>,
     long_lens: [usize; 2],
     /// Released on a stream, and not yet known to be done.
-    parked: Pending<Idle>,
+    parked: ReclaimQueue<Idle>,
     parked_blocks: usize,
     parked_bytes: usize,
     /// Blocks of other stocks, oversize or of an earlier generation, are not cached.
@@ -42,7 +42,7 @@ impl Front {
             records: Records::default(),
             long: None,
             long_lens: [0; 2],
-            parked: Pending::default(),
+            parked: ReclaimQueue::default(),
             parked_blocks: 0,
             parked_bytes: 0,
             stock: 0,
@@ -120,19 +120,20 @@ impl Front {
 
     /// Takes a released block out of `block`, to wait for an event, if there is room. Gives whether there was.
     #[inline(always)]
-    pub fn park(&mut self, block: &mut Option<Idle>, lane: &Arc<Lane>, count: u64) -> bool {
+    pub fn park(&mut self, block: &mut Option<Idle>, timeline: &Arc<Timeline>, count: u64) -> bool {
         let fits = |idle: &mut Idle| self.parked_bytes + idle.len <= self.shelf.max_bytes() && self.admits(idle);
         let Some(idle) = block.take_if(|idle| self.parked_blocks < MAX_PARKED && fits(idle)) else { return false };
         self.retire(idle.len, idle.requested());
         self.parked_blocks += 1;
         self.parked_bytes += idle.len;
-        self.parked.push(idle, lane, count, Uses::default());
+        self.parked.push(idle, timeline, count, Uses::default());
         true
     }
 
-    /// The lanes to poll, if a batch has gathered, or a block of `len` bytes could not join it.
-    pub fn due_lanes(&self, len: usize) -> Option<Vec<Arc<Lane>>> {
-        (self.parked_blocks >= BATCH || self.parked_bytes + len > self.shelf.max_bytes()).then(|| self.parked.lanes())
+    /// The timelines to poll, if a batch has gathered, or a block of `len` bytes could not join it.
+    pub fn due_timelines(&self, len: usize) -> Option<Vec<Arc<Timeline>>> {
+        (self.parked_blocks >= BATCH || self.parked_bytes + len > self.shelf.max_bytes())
+            .then(|| self.parked.timelines())
     }
 
     /// Shelves the parked blocks that are done. Gives whether there was room for all of them.
@@ -151,17 +152,17 @@ impl Front {
     }
 
     /// Gives whether anything was parked.
-    pub fn hand_over_parked(&mut self, pending: &mut Pending<Idle>) -> bool {
+    pub fn hand_over_parked(&mut self, pending: &mut ReclaimQueue<Idle>) -> bool {
         pending.append(&mut self.parked);
         self.parked_bytes = 0;
         std::mem::take(&mut self.parked_blocks) > 0
     }
 
     /// Moves what happened here into the pool's counts.
-    pub fn settle(&mut self, in_use: &Gauge, tally: &mut Tally) {
+    pub fn settle(&mut self, in_use: &Gauge, tally: &mut Stats) {
         in_use.lower(std::mem::take(&mut self.credit));
         tally.hits += std::mem::take(&mut self.hits);
-        tally.serve(std::mem::take(&mut self.served));
-        tally.retire(std::mem::take(&mut self.retired));
+        tally.count_served(std::mem::take(&mut self.served));
+        tally.count_released(std::mem::take(&mut self.retired));
     }
 }

@@ -4,13 +4,14 @@ use super::central::{Central, Locked};
 use super::plan::{Growth, Order};
 use super::stock::StockId;
 use super::{advise_trim, block, give_back_surplus, policy, relieve, unpin_idle_regions};
-use crate::error::{Error, Kind, Result, ensure};
+use crate::base::error::{Error, Kind, Result, ensure};
+use crate::base::log;
+use crate::base::units::{Bytes, GIB, round_down};
+use crate::fence;
 use crate::heap::Plan;
 use crate::os;
 use crate::region::budget;
 use crate::region::{self, Backing, Region};
-use crate::units::{Bytes, GIB, round_down};
-use crate::{fence, log};
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
@@ -87,7 +88,7 @@ impl Locked<'_> {
         }
         if allowed == Relief::WithWaiting && *shortages <= MAX_WAITING_RELIEFS {
             // Another thread may have made room since the budget refused.
-            let has_room = || error.cuda_code() == 0 && needed <= budget::room();
+            let has_room = || !error.is_from_driver() && needed <= budget::room();
             if self.unlocked(|| unpin_idle_regions(neighbours(), needed) || has_room()) {
                 return Ok(Shortage::Relieved);
             }
@@ -98,7 +99,7 @@ impl Locked<'_> {
     /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
     fn grow_into_scraps(&mut self, order: Order, error: &Error) -> Result<bool> {
         let scraps = round_down(budget::room(), os::page_size()).min(self.room());
-        let possible = error.cuda_code() == 0 && self.resizers.is_empty();
+        let possible = !error.is_from_driver() && self.resizers.is_empty();
         match self.plan(order, scraps).filter(|_| possible).map(|growth| self.grow(order, growth)) {
             Some(Err(error)) if error.kind() == Kind::Cancelled => Err(error),
             grown => Ok(matches!(grown, Some(Ok(())))),
@@ -180,7 +181,7 @@ impl Locked<'_> {
 
     fn adopt(&mut self, stock: StockId, regions: Vec<Region>) {
         let bytes = regions.iter().map(|region| region.range().len()).sum();
-        let backing = regions[0].facts().backing.name();
+        let backing = regions[0].info().backing.name();
         log::info(format_args!("{} grew by {} of {backing} memory", self.pool, Bytes(bytes)));
         self.pool.held.raise(bytes);
         self.least_carved = usize::MAX;

@@ -2,9 +2,10 @@
 
 use super::central::{MAIN, OVERSIZE};
 use super::collect::Waiting;
-use super::{Pool, Stats, block};
+use super::{Pool, block};
+use crate::base::stats::Stats;
 use crate::fence;
-use crate::region::Facts;
+use crate::region::RegionInfo;
 use std::ops::Range;
 
 /// What a region serves.
@@ -40,7 +41,7 @@ pub struct Layout {
     pub closed: bool,
     pub destroyed: bool,
     /// By address. Those that are being given back are not among them, though `stats` counts them as cached.
-    pub regions: Vec<(Facts, Role)>,
+    pub regions: Vec<(RegionInfo, Role)>,
     /// By address. They cover the regions exactly.
     pub parts: Vec<Part>,
 }
@@ -65,7 +66,7 @@ impl Pool {
         let (mut regions, mut parts) = (Vec::new(), Vec::with_capacity(pool.carved.blocks));
         for (place, stock) in pool.stocks.iter().enumerate() {
             let heap = stock.heap();
-            regions.extend(stock.regions().map(|region| (region.facts().clone(), Role::at(place))));
+            regions.extend(stock.regions().map(|region| (region.info().clone(), Role::at(place))));
             parts.extend(heap.free_extents(1).map(|extent| Part { range: heap.range(extent), state: State::Free }));
             parts.extend(heap.maybe_taken().filter_map(|extent| {
                 let range = heap.range(extent);
@@ -76,13 +77,13 @@ impl Pool {
         let (closed, destroyed) = (pool.closed, pool.destroyed);
         drop(pool);
 
-        regions.sort_unstable_by_key(|(facts, _)| facts.range.start);
+        regions.sort_unstable_by_key(|(info, _)| info.range.start);
         parts.sort_unstable_by_key(|part| part.range.start);
         for (base, state) in released {
             let place = parts.binary_search_by_key(&base, |part| part.range.start).expect("it is still carved");
             parts[place].state = state;
         }
-        let parts = cover(regions.iter().map(|(facts, _)| facts.range.clone()), parts);
+        let parts = cover(regions.iter().map(|(info, _)| info.range.clone()), parts);
         Layout { stats, closed, destroyed, regions, parts }
     }
 }

@@ -7,13 +7,13 @@ use super::plan::Order;
 use super::seat::Ticket;
 use super::shortcut::Shortcuts;
 use super::shrink::Released;
-use super::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
 use super::{Neighbours, Pool, give_back_surplus};
-use crate::error::{Kind, Result, ensure};
+use crate::base::error::{Kind, Result, ensure};
+use crate::base::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
+use crate::base::units::{Bytes, round_down};
 use crate::fence;
 use crate::os::barrier;
-use crate::region::{Facts, Region, Source, Startup};
-use crate::units::{Bytes, round_down};
+use crate::region::{Progress, Region, RegionInfo, Source};
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex};
 
@@ -43,13 +43,13 @@ impl Pool {
         self.overflow.as_deref()
     }
 
-    /// Runs `work`, which gets the first `bytes` of a new pool, as `startup` says.
-    pub fn start_up(&self, startup: Startup, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (later, startup) = (Startup::new(startup.threads, None), startup.begin(bytes)?);
-        self.lock().source.startup = startup.clone();
+    /// Runs `work`, which gets the first `bytes` of a new pool, as `progress` says.
+    pub fn start_up(&self, progress: Progress, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (later, progress) = (Progress::new(progress.threads, None), progress.begin(bytes)?);
+        self.lock().source.progress = progress.clone();
         let outcome = work();
-        self.lock().source.startup = later;
-        outcome.and_then(|()| startup.finish())
+        self.lock().source.progress = later;
+        outcome.and_then(|()| progress.finish())
     }
 
     /// Its regions, by address.
@@ -157,7 +157,7 @@ impl Locked<'_> {
             let Some(growth) = self.plan(order, self.room()) else {
                 let other = Bytes(self.pool.held.level() - self.main().held());
                 let cause = format!("oversize or invalidated blocks hold {other} of max_bytes; release them and trim");
-                return Err(crate::error::Error::new(Kind::Exhausted, cause));
+                return Err(crate::base::error::Error::new(Kind::Exhausted, cause));
             };
             if let Err(error) = self.grow(order, growth)
                 && let Shortage::Final(error) = self.make_do(order, missing, error, &mut shortages, allowed)?
@@ -184,10 +184,10 @@ impl Locked<'_> {
     /// Finds the regions that a device reset has unpinned. They count as pageable, and go back without waiting.
     fn notice_resets(&mut self) {
         let regions = self.stocks.iter().flat_map(|stock| stock.regions());
-        let mut facts: Vec<Facts> =
-            regions.map(Region::facts).filter(|facts| facts.context.is_some()).cloned().collect();
-        self.unlocked(|| facts.retain_mut(Facts::refresh));
-        for gone in facts {
+        let mut info: Vec<RegionInfo> =
+            regions.map(Region::info).filter(|info| info.context.is_some()).cloned().collect();
+        self.unlocked(|| info.retain_mut(RegionInfo::refresh));
+        for gone in info {
             self.stocks
                 .iter_mut()
                 .skip(super::central::OVERSIZE + 1)

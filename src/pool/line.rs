@@ -4,7 +4,7 @@
 //! Whoever holds the lock may serve the sleepers: if each had to wake to serve itself, the line would move one wake-up
 //! at a time, and under load never empty.
 
-use crate::sync::checked::Condvar;
+use crate::base::sync::checked::Condvar;
 use std::collections::VecDeque;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! Pools: front caches for each thread, over one locked heap that grows and shrinks.
 //!
 //! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then
-//! the leaves (a lane, a station, spare records, tickets, the pools with a surplus, the region directory, the budget).
+//! the leaves (a timeline, a event_pool, spare records, tickets, the pools with a surplus, the region directory, the budget).
 //! None is held across a call to the driver, except in the checking mode, which has no warm path.
 
 mod acquire;
@@ -35,13 +35,12 @@ pub use config::{Config, DEDICATED, Keep, Request, SlotOptions, Tailored, check_
 pub use pressure::{advise_trim, relieve, unpin_idle_regions};
 pub use release::{After, Unfinished, release, release_cached};
 pub use shrink::Released;
-pub use stats::{PROCESS_HELD, PROCESS_IN_USE, Stats, Tally};
 pub use surplus::give_back_surplus;
 
+use crate::base::stats::Gauge;
 use central::Central;
 use seat::Ticket;
 use shortcut::Shortcuts;
-use stats::Gauge;
 use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 

@@ -3,11 +3,11 @@
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::{DEDICATED, Fit, Keep};
 use super::policy::{self, Snapshot};
+use crate::base::options;
+use crate::base::units::{MIB, round_down};
 use crate::heap::{Need, Plan, class};
-use crate::options;
 use crate::region::chunks::largest_registration;
 use crate::region::{Backing, Serves, Shape};
-use crate::units::{MIB, round_down};
 
 /// A pool up to this size is registered in one piece, if it has to be usable in full and mapped memory will not do.
 const SMALL_POOL: usize = 32 * MIB;
@@ -126,7 +126,7 @@ impl Locked<'_> {
             block_size,
             one_block: config.tailored.is_some(),
             serves: self.serves(order, len),
-            inherit: config.recipe.inherit || chosen_by_us,
+            inherit: config.spec.inherit || chosen_by_us,
         }
     }
 
@@ -137,7 +137,7 @@ impl Locked<'_> {
         let is_own = len <= fit.longest_own_region(self.source.page);
         if config.dedicated && is_own {
             Serves::OneBlock
-        } else if !config.recipe.device_map || config.slots.is_some() || self.is_one_region(order) {
+        } else if !config.spec.device_map || config.slots.is_some() || self.is_one_region(order) {
             Serves::AnyBlock
         } else if fit.len >= DEDICATED && is_own {
             Serves::OneBlock

@@ -6,8 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+use crate::base::units::{MIB, round_down};
 use crate::os::HUGE_PAGE;
-use crate::units::{MIB, round_down};
 use std::cmp::Reverse;
 
 /// Registering this much stalls other threads' launches for about 2 ms.
@@ -92,8 +92,8 @@ pub fn regions_to_give_back<T>(mut idle: Vec<T>, len: impl Fn(&T) -> usize, want
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::units::{GIB, KIB};
     use crate::heap::{Extent, Heap, class};
-    use crate::units::{GIB, KIB};
 
     const EMPTY: Snapshot =
         Snapshot { held: 0, room: usize::MAX, least_step: HUGE_PAGE, previous_block: 0, near_miss: None };

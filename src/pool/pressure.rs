@@ -3,9 +3,9 @@
 #![forbid(unsafe_code)]
 
 use super::{Neighbours, Pool};
-use crate::error::Error;
+use crate::base::error::Error;
+use crate::base::units::Bytes;
 use crate::region::budget;
-use crate::units::Bytes;
 use std::sync::Arc;
 
 /// Frees what `pools` can spare without waiting, unless `needed` bytes would not fit even then. No lock is held.

@@ -3,16 +3,16 @@
 use super::central::{Locked, MAIN, OVERSIZE};
 use super::config::Fit;
 use super::plan::Order;
-use crate::error::{Error, Kind, error};
+use crate::base::error::{Error, Kind, error};
+use crate::base::units::Bytes;
 use crate::fence::State;
 use crate::region::budget;
-use crate::units::Bytes;
 use std::ops::Range;
 
 impl Locked<'_> {
     /// Whether `error` is one that releases to this pool can end.
     pub fn may_pass(&self, error: &Error, fit: &Fit) -> bool {
-        let over_budget = error.kind() == Kind::OutOfMemory && error.cuda_code() == 0;
+        let over_budget = error.kind() == Kind::OutOfMemory && !error.is_from_driver();
         // The budget's room is read from files, so it is asked only if the pool does not hold enough by itself.
         let lacking = fit.len.saturating_sub(self.pool.held.level());
         error.kind() == Kind::Exhausted || (over_budget && (lacking == 0 || lacking <= budget::room()))

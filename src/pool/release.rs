@@ -4,8 +4,8 @@ use super::block::{self, Idle};
 use super::central::Locked;
 use super::front::Front;
 use super::{Pool, give_back_surplus};
-use crate::cuda::stream::Stream;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::driver::stream::Stream;
 use crate::fence::{self, Fence, Uses};
 use std::sync::Arc;
 
@@ -70,11 +70,11 @@ pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> 
         After::Stream(Some(stream)) => Fence::record_unless(
             stream,
             #[inline(always)]
-            |lane, count| {
+            |timeline, count| {
                 uses.is_empty()
                     && ticket.with_front(
                         #[inline(always)]
-                        |front| front.park(&mut kept, lane, count),
+                        |front| front.park(&mut kept, timeline, count),
                     ) == Some(true)
             },
         ),
@@ -146,7 +146,7 @@ impl Locked<'_> {
         });
         if let Some(idle) = kept {
             pool.in_use.lower(idle.len);
-            self.tally.retire(idle.requested());
+            self.tally.count_released(idle.requested());
             if done { self.reclaim(idle) } else { self.park(idle, uses) }
         }
     }

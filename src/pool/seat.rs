@@ -3,8 +3,8 @@
 use super::Pool;
 use super::biased::Owner;
 use super::front::Front;
+use crate::base::sync::Unpoisoned;
 use crate::os::{fork, thread::ExitHook};
-use crate::sync::Unpoisoned;
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, Weak};

@@ -1,8 +1,8 @@
 //! Idle blocks by size class, newest on top.
 
 use super::block::Idle;
+use crate::base::units::KIB;
 use crate::heap::class;
-use crate::units::KIB;
 
 /// A cached block serves a request that it exceeds by less than this.
 const MOST_WASTE: usize = 256 * KIB;

@@ -5,9 +5,10 @@ use super::config::Keep;
 use super::plan::Order;
 use super::stock::Leaving;
 use super::surplus;
-use crate::error::Error;
-use crate::units::Bytes;
-use crate::{log, os};
+use crate::base::error::Error;
+use crate::base::log;
+use crate::base::units::Bytes;
+use crate::os;
 use std::time::Duration;
 
 /// The default pool tolerates this fraction more than it keeps in whole regions. A block of nearly the amount that it
@@ -94,7 +95,7 @@ impl Locked<'_> {
             && (pending || self.excess_of_whole_regions() > 0);
         let mut others = self.stocks[OVERSIZE..].iter().filter(|stock| stock.held() > 0);
         // Only a trim takes a region away from a transport.
-        !config.recipe.transport
+        !config.spec.transport
             && ((in_main && config.others_may_unpin()) || others.any(|stock| pending || stock.heap().free_bytes() > 0))
     }
 

@@ -140,7 +140,7 @@ impl Stock {
             }
         }
         self.held += range.len();
-        self.pageable += if region.facts().backing == Backing::Pageable { range.len() } else { 0 };
+        self.pageable += if region.info().backing == Backing::Pageable { range.len() } else { 0 };
         self.may_shrink = true;
         self.insert(region);
     }
@@ -171,7 +171,7 @@ impl Stock {
 
     /// Notes that a device reset has unpinned the region at `start`.
     pub fn mark_unpinned(&mut self, start: usize) {
-        if let Some(region) = self.regions.get_mut(&start).filter(|region| region.facts().context.is_some()) {
+        if let Some(region) = self.regions.get_mut(&start).filter(|region| region.info().context.is_some()) {
             region.mark_unpinned();
             self.waiting_regions -= usize::from(!region.release_waits());
             self.pageable += region.range().len();
@@ -218,7 +218,7 @@ impl Stock {
         let leave = |(free, range): IdleRegion| {
             let region = self.remove(range.start);
             self.leaving += range.len();
-            let pageable = region.facts().backing == Backing::Pageable;
+            let pageable = region.info().backing == Backing::Pageable;
             let in_space = self.space_at(range.start).is_some();
             let take = |extent| {
                 let free = self.heap.range(extent);

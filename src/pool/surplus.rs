@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 use super::Pool;
-use crate::sync::Unpoisoned;
+use crate::base::sync::Unpoisoned;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Weak};
 

@@ -6,7 +6,7 @@ use super::block::Idle;
 use super::central::Locked;
 use super::config::{Fit, Request};
 use super::line::Place;
-use crate::error::{Kind, Result, ensure, error};
+use crate::base::error::{Kind, Result, ensure, error};
 use crate::fence::Deadline;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;

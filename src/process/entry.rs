@@ -2,8 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use crate::error::Result;
-use crate::log;
+use crate::base::error::Result;
+use crate::base::log;
 use crate::os::fork;
 
 /// Runs a call that uses the library's state.

@@ -1,9 +1,9 @@
 //! The checking mode's report when the process ends.
 
 use super::{pools, registrations};
+use crate::base::units::Bytes;
+use crate::base::{log, options};
 use crate::os::fork;
-use crate::units::Bytes;
-use crate::{log, options};
 
 /// This runs after the program's own `atexit` handlers and static destructors, which may still free blocks.
 #[used]

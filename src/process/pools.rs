@@ -1,12 +1,14 @@
 //! The list of pools. It keeps a destroyed pool alive until its last block has come back.
 
 use super::registrations;
-use crate::error::Result;
-use crate::pool::{self, Config, Keep, PROCESS_HELD, PROCESS_IN_USE, Pool, Released, Stats, Tally};
-use crate::region::{Recipe, Source, Startup, Watcher, budget};
-use crate::sync::Unpoisoned;
-use crate::units::MIB;
-use crate::{fence, leftovers, log, options};
+use crate::base::error::Result;
+use crate::base::stats::{PROCESS_HELD, PROCESS_IN_USE, Stats};
+use crate::base::sync::Unpoisoned;
+use crate::base::units::MIB;
+use crate::base::{deferred, log, options};
+use crate::fence;
+use crate::pool::{self, Config, Keep, Pool, Released};
+use crate::region::{MemorySpec, Progress, Source, Watcher, budget};
 use std::sync::{Arc, LazyLock, Mutex};
 
 /// The idle memory that an overflow pool keeps, so that a burst of requests does not map and unmap for each.
@@ -16,7 +18,7 @@ const OVERFLOW_KEEP: usize = 32 * MIB;
 struct Pools {
     live: Vec<Arc<Pool>>,
     /// The counts of the pools that are gone, so that those of the process only rise.
-    ended: Tally,
+    ended: Stats,
 }
 
 /// Taken before a pool's own lock, and never while one is held.
@@ -28,10 +30,10 @@ pub(super) fn all() -> Vec<Arc<Pool>> {
 
 /// Lists a new, empty pool.
 pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
-    let overflow = config.recipe.pageable_at_limit.then(|| {
+    let overflow = config.spec.pageable_at_limit.then(|| {
         let name = Some(config.name.as_ref().map_or("overflow".into(), |name| format!("{name} overflow")));
         let keep = Keep::Bytes(if config.dedicated { 0 } else { OVERFLOW_KEEP });
-        let config = Config { name, recipe: Recipe::past_limits(), keep, ..Config::default() };
+        let config = Config { name, spec: MemorySpec::past_limits(), keep, ..Config::default() };
         add(config, Source::past_limits())
     });
     let check = options::get().is_ok_and(|options| options.check);
@@ -40,15 +42,15 @@ pub(super) fn add(config: Config, source: Source) -> Arc<Pool> {
     pool
 }
 
-pub fn create(config: Config, startup: Startup, watcher: Option<Watcher>) -> Result<Arc<Pool>> {
+pub fn create(config: Config, progress: Progress, watcher: Option<Watcher>) -> Result<Arc<Pool>> {
     config.check()?;
-    let config = Config { recipe: config.recipe.unless_pinning_is_off()?, ..config };
-    let mut source = Source::new(config.recipe)?.on_current_gpu();
+    let config = Config { spec: config.spec.unless_pinning_is_off()?, ..config };
+    let mut source = Source::new(config.spec)?.on_current_gpu();
     config.check_in_pages_of(source.page)?;
     source.watcher = watcher;
     let pool = add(config, source);
     let initial = pool.config().initial();
-    pool.start_up(startup, initial, || pool.reserve(initial)).inspect_err(|_| destroy(&pool))?;
+    pool.start_up(progress, initial, || pool.reserve(initial)).inspect_err(|_| destroy(&pool))?;
     Ok(pool)
 }
 
@@ -83,7 +85,7 @@ pub fn trim(mut keep: usize) -> Released {
         keep = keep.saturating_sub(pool.idle_bytes());
     }
     forget_finished();
-    released.bytes += leftovers::retry(true);
+    released.bytes += deferred::retry(true);
     released
 }
 
@@ -116,7 +118,7 @@ pub fn add_up<T>(registered: Stats, read: impl Fn(&Pool) -> (Stats, T)) -> Resul
     const RETRIES: usize = 16;
     for _ in 0..RETRIES {
         let (stats, rest) = add_up_once(registered, &read)?;
-        if stats.held_bytes <= PROCESS_HELD.peak() + leftovers::bytes() {
+        if stats.held_bytes <= PROCESS_HELD.peak() + deferred::bytes() {
             return Ok((stats, rest));
         }
     }
@@ -128,9 +130,10 @@ fn add_up_once<T>(registered: Stats, read: impl Fn(&Pool) -> (Stats, T)) -> Resu
         let pools = POOLS.lock().unpoisoned();
         (pools.live.clone(), pools.ended)
     };
-    let mut stats = Stats { tally: ended, limit_bytes: budget::limit()?, ..registered };
-    stats.tally.driver_ns += registrations::driver_ns();
-    stats.quarantined_bytes = leftovers::bytes();
+    let mut stats = Stats { limit_bytes: budget::limit()?, ..registered };
+    stats.add(&ended);
+    stats.driver_ns += registrations::driver_ns();
+    stats.quarantined_bytes = deferred::bytes();
     stats.held_bytes = stats.quarantined_bytes;
     let rest =
         live.iter().map(|pool| read(pool)).inspect(|(of_pool, _)| stats.add(of_pool)).map(|(_, it)| it).collect();

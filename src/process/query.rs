@@ -1,10 +1,10 @@
 //! What is at an address.
 
 use super::registrations;
-use crate::error::{Result, ensure, error};
+use crate::base::error::{Result, ensure, error};
 use crate::os::{huge::Pages, numa, parallel};
 use crate::pool::block;
-use crate::region::{Backing, Facts, chunks::Chunks, directory};
+use crate::region::{Backing, RegionInfo, chunks::Chunks, directory};
 use std::fs::File;
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use std::ops::Range;
 pub struct Info {
     pub range: Range<usize>,
     /// The regions that it lies in, taken together.
-    pub region: Facts,
+    pub region: RegionInfo,
     pub is_block: bool,
 }
 
@@ -43,7 +43,7 @@ impl Info {
     }
 
     pub fn export(&self) -> Result<Export> {
-        let Facts { file, range, block_size, .. } = &self.region;
+        let RegionInfo { file, range, block_size, .. } = &self.region;
         let start = self.range.start;
         let file = file.as_ref().ok_or_else(|| {
             error!(InvalidArgument, "{start:#x} is not shareable; allocate it, or make its pool, with PINNED_SHAREABLE")
@@ -66,9 +66,9 @@ pub fn query(address: usize) -> Result<Info> {
 }
 
 /// Two pieces of one space.
-fn join(higher: Facts, lower: Facts) -> Facts {
+fn join(higher: RegionInfo, lower: RegionInfo) -> RegionInfo {
     let (range, above, below) = (lower.range.start..higher.range.end, higher.pages, lower.pages);
-    Facts {
+    RegionInfo {
         chunks: Chunks::whole(range.clone()),
         range,
         backing: if higher.backing == Backing::Pageable { higher.backing } else { lower.backing },
@@ -94,7 +94,7 @@ pub fn territory(address: usize) -> (Territory, usize) {
     }
 }
 
-pub fn unknown(address: usize) -> crate::error::Error {
+pub fn unknown(address: usize) -> crate::base::error::Error {
     error!(UnknownPointer, "{address:#x} is in no block or registration of this library; it may have been released")
 }
 

@@ -1,8 +1,8 @@
 //! Recording and awaiting the uses of whatever an address lies in: a block or a registration.
 
 use super::{query, registrations};
-use crate::cuda::stream::Stream;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::driver::stream::Stream;
 use crate::fence::{Deadline, Fence, Uses};
 use crate::pool::block::{self, Found};
 

@@ -2,13 +2,13 @@
 //! other threads' launches wait for each.
 
 use super::budget::{Charge, Watch};
-use super::startup::Startup;
-use crate::cuda::Context;
-use crate::cuda::host::Pin;
-use crate::error::{Result, ensure};
+use super::progress::Progress;
+use crate::base::error::{Result, ensure};
+use crate::base::units::{Bytes, GIB, MIB, round_down};
+use crate::driver::Context;
+use crate::driver::host::Pin;
 use crate::os::touch::{Touch, Touched};
 use crate::os::{self, HUGE_PAGE};
-use crate::units::{Bytes, GIB, MIB, round_down};
 use std::ops::Range;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -99,7 +99,7 @@ pub struct Pinning<'a> {
     /// `None` only brings the pages in.
     pub context: Option<Context>,
     pub read_only: bool,
-    pub startup: &'a Startup,
+    pub progress: &'a Progress,
     pub charge: &'a mut Charge,
 }
 
@@ -110,7 +110,7 @@ impl Pinning<'_> {
     /// # Safety
     /// As for [`Touch::run`], and the range stays mapped until `pins` is unpinned.
     pub unsafe fn run(self, pins: &mut Pins) -> Result<Touched> {
-        let Self { chunks, mut touch, context, read_only, startup, charge } = self;
+        let Self { chunks, mut touch, context, read_only, progress, charge } = self;
         let count = chunks.iter().len();
         if count > 1 {
             // Registering sets the pace, so some CPUs are left to it and to the program's own threads.
@@ -123,7 +123,7 @@ impl Pinning<'_> {
                 // Touching counts as half of the progress, and registering as the other.
                 for part in (Chunks { range: chunk.clone(), each: CHUNK }).iter() {
                     touching.reach(part.end.min(touch.range.end))?;
-                    startup.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
+                    progress.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
                 }
                 let Some(context) = context else { continue };
                 if number > 0 {
@@ -137,7 +137,7 @@ impl Pinning<'_> {
                     _ => error.during(format_args!("chunk {} of {count}, at offset {offset}", number + 1)),
                 })?);
                 watch.leave_at_most(chunks.range.end - chunk.end);
-                startup.advance(chunk.len() / 2)?;
+                progress.advance(chunk.len() / 2)?;
             }
             Ok(())
         };

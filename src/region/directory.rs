@@ -1,12 +1,12 @@
 //! Finds our regions by address.
 
-use super::Facts;
-use crate::sync::Unpoisoned;
+use super::RegionInfo;
+use crate::base::sync::Unpoisoned;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::RwLock;
 
-static REGIONS: RwLock<BTreeMap<usize, Facts>> = RwLock::new(BTreeMap::new());
+static REGIONS: RwLock<BTreeMap<usize, RegionInfo>> = RwLock::new(BTreeMap::new());
 
 /// Of a map of disjoint ranges by their start, those that share a byte with `range`, highest first.
 pub fn overlapping_in<'a, T>(
@@ -18,17 +18,17 @@ pub fn overlapping_in<'a, T>(
 }
 
 /// Lists a region unless it overlaps another.
-pub(super) fn insert(facts: &Facts) -> bool {
+pub(super) fn insert(info: &RegionInfo) -> bool {
     let mut regions = REGIONS.write().unpoisoned();
-    let vacant = overlapping_in(&regions, &facts.range, |other| other.range.end).next().is_none();
+    let vacant = overlapping_in(&regions, &info.range, |other| other.range.end).next().is_none();
     if vacant {
-        regions.insert(facts.range.start, facts.clone());
+        regions.insert(info.range.start, info.clone());
     }
     vacant
 }
 
-pub(super) fn update(facts: &Facts) {
-    REGIONS.write().unpoisoned().insert(facts.range.start, facts.clone());
+pub(super) fn update(info: &RegionInfo) {
+    REGIONS.write().unpoisoned().insert(info.range.start, info.clone());
 }
 
 pub(super) fn remove(start: usize) {
@@ -36,8 +36,8 @@ pub(super) fn remove(start: usize) {
 }
 
 /// The regions that share a byte with `range`, highest first.
-pub fn overlapping(range: &Range<usize>) -> Vec<Facts> {
-    overlapping_in(&REGIONS.read().unpoisoned(), range, |facts| facts.range.end).cloned().collect()
+pub fn overlapping(range: &Range<usize>) -> Vec<RegionInfo> {
+    overlapping_in(&REGIONS.read().unpoisoned(), range, |info| info.range.end).cloned().collect()
 }
 
 /// Of a map of disjoint ranges by their start, the one that holds `address`, or else where the next one starts.
@@ -52,5 +52,5 @@ pub fn around_in<T>(
 
 /// The region that holds `address`, or else where the next one starts.
 pub fn around(address: usize) -> Result<Range<usize>, usize> {
-    around_in(&REGIONS.read().unpoisoned(), address, |facts| facts.range.clone())
+    around_in(&REGIONS.read().unpoisoned(), address, |info| info.range.clone())
 }

@@ -1,13 +1,13 @@
 //! Host-alloc memory: what `cuMemHostAlloc` gives.
 
 use super::chunks::largest_host_alloc;
-use super::{Backing, Facts, Memory, Pinned};
-use crate::cuda::Context;
-use crate::cuda::host::Pin;
-use crate::error::{Result, ensure};
+use super::{Backing, Memory, Pinned, RegionInfo};
+use crate::base::error::{Result, ensure};
+use crate::base::units::Bytes;
+use crate::driver::Context;
+use crate::driver::host::Pin;
 use crate::heap::class::IO_UNIT;
 use crate::os::HUGE_PAGE;
-use crate::units::Bytes;
 
 /// The region is aligned to [`IO_UNIT`].
 pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<Pinned> {
@@ -23,8 +23,9 @@ pub(super) fn pin(context: Context, len: usize, write_combined: bool) -> Result<
         );
         let pin = Pin::allocate(context, len + padding, write_combined)?;
         let start = pin.base.next_multiple_of(IO_UNIT);
-        let (fits, facts) = (start - pin.base <= padding, Facts::of_pin(&pin, start..start + len, Backing::HostAlloc));
-        Ok((fits, Pinned::new(Facts { write_combined, ..facts }, pin)))
+        let (fits, info) =
+            (start - pin.base <= padding, RegionInfo::of_pin(&pin, start..start + len, Backing::HostAlloc));
+        Ok((fits, Pinned::new(RegionInfo { write_combined, ..info }, pin)))
     };
     // The driver packs small allocations together, and starts large ones on a page.
     match allocate(if len >= HUGE_PAGE { 0 } else { IO_UNIT })? {

@@ -1,8 +1,8 @@
 //! Memory without CUDA: locked by the OS, or left pageable.
 
-use super::{Backing, Facts, Memory, Pinned};
-use crate::error::{Error, Result};
-use crate::log;
+use super::{Backing, Memory, Pinned, RegionInfo};
+use crate::base::error::{Error, Result};
+use crate::base::log;
 use crate::os::{lock, mapping::Mapping};
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,13 +16,16 @@ struct Piece {
 /// Puts pageable memory behind `range` of a reservation.
 pub(super) fn commit(reservation: &Arc<Mapping>, range: Range<usize>) -> Result<Pinned> {
     reservation.commit(&range)?;
-    Ok(Pinned::new(Facts::new(range.clone(), Backing::Pageable), Piece { reservation: reservation.clone(), range }))
+    Ok(Pinned::new(
+        RegionInfo::new(range.clone(), Backing::Pageable),
+        Piece { reservation: reservation.clone(), range },
+    ))
 }
 
 /// Locks all of `pieces`, which make up `range`, or none: a block that is partly locked would only waste the allowance.
 pub(super) fn lock_all(pieces: &mut [Pinned], range: &Range<usize>) -> Result<()> {
     lock::lock(range).inspect_err(|_| lock::unlock(range))?;
-    pieces.iter_mut().for_each(|piece| piece.facts.backing = Backing::OsLocked);
+    pieces.iter_mut().for_each(|piece| piece.info.backing = Backing::OsLocked);
     Ok(())
 }
 

@@ -1,8 +1,8 @@
 //! Mapped memory: pieces that the driver makes and maps into a reserved range.
 
-use super::{Backing, Facts, Memory, Pinned};
-use crate::cuda::vmm::Reservation;
-use crate::error::Result;
+use super::{Backing, Memory, Pinned, RegionInfo};
+use crate::base::error::Result;
+use crate::driver::vmm::Reservation;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ struct Piece {
 
 pub(super) fn pin(reservation: &Arc<Reservation>, range: Range<usize>, node: i32) -> Result<Pinned> {
     reservation.map(&range, node)?;
-    let facts = Facts { numa_node: Some(node), ..Facts::new(range.clone(), Backing::Mapped) };
-    Ok(Pinned::new(facts, Piece { reservation: reservation.clone(), range }))
+    let info = RegionInfo { numa_node: Some(node), ..RegionInfo::new(range.clone(), Backing::Mapped) };
+    Ok(Pinned::new(info, Piece { reservation: reservation.clone(), range }))
 }
 
 impl Memory for Piece {

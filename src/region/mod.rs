@@ -3,27 +3,27 @@
 pub mod budget;
 pub mod chunks;
 pub mod directory;
-mod facts;
 mod host_alloc;
+mod info;
 mod locked;
 mod mapped;
 mod own;
-mod recipe;
+mod progress;
 mod source;
 mod space;
-mod startup;
+mod spec;
 pub mod table;
 
-pub use crate::backing::Backing;
-pub use facts::Facts;
+pub use crate::base::backing::Backing;
+pub use info::RegionInfo;
 pub use locked::note_pageable;
-pub use recipe::{HugePages, Numa, Recipe};
+pub use progress::{Listener, Progress};
 pub use source::{Serves, Shape, Source};
 pub use space::Space;
-pub use startup::{Listener, Startup};
+pub use spec::{HugePages, MemorySpec, Numa};
 
-use crate::error::{Error, Result, ensure};
-use crate::leftovers;
+use crate::base::deferred;
+use crate::base::error::{Error, Result, ensure};
 use budget::Charge;
 use std::ops::Range;
 use std::sync::Arc;
@@ -47,15 +47,15 @@ trait Memory: Send {
 
 /// Memory that is pinned but not yet in the directory. Dropping it undoes the pinning.
 struct Pinned {
-    facts: Facts,
+    info: RegionInfo,
     memory: Option<Box<dyn Memory>>,
     /// Set when it is given up, so that memory which cannot be unpinned stays charged.
     charge: Option<Charge>,
 }
 
 impl Pinned {
-    fn new(facts: Facts, memory: impl Memory + 'static) -> Self {
-        Self { facts, memory: Some(Box::new(memory)), charge: None }
+    fn new(info: RegionInfo, memory: impl Memory + 'static) -> Self {
+        Self { info, memory: Some(Box::new(memory)), charge: None }
     }
 
     fn unpin(&mut self) -> Result<()> {
@@ -78,7 +78,7 @@ impl Drop for Pinned {
             // registered would feed the GPU their old bytes at the next use of the address.
             unsafe { memory.unpin() }
         };
-        leftovers::undo(self.facts.range.len(), self.facts.context.is_some(), unpin);
+        deferred::undo(self.info.range.len(), self.info.context.is_some(), unpin);
     }
 }
 
@@ -104,16 +104,12 @@ pub type Unreleased = Box<(Option<Region>, Error)>;
 impl Region {
     /// Lists the memory. It comes back if its addresses are still listed for a region that a device reset took away.
     fn new(pinned: Pinned, charge: &mut Charge) -> Result<Self, Box<Pinned>> {
-        if !directory::insert(&pinned.facts) {
+        if !directory::insert(&pinned.info) {
             return Err(Box::new(pinned));
         }
-        let len = pinned.facts.range.len();
+        let len = pinned.info.range.len();
         Ok(Self {
-            charge: if pinned.facts.backing == Backing::Mapped {
-                charge.settle_mapped(len)
-            } else {
-                charge.settle(len)
-            },
+            charge: if pinned.info.backing == Backing::Mapped { charge.settle_mapped(len) } else { charge.settle(len) },
             pinned,
             for_transport: false,
             one_block: false,
@@ -122,17 +118,17 @@ impl Region {
         })
     }
 
-    pub fn facts(&self) -> &Facts {
-        &self.pinned.facts
+    pub fn info(&self) -> &RegionInfo {
+        &self.pinned.info
     }
 
     pub fn range(&self) -> Range<usize> {
-        self.facts().range.clone()
+        self.info().range.clone()
     }
 
     /// The parts that blocks must lie within.
     pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        if self.one_block { chunks::Chunks::whole(self.range()).iter() } else { self.facts().chunks.iter() }
+        if self.one_block { chunks::Chunks::whole(self.range()).iter() } else { self.info().chunks.iter() }
     }
 
     pub fn serves(&self) -> Serves {
@@ -141,7 +137,7 @@ impl Region {
 
     /// Whether only a call that may wait for the GPU gives it back.
     pub fn release_waits(&self) -> bool {
-        self.facts().context.is_some() || self.for_transport
+        self.info().context.is_some() || self.for_transport
     }
 
     /// Tells `watcher` of the region now, and again before it goes.
@@ -158,9 +154,9 @@ impl Region {
 
     /// Notes that a device reset has unpinned it.
     pub fn mark_unpinned(&mut self) {
-        self.pinned.facts.unpinned();
+        self.pinned.info.unpinned();
         self.pinned.memory.iter_mut().for_each(|memory| memory.mark_unpinned());
-        directory::update(self.facts());
+        directory::update(self.info());
     }
 
     /// Gives the memory back to the system, and its charge to the caller.
@@ -170,7 +166,7 @@ impl Region {
         directory::remove(self.range().start);
         if let Err(error) = self.pinned.unpin() {
             let usable = !withdrawn && !self.pinned.memory.as_ref().is_some_and(|memory| memory.is_broken());
-            directory::insert(self.facts());
+            directory::insert(self.info());
             return Err(Box::new((usable.then_some(self), error)));
         }
         Ok(self.charge.settle(self.range().len()))

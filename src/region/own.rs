@@ -2,13 +2,13 @@
 
 use super::budget::Charge;
 use super::chunks::{Chunks, Pinning, Pins};
-use super::recipe::HugePages;
-use super::{Backing, Facts, Memory, Pinned, Shape, Source};
-use crate::cuda::Context;
-use crate::error::{Error, Result, error};
+use super::spec::HugePages;
+use super::{Backing, Memory, Pinned, RegionInfo, Shape, Source};
+use crate::base::error::{Error, Result, error};
+use crate::base::units::Bytes;
+use crate::driver::Context;
 use crate::os::touch::{Demand, Ground, Touch};
 use crate::os::{self, huge, mapping::Mapping, shared};
-use crate::units::Bytes;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl Plot {
             let (len, free) = (Bytes(shape.len), Bytes(huge::reserved_free()));
             error!(OutOfMemory, "{len} of reserved huge pages is needed, and {free} is free; raise vm.nr_hugepages")
         };
-        match source.recipe.huge_pages {
+        match source.spec.huge_pages {
             HugePages::RequireReserved => map().map(Some).map_err(lacking),
             HugePages::Require if shape.len.is_multiple_of(huge::reserved_size()) => Ok(map().ok()),
             _ => Ok(None),
@@ -41,7 +41,7 @@ impl Plot {
     }
 
     pub fn ordinary(source: &Source, shape: Shape, registered: bool) -> Result<Self> {
-        let plot = if source.recipe.shareable {
+        let plot = if source.spec.shareable {
             Self::in_file(shape, Ground::Shared)?
         } else if shape.inherit && registered {
             // A child could inherit private memory too, but once that is registered `fork` has to copy all of it.
@@ -49,7 +49,7 @@ impl Plot {
         } else {
             Self { mapping: Mapping::dense(shape.len, shape.alignment)?, ground: Ground::Private, file: None }
         };
-        if source.recipe.huge_pages == HugePages::Off {
+        if source.spec.huge_pages == HugePages::Off {
             plot.mapping.avoid_huge_pages()?;
         }
         Ok(plot)
@@ -64,7 +64,7 @@ impl Plot {
 
     /// Brings its pages in, and registers them in `context` if there is one.
     pub fn pin(self, source: &Source, shape: Shape, context: Option<Context>, charge: &mut Charge) -> Result<Pinned> {
-        let (Self { mapping, ground, file }, recipe) = (self, source.recipe);
+        let (Self { mapping, ground, file }, spec) = (self, source.spec);
         let range = mapping.range();
         let chunks = match context {
             Some(_) => Chunks::for_blocks(range.clone(), shape.block_size)?,
@@ -74,27 +74,33 @@ impl Plot {
             mapping.hide_from_children();
         }
         let first_touch = source.bind(&range, matches!(ground, Ground::Reserved(_)))?;
-        let demand = match recipe.huge_pages {
+        let demand = match spec.huge_pages {
             HugePages::Off => Demand::None,
             HugePages::Prefer => Demand::Prefer,
             _ => Demand::Require,
         };
-        let (startup, mut pins) = (&source.startup, Pins::default());
-        let touch = Touch { range: range.clone(), ground, demand, first_touch, threads: startup.threads };
+        let (progress, mut pins) = (&source.progress, Pins::default());
+        let touch = Touch { range: range.clone(), ground, demand, first_touch, threads: progress.threads };
         // SAFETY: the mapping is new, and `Own` keeps it until it is unpinned.
         let touched =
-            unsafe { Pinning { chunks: &chunks, touch, context, read_only: false, startup, charge }.run(&mut pins) };
+            unsafe { Pinning { chunks: &chunks, touch, context, read_only: false, progress, charge }.run(&mut pins) };
         let backing = if context.is_some() { Backing::Registered } else { Backing::Pageable };
-        let file = file.filter(|_| recipe.shareable).map(Arc::new);
-        let facts = Facts { context, chunks, block_size: shape.block_size, file, ..Facts::new(range.clone(), backing) };
-        let mut pinned = Pinned::new(facts, Own { pins, _mapping: mapping });
+        let file = file.filter(|_| spec.shareable).map(Arc::new);
+        let info = RegionInfo {
+            context,
+            chunks,
+            block_size: shape.block_size,
+            file,
+            ..RegionInfo::new(range.clone(), backing)
+        };
+        let mut pinned = Pinned::new(info, Own { pins, _mapping: mapping });
         let got =
             touched.and_then(|it| Ok((it.pages(&range), first_touch.map_or(Ok(None), |first| first.outcome(&range))?)));
-        (pinned.facts.pages, pinned.facts.numa_node) =
+        (pinned.info.pages, pinned.info.numa_node) =
             got.inspect_err(|_| pinned.charge = Some(charge.settle(range.len())))?;
-        if range.len() >= 16 * os::HUGE_PAGE && demand == Demand::Prefer && pinned.facts.pages.size == os::page_size() {
-            let (huge, len) = (Bytes(pinned.facts.pages.huge_bytes), Bytes(range.len()));
-            crate::log::warn(format_args!("only {huge} of {len} got huge pages, and the rest was slower to pin"));
+        if range.len() >= 16 * os::HUGE_PAGE && demand == Demand::Prefer && pinned.info.pages.size == os::page_size() {
+            let (huge, len) = (Bytes(pinned.info.pages.huge_bytes), Bytes(range.len()));
+            crate::base::log::warn(format_args!("only {huge} of {len} got huge pages, and the rest was slower to pin"));
         }
         Ok(pinned)
     }

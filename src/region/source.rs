@@ -1,21 +1,21 @@
-//! Turns a recipe into the backing that this machine can give, and makes regions of it.
+//! Turns a spec into the backing that this machine can give, and makes regions of it.
 
 use super::budget::{self, Charge};
 use super::own::Plot;
-use super::{Backing, HugePages, Pinned, Recipe, Region, Startup, Watcher, host_alloc, locked};
-use crate::cuda::{Context, Driver, code};
-use crate::error::{Error, Kind, Result, error};
+use super::{Backing, HugePages, MemorySpec, Pinned, Progress, Region, Watcher, host_alloc, locked};
+use crate::base::error::{Error, Kind, Result, error};
+use crate::base::units::{GIB, round_down};
+use crate::base::{bookkeeping, options};
+use crate::driver::{Context, Driver, code};
 use crate::os::numa::{FirstTouch, Site};
 use crate::os::{self, huge};
-use crate::units::{GIB, round_down};
-use crate::{bookkeeping, options};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-/// A recipe that this machine can follow.
+/// A spec that this machine can follow.
 #[derive(Clone)]
 pub struct Source {
-    pub(super) recipe: Recipe,
+    pub(super) spec: MemorySpec,
     pub(super) driver: Option<&'static Driver>,
     /// The best backing that is known to work.
     pub backing: Backing,
@@ -25,7 +25,7 @@ pub struct Source {
     pub page: usize,
     /// Settled when the first memory is made, so that all of it is on one node.
     site: Arc<OnceLock<Option<Site>>>,
-    pub startup: Startup,
+    pub progress: Progress,
     pub watcher: Option<Watcher>,
 }
 
@@ -55,46 +55,39 @@ pub struct Shape {
 }
 
 impl Source {
-    pub fn new(recipe: Recipe) -> Result<Self> {
-        recipe.check()?;
+    pub fn new(spec: MemorySpec) -> Result<Self> {
+        spec.check()?;
         bookkeeping::check()?;
-        let driver = recipe.driver()?;
-        let page = match recipe.huge_pages {
+        let driver = spec.driver()?;
+        let page = match spec.huge_pages {
             HugePages::Prefer | HugePages::Off => os::page_size(),
             HugePages::Require | HugePages::RequireTransparent => huge::transparent_size(),
             HugePages::RequireReserved => huge::reserved_size(),
         };
-        let (backing, granule) = match (driver, recipe.backing) {
+        let (backing, granule) = match (driver, spec.backing) {
             (None, None | Some(Backing::OsLocked)) => (Backing::OsLocked, None),
             (None, Some(_)) => (Backing::Pageable, None),
-            (Some(driver), _) => choose_backing(&recipe, driver)?,
+            (Some(driver), _) => choose_backing(&spec, driver)?,
         };
-        Ok(Self {
-            recipe,
-            driver,
-            backing,
-            granule: granule.unwrap_or_else(os::page_size),
-            page,
-            ..Self::past_limits()
-        })
+        Ok(Self { spec, driver, backing, granule: granule.unwrap_or_else(os::page_size), page, ..Self::past_limits() })
     }
 
-    /// The source of [`Recipe::past_limits`], which every machine has.
+    /// The source of [`MemorySpec::past_limits`], which every machine has.
     pub fn past_limits() -> Self {
-        let (recipe, page) = (Recipe::past_limits(), os::page_size());
-        let (site, startup, watcher) = Default::default();
-        Self { recipe, driver: None, backing: Backing::Pageable, granule: page, page, site, startup, watcher }
+        let (spec, page) = (MemorySpec::past_limits(), os::page_size());
+        let (site, progress, watcher) = Default::default();
+        Self { spec, driver: None, backing: Backing::Pageable, granule: page, page, site, progress, watcher }
     }
 
     /// Ties the source to this thread's current GPU, if none was named.
     pub fn on_current_gpu(mut self) -> Self {
-        self.recipe.gpu = self.recipe.gpu.or_else(|| self.driver?.current_device());
+        self.spec.gpu = self.spec.gpu.or_else(|| self.driver?.current_device());
         self
     }
 
     /// Whether it fills a space piece by piece, instead of making regions of their own.
     pub fn grows_in_place(&self) -> bool {
-        self.backing.grows_in_place() && self.recipe.needs_own_mapping().is_none()
+        self.backing.grows_in_place() && self.spec.needs_own_mapping().is_none()
     }
 
     /// Whether registered memory may stand in for mapped memory.
@@ -103,7 +96,7 @@ impl Source {
     }
 
     pub fn is_free_to_choose(&self) -> bool {
-        self.recipe.backing.is_none() && self.recipe.needs_own_mapping().is_none()
+        self.spec.backing.is_none() && self.spec.needs_own_mapping().is_none()
     }
 
     /// The backing to try after the driver refused `failed` with `error`, if we may choose. If the driver lacks
@@ -123,20 +116,20 @@ impl Source {
         if error.kind() == Kind::Unsupported && failed == self.backing {
             self.backing = next;
         }
-        crate::log::info(format_args!("using {} memory: {error}", next.name()));
+        crate::base::log::info(format_args!("using {} memory: {error}", next.name()));
         Some(next)
     }
 
     /// Whether pageable memory may stand in after `error`.
     pub fn may_page(&self, error: &Error) -> bool {
-        self.recipe.allow_pageable && error.cuda_code() != 0
+        self.spec.allow_pageable && error.cuda_code() != 0
     }
 
     /// The least that is worth adding at once to a pool that holds `held`.
     pub fn step(&self, held: usize) -> usize {
         match self.backing {
             // Each region costs a descriptor, or an exchange with every peer, so there should be few.
-            _ if self.recipe.shareable || self.recipe.transport => {
+            _ if self.spec.shareable || self.spec.transport => {
                 round_down(held / 4, os::HUGE_PAGE).clamp(os::HUGE_PAGE, GIB)
             }
             // With a small allowance, one large step would leave even the first block pageable.
@@ -147,13 +140,13 @@ impl Source {
 
     /// Counts `bytes` of new memory against the budget.
     pub fn charge(&self, bytes: usize) -> Result<Charge> {
-        if self.recipe.unlimited { Charge::unlimited(bytes) } else { Charge::new(bytes, bytes) }
+        if self.spec.unlimited { Charge::unlimited(bytes) } else { Charge::new(bytes, bytes) }
     }
 
     /// Makes a region of its own, of any backing but mapped.
     pub fn region(&self, backing: Backing, shape: Shape) -> Result<Region> {
         let reserved = Plot::reserved(self, shape)?;
-        let may_step_down = reserved.is_some() && self.recipe.huge_pages == HugePages::Require;
+        let may_step_down = reserved.is_some() && self.spec.huge_pages == HugePages::Require;
         match self.region_on(reserved, backing, shape) {
             // The machine had reserved pages, but the node or the cgroup did not.
             Err(error) if may_step_down && error.kind() == Kind::OutOfMemory => self.region_on(None, backing, shape),
@@ -168,7 +161,7 @@ impl Source {
         let mut misplaced = Vec::new();
         while misplaced.len() < 64 {
             let driver = self.driver.filter(|_| backing.needs_cuda());
-            let context = driver.map(|driver| driver.primary(self.recipe.device(driver))).transpose()?;
+            let context = driver.map(|driver| driver.primary(self.spec.device(driver))).transpose()?;
             let mut pinned = match context {
                 Some(context) if backing == Backing::HostAlloc => self.host_alloc(context, shape.len)?,
                 _ => {
@@ -179,12 +172,12 @@ impl Source {
                 }
             };
             if backing == Backing::OsLocked {
-                let range = pinned.facts.range.clone();
+                let range = pinned.info.range.clone();
                 self.lock(std::slice::from_mut(&mut pinned), &range)?;
             }
             match Region::new(pinned, &mut charge) {
                 Ok(mut region) => {
-                    region.for_transport = self.recipe.transport;
+                    region.for_transport = self.spec.transport;
                     (region.one_block, region.serves) = (shape.one_block, shape.serves);
                     return Ok(region);
                 }
@@ -198,15 +191,15 @@ impl Source {
     fn host_alloc(&self, context: Context, len: usize) -> Result<Pinned> {
         let first_touch = self.site()?.map_or(Ok(None), Site::first_touch)?;
         let _visit = first_touch.map(|first| first.visit());
-        let mut pinned = host_alloc::pin(context, len, self.recipe.write_combined)?;
-        pinned.facts.numa_node = first_touch.map_or(Ok(None), |first| first.outcome(&pinned.facts.range))?;
+        let mut pinned = host_alloc::pin(context, len, self.spec.write_combined)?;
+        pinned.info.numa_node = first_touch.map_or(Ok(None), |first| first.outcome(&pinned.info.range))?;
         Ok(pinned)
     }
 
-    /// Locks `pieces`, which make up `range`, or leaves them pageable if the recipe allows that.
+    /// Locks `pieces`, which make up `range`, or leaves them pageable if the spec allows that.
     pub(super) fn lock(&self, pieces: &mut [Pinned], range: &Range<usize>) -> Result<()> {
-        locked::lock_all(pieces, range).or_else(|error| match self.recipe {
-            Recipe { backing: Some(_), allow_pageable: false, .. } => Err(error),
+        locked::lock_all(pieces, range).or_else(|error| match self.spec {
+            MemorySpec { backing: Some(_), allow_pageable: false, .. } => Err(error),
             _ => {
                 locked::note_pageable(&error);
                 Ok(())
@@ -217,7 +210,7 @@ impl Source {
     pub(super) fn site(&self) -> Result<Option<Site>> {
         match self.site.get() {
             Some(site) => Ok(*site),
-            None => self.recipe.site(self.driver).map(|site| *self.site.get_or_init(|| site)),
+            None => self.spec.site(self.driver).map(|site| *self.site.get_or_init(|| site)),
         }
     }
 
@@ -229,14 +222,14 @@ impl Source {
     }
 }
 
-/// The best backing for `recipe` on a machine with a GPU, and its granule if that is mapped memory.
-fn choose_backing(recipe: &Recipe, driver: &Driver) -> Result<(Backing, Option<usize>)> {
+/// The best backing for `spec` on a machine with a GPU, and its granule if that is mapped memory.
+fn choose_backing(spec: &MemorySpec, driver: &Driver) -> Result<(Backing, Option<usize>)> {
     let by_variable = options::get()?.backing.filter(|backing| backing.needs_cuda());
-    let wanted = match recipe.backing.or(by_variable) {
-        _ if recipe.write_combined => Backing::HostAlloc,
-        _ if recipe.needs_own_mapping().is_some() => Backing::Registered,
+    let wanted = match spec.backing.or(by_variable) {
+        _ if spec.write_combined => Backing::HostAlloc,
+        _ if spec.needs_own_mapping().is_some() => Backing::Registered,
         Some(named) => named,
-        None if !recipe.device_map => Backing::Mapped,
+        None if !spec.device_map => Backing::Mapped,
         None if driver.registered_memory_keeps_its_address()? => Backing::Registered,
         None => Backing::HostAlloc,
     };
@@ -245,7 +238,7 @@ fn choose_backing(recipe: &Recipe, driver: &Driver) -> Result<(Backing, Option<u
     }
     match driver.map_granule() {
         Ok(granule) => Ok((Backing::Mapped, Some(granule))),
-        Err(error) if recipe.backing.is_none() && error.kind() == Kind::Unsupported => Ok((Backing::Registered, None)),
+        Err(error) if spec.backing.is_none() && error.kind() == Kind::Unsupported => Ok((Backing::Registered, None)),
         Err(error) => Err(error),
     }
 }

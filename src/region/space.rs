@@ -4,11 +4,11 @@ use super::budget::Charge;
 use super::chunks::{Chunks, Pinning, Pins};
 use super::source::still_listed;
 use super::{Backing, Pinned, Region, Source, locked, mapped};
-use crate::cuda::vmm::Reservation;
-use crate::error::{Kind, Result};
+use crate::base::error::{Kind, Result};
+use crate::base::units::MIB;
+use crate::driver::vmm::Reservation;
 use crate::os::touch::{Demand, Ground, Touch};
 use crate::os::{self, mapping::Mapping, numa};
-use crate::units::MIB;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -55,7 +55,7 @@ impl Source {
     /// Puts memory behind `range`, an empty part of `space`: all of it, or none.
     pub fn fill(&self, space: &Space, range: Range<usize>) -> Result<Vec<Region>> {
         // A piece that an earlier failure left mapped may be in the way.
-        crate::leftovers::retry(false);
+        crate::base::deferred::retry(false);
         let mut charge = self.charge(range.len())?;
         let piece = (range.len() / PIECES).clamp(os::HUGE_PAGE, LARGEST_PIECE);
         let piece = piece.next_multiple_of(self.granule.max(os::HUGE_PAGE));
@@ -65,7 +65,7 @@ impl Source {
             Addresses::Driver(reservation) => {
                 let map = |part: Range<usize>| {
                     let region = list(self.map(reservation, part.clone())?, &mut charge)?;
-                    self.startup.advance(part.len()).map(|()| region)
+                    self.progress.advance(part.len()).map(|()| region)
                 };
                 parts.map(map).collect()
             }
@@ -95,15 +95,15 @@ impl Source {
     /// # Safety
     /// `pieces` make up `range`, which is writable, holds nothing, and is used by nobody else.
     unsafe fn touch(&self, pieces: &mut [Pinned], range: &Range<usize>, charge: &mut Charge) -> Result<()> {
-        let (first_touch, startup, chunks) = (self.bind(range, false)?, &self.startup, &Chunks::whole(range.clone()));
-        let (ground, demand, threads) = (Ground::Private, Demand::Prefer, startup.threads);
+        let (first_touch, progress, chunks) = (self.bind(range, false)?, &self.progress, &Chunks::whole(range.clone()));
+        let (ground, demand, threads) = (Ground::Private, Demand::Prefer, progress.threads);
         let touch = Touch { range: range.clone(), ground, demand, first_touch, threads };
-        let pinning = Pinning { chunks, touch, context: None, read_only: false, startup, charge };
+        let pinning = Pinning { chunks, touch, context: None, read_only: false, progress, charge };
         // SAFETY: passed on to the caller, and nothing is registered.
         let touched = unsafe { pinning.run(&mut Pins::default()) }?;
         let node = first_touch.map_or(Ok(None), |first| first.outcome(range))?;
-        for Pinned { facts, .. } in pieces {
-            (facts.pages, facts.numa_node) = (touched.pages(&facts.range), node);
+        for Pinned { info, .. } in pieces {
+            (info.pages, info.numa_node) = (touched.pages(&info.range), node);
         }
         Ok(())
     }

@@ -4,10 +4,10 @@
 //! Each GiB of addresses has a leaf, of which only the pages near a block's start are ever touched. Leaves are never
 //! freed, and owners live for ever, so a reader that races with a writer sees an old owner at worst.
 
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure};
+use crate::base::units::{GIB, MIB};
 use crate::heap::class::{IO_UNIT, UNIT};
 use crate::os::mapping::Mapping;
-use crate::units::{GIB, MIB};
 use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::*};

@@ -5,17 +5,18 @@ mod refusal;
 
 pub use pinning::Options;
 
-use crate::bookkeeping;
-use crate::error::{Kind, Result, ensure};
+use crate::base::bookkeeping;
+use crate::base::error::{Kind, Result, ensure};
+use crate::base::stats::Stats;
+use crate::base::sync::Unpoisoned;
+use crate::base::units::Bytes;
 use crate::fence::{self, State, Uses};
 use crate::os::{self, inspect, lock, mapping::Mapping, shared::Sealed};
-use crate::pool::{self, Stats};
+use crate::pool::{self};
 use crate::region::budget::Charge;
 use crate::region::chunks::{self, Pins};
 use crate::region::directory::overlapping_in;
-use crate::region::{self, Backing, Facts};
-use crate::sync::Unpoisoned;
-use crate::units::Bytes;
+use crate::region::{self, Backing, RegionInfo};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -24,7 +25,7 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Instant;
 
 struct Registration {
-    facts: Facts,
+    info: RegionInfo,
     /// Absent while one thread registers or unregisters it, with the lock released.
     held: Option<Held>,
     /// The thread that was last at work on it.
@@ -47,7 +48,7 @@ static SETTLED: Condvar = Condvar::new();
 static DRIVER_NS: AtomicU64 = AtomicU64::new(0);
 
 fn overlapping<'a>(all: &'a Registrations, range: &Range<usize>) -> impl Iterator<Item = &'a Registration> {
-    overlapping_in(all, range, |registration| registration.facts.range.end)
+    overlapping_in(all, range, |registration| registration.info.range.end)
 }
 
 /// Locks the registrations once no other thread is at work in `range`, so that every answer is a true one.
@@ -65,10 +66,10 @@ fn settled(range: &Range<usize>) -> Result<MutexGuard<'static, Registrations>> {
 }
 
 /// Ends the work on the registration at `start`: it is then `outcome`, or gone.
-fn conclude(start: usize, outcome: Option<(Facts, Held)>) {
+fn conclude(start: usize, outcome: Option<(RegionInfo, Held)>) {
     let mut all = REGISTRATIONS.lock().unpoisoned();
     match outcome {
-        Some((facts, held)) => all.insert(start, Registration { facts, held: Some(held), worker: 0 }),
+        Some((info, held)) => all.insert(start, Registration { info, held: Some(held), worker: 0 }),
         None => all.remove(&start),
     };
     SETTLED.notify_all();
@@ -107,14 +108,14 @@ pub unsafe fn import(fd: RawFd, options: Options) -> Result<Range<usize>> {
         let file = unsafe { Sealed::new(fd) }?;
         pool::check_size(file.len)?;
         let mapping = Mapping::of_file(file.fd, file.len, file.reserved_size.unwrap_or(1), options.read_only)?;
-        if !options.recipe.inherit {
+        if !options.spec.inherit {
             mapping.hide_from_children();
         }
         let range = mapping.range();
         // SAFETY: the registration keeps the mapping.
         unsafe { add(range.clone(), options, Some((mapping, file.reserved_size))) }.map(|()| range)
     };
-    attempt().map_err(|error: crate::error::Error| error.during(format_args!("cannot import descriptor {fd}")))
+    attempt().map_err(|error: crate::base::error::Error| error.during(format_args!("cannot import descriptor {fd}")))
 }
 
 /// `imported` is the range's mapping, and the size of its pages if they are reserved huge ones.
@@ -128,9 +129,9 @@ unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, 
         InvalidArgument,
         "part of the range is not mapped; check the pointer and the size"
     );
-    options.recipe.check()?;
+    options.spec.check()?;
     bookkeeping::check()?;
-    let driver = options.recipe.driver()?;
+    let driver = options.spec.driver()?;
     forget_reset(&range)?;
     claim(&range)?;
     // SAFETY: passed on to the caller.
@@ -143,8 +144,8 @@ unsafe fn add(range: Range<usize>, options: Options, imported: Option<(Mapping, 
 /// Drops the registrations in `range` that a device reset has unpinned, so that it can be registered again.
 fn forget_reset(range: &Range<usize>) -> Result<()> {
     let is_import = |it: &Registration| it.held.as_ref().is_some_and(|held| held.mapping.is_some());
-    let known: Vec<_> = overlapping(&*settled(range)?, range).map(|it| (it.facts.clone(), is_import(it))).collect();
-    for (stale, is_import) in known.into_iter().filter(|(facts, _)| facts.clone().refresh()) {
+    let known: Vec<_> = overlapping(&*settled(range)?, range).map(|it| (it.info.clone(), is_import(it))).collect();
+    for (stale, is_import) in known.into_iter().filter(|(info, _)| info.clone().refresh()) {
         // Dropping it would unmap it.
         ensure!(
             !is_import,
@@ -152,7 +153,7 @@ fn forget_reset(range: &Range<usize>) -> Result<()> {
             "it is an import from before a device reset; unregister it, and import it again"
         );
         // Another thread may have replaced it meanwhile. If this fails it stays, and is named in the refusal.
-        let unchanged = |now: &Facts| now.context.zip(stale.context).is_some_and(|(now, then)| now.is_same(&then));
+        let unchanged = |now: &RegionInfo| now.context.zip(stale.context).is_some_and(|(now, then)| now.is_same(&then));
         let _ = unregister_if(stale.range.start, unchanged);
     }
     Ok(())
@@ -160,10 +161,10 @@ fn forget_reset(range: &Range<usize>) -> Result<()> {
 
 fn claim(range: &Range<usize>) -> Result<()> {
     let mut all = settled(range)?;
-    let registered: Vec<_> = overlapping(&all, range).map(|registration| registration.facts.clone()).collect();
+    let registered: Vec<_> = overlapping(&all, range).map(|registration| registration.info.clone()).collect();
     refusal::check_ours(range, &registered, &region::directory::overlapping(range))?;
-    let (facts, worker) = (Facts::new(range.clone(), Backing::Pageable), os::thread::identity());
-    all.insert(range.start, Registration { facts, held: None, worker });
+    let (info, worker) = (RegionInfo::new(range.clone(), Backing::Pageable), os::thread::identity());
+    all.insert(range.start, Registration { info, held: None, worker });
     Ok(())
 }
 
@@ -171,13 +172,13 @@ fn claim(range: &Range<usize>) -> Result<()> {
 fn shares_a_page_with(range: &Range<usize>, read_only: bool) -> bool {
     let all = REGISTRATIONS.lock().unpoisoned();
     overlapping(&all, &os::pages_of(range))
-        .any(|other| other.facts.backing == Backing::Registered && other.facts.read_only == read_only)
+        .any(|other| other.info.backing == Backing::Registered && other.info.read_only == read_only)
 }
 
 /// Locks the pages of a claimed range.
 fn lock_own_pages(range: &Range<usize>) -> Result<()> {
     // From here a neighbour that is unregistered leaves the pages that it shares with this range locked.
-    REGISTRATIONS.lock().unpoisoned().entry(range.start).and_modify(|own| own.facts.backing = Backing::OsLocked);
+    REGISTRATIONS.lock().unpoisoned().entry(range.start).and_modify(|own| own.info.backing = Backing::OsLocked);
     lock::lock(&os::pages_of(range))
 }
 
@@ -186,39 +187,36 @@ pub fn unregister(start: usize) -> Result<()> {
         return Ok(());
     }
     let mut waits = false;
-    unregister_if(start, |facts| {
-        waits = facts.backing == Backing::Registered;
+    unregister_if(start, |info| {
+        waits = info.backing == Backing::Registered;
         true
     })?;
     pool::give_back_surplus(waits);
     Ok(())
 }
 
-fn unregister_if(start: usize, wanted: impl FnOnce(&Facts) -> bool) -> Result<()> {
+fn unregister_if(start: usize, wanted: impl FnOnce(&RegionInfo) -> bool) -> Result<()> {
     let byte = start..start.saturating_add(1);
     let mut all = settled(&byte)?;
-    let Some(registration) = all.get_mut(&start).filter(|registration| wanted(&registration.facts)) else {
-        return Err(refusal::not_a_start(
-            start,
-            overlapping(&all, &byte).next().map(|around| around.facts.range.start),
-        ));
+    let Some(registration) = all.get_mut(&start).filter(|registration| wanted(&registration.info)) else {
+        return Err(refusal::not_a_start(start, overlapping(&all, &byte).next().map(|around| around.info.range.start)));
     };
     registration.worker = os::thread::identity();
-    let (mut facts, mut held) = (registration.facts.clone(), registration.held.take().expect("it is settled"));
+    let (mut info, mut held) = (registration.info.clone(), registration.held.take().expect("it is settled"));
     drop(all);
     let unpinned = timed(|| {
         outlast(held.uses.clone())?;
-        if facts.backing == Backing::OsLocked {
-            unlock_own_pages(&facts.range);
+        if info.backing == Backing::OsLocked {
+            unlock_own_pages(&info.range);
         }
         held.pins.unpin()
     });
-    let size = Bytes(facts.range.len());
+    let size = Bytes(info.range.len());
     if held.pins.is_broken() {
-        facts.backing = Backing::Pageable;
+        info.backing = Backing::Pageable;
     }
     // An import is unmapped only once it is no longer listed, since its addresses may be used again at once.
-    let mut outcome = Some((facts, held));
+    let mut outcome = Some((info, held));
     conclude(start, outcome.take_if(|_| unpinned.is_err()));
     unpinned.map_err(|error| {
         error.during(format_args!("{size} at {start:#x} stays registered")).advise("keep it mapped, and try again")
@@ -238,9 +236,9 @@ fn outlast(mut uses: Uses) -> Result<()> {
 /// `mlock` does not count, so a page at either end stays locked while another registration lies on it.
 fn unlock_own_pages(range: &Range<usize>) {
     let mut all = REGISTRATIONS.lock().unpoisoned();
-    all.entry(range.start).and_modify(|own| own.facts.backing = Backing::Pageable);
+    all.entry(range.start).and_modify(|own| own.info.backing = Backing::Pageable);
     let (pages, page) = (os::pages_of(range), os::page_size());
-    let shared = |part: Range<usize>| overlapping(&all, &part).any(|other| other.facts.backing == Backing::OsLocked);
+    let shared = |part: Range<usize>| overlapping(&all, &part).any(|other| other.info.backing == Backing::OsLocked);
     let start = if shared(pages.start..pages.start + page) { pages.start + page } else { pages.start };
     let end = if shared(pages.end - page..pages.end) { pages.end - page } else { pages.end };
     if start < end {
@@ -248,32 +246,32 @@ fn unlock_own_pages(range: &Range<usize>) {
     }
 }
 
-pub fn around(address: usize) -> Option<Facts> {
+pub fn around(address: usize) -> Option<RegionInfo> {
     let all = REGISTRATIONS.lock().unpoisoned();
     let found = overlapping(&all, &(address..address.saturating_add(1))).next()?;
-    found.held.as_ref().map(|_| found.facts.clone())
+    found.held.as_ref().map(|_| found.info.clone())
 }
 
 /// The range that holds `address`, or else where the next one starts.
 pub fn range_around(address: usize) -> Result<Range<usize>, usize> {
-    region::directory::around_in(&REGISTRATIONS.lock().unpoisoned(), address, |it| it.facts.range.clone())
+    region::directory::around_in(&REGISTRATIONS.lock().unpoisoned(), address, |it| it.info.range.clone())
 }
 
 /// Runs `work` on the recorded uses of the registration around `address`.
 pub fn with_uses<R>(address: usize, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
     let mut all = REGISTRATIONS.lock().unpoisoned();
-    let (_, found) = all.range_mut(..=address).next_back().filter(|(_, it)| it.facts.range.contains(&address))?;
+    let (_, found) = all.range_mut(..=address).next_back().filter(|(_, it)| it.info.range.contains(&address))?;
     found.held.as_mut().map(|held| work(&mut held.uses))
 }
 
 /// Leaves out a claim, which is listed as pageable until it is pinned.
-fn counted(all: &Registrations) -> impl Iterator<Item = &Facts> {
-    all.values().filter(|it| it.held.is_some() || it.facts.backing != Backing::Pageable).map(|it| &it.facts)
+fn counted(all: &Registrations) -> impl Iterator<Item = &RegionInfo> {
+    all.values().filter(|it| it.held.is_some() || it.info.backing != Backing::Pageable).map(|it| &it.info)
 }
 
 fn add_up(all: &Registrations) -> Stats {
     let mut stats = Stats::default();
-    for Facts { range, backing, .. } in counted(all) {
+    for RegionInfo { range, backing, .. } in counted(all) {
         stats.registered_bytes += range.len();
         stats.pageable_bytes += if *backing == Backing::Pageable { range.len() } else { 0 };
     }
@@ -285,7 +283,7 @@ pub fn stats() -> Stats {
 }
 
 /// The registrations by address, and the statistics of the same moment.
-pub fn list() -> (Vec<Facts>, Stats) {
+pub fn list() -> (Vec<RegionInfo>, Stats) {
     let all = REGISTRATIONS.lock().unpoisoned();
     (counted(&all).cloned().collect(), add_up(&all))
 }

@@ -1,20 +1,20 @@
 //! Why a range cannot be registered or unregistered. The driver gives one code for most causes.
 
-use crate::cuda::{Context, code};
-use crate::error::{Error, Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
+use crate::driver::{Context, code};
 use crate::os::inspect::{self, Obstacle};
-use crate::region::{Backing, Facts};
+use crate::region::{Backing, RegionInfo};
 use std::ops::Range;
 
 /// Refuses a range that touches our `registered` ranges or our `regions`.
-pub fn check_ours(range: &Range<usize>, registered: &[Facts], regions: &[Facts]) -> Result<()> {
+pub fn check_ours(range: &Range<usize>, registered: &[RegionInfo], regions: &[RegionInfo]) -> Result<()> {
     let Some(first) = registered.iter().chain(regions).next() else { return Ok(()) };
     ensure!(
         regions.iter().all(|region| region.backing != Backing::Pageable),
         InvalidArgument,
         "it is pageable memory of a pool; ask for a pinned block instead"
     );
-    let shared = |facts: &Facts| facts.range.end.min(range.end) - facts.range.start.max(range.start);
+    let shared = |info: &RegionInfo| info.range.end.min(range.end) - info.range.start.max(range.start);
     let covered: usize = registered.iter().chain(regions).map(shared).sum();
     let Range { start, end } = first.range;
     Err(match (covered >= range.len(), regions.is_empty()) {

@@ -1,8 +1,8 @@
 //! The process's counts, and its claims in each scope, which follow them.
 
+use crate::base::sync::Unpoisoned;
 use crate::os::claims::{Claims, Publisher};
 use crate::os::headroom::{Headroom, Scope};
-use crate::sync::Unpoisoned;
 use std::sync::{Mutex, MutexGuard};
 
 /// Bytes of one charge, or of all of them.

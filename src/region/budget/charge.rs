@@ -4,7 +4,7 @@ use super::account::{self, Counts};
 use super::backoff::Backoff;
 use super::limit::{self, Limit};
 use super::spare::{self, MARGIN, Verdict};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::os::footprint::Footprint;
 use crate::os::headroom;
 

@@ -1,10 +1,10 @@
 //! The limit that `pinned_set_limit` or `PINNED_LIMIT` sets.
 
-use crate::error::{Result, ensure, error};
-use crate::options;
+use crate::base::error::{Result, ensure, error};
+use crate::base::options;
+use crate::base::sync::Unpoisoned;
+use crate::base::units::{Amount, Bytes};
 use crate::os::{headroom, procfs};
-use crate::sync::Unpoisoned;
-use crate::units::{Amount, Bytes};
 use std::sync::{Mutex, OnceLock};
 
 /// It outranks the variable.

@@ -14,8 +14,8 @@ pub use limit::set as set_limit;
 pub use spare::checks_headroom;
 pub use watch::Watch;
 
-use crate::error::Result;
-use crate::options;
+use crate::base::error::Result;
+use crate::base::options;
 use crate::os::headroom;
 use crate::os::numa::{self, Site};
 

@@ -1,11 +1,11 @@
 //! How much of a scope's headroom a request may take.
 
 use super::account::Counts;
-use crate::error::{Error, error};
-use crate::options;
+use crate::base::error::{Error, error};
+use crate::base::options;
+use crate::base::units::{Bytes, MIB};
 use crate::os::footprint::Footprint;
 use crate::os::headroom::Headroom;
-use crate::units::{Bytes, MIB};
 use std::fmt::Display;
 
 /// Left free for page tables, the driver's own records and the rest of the program.

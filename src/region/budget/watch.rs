@@ -6,11 +6,11 @@ use super::account;
 use super::backoff::Backoff;
 use super::charge::{Charge, SMALL};
 use super::spare::{self, MARGIN};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::base::sync::Unpoisoned;
+use crate::base::units::MIB;
 use crate::os::headroom;
 use crate::os::touch::Observer;
-use crate::sync::Unpoisoned;
-use crate::units::MIB;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

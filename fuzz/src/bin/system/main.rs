@@ -4,11 +4,15 @@
 #![no_main]
 #![allow(dead_code)]
 
-#[path = "../../../../src/error.rs"]
+#[path = "../../../../src/base/error.rs"]
 mod error;
 mod made_up;
-#[path = "../../../../src/units.rs"]
+#[path = "../../../../src/base/units.rs"]
 mod units;
+
+mod base {
+    pub(crate) use crate::{error, units};
+}
 
 macro_rules! readers {
     ($($name:ident { $($more:item)* })*) => {$(

@@ -1,0 +1,281 @@
+//! Typed copies between the host and a GPU.
+
+use super::block::{bytes_of, request};
+use super::device::Span;
+use super::entry::{call, finish_or_abort, give_back, on_stream, refuse_capture};
+use super::marks::Copying;
+use super::memory::number;
+use super::{Block, Buffer, DeviceSource, DeviceTarget, Source, Storage, Writable};
+use crate::base::error::{Result, ensure, error};
+use crate::copy::{self, Config};
+use crate::driver::copy::Direction::{self, Down, Up};
+use crate::driver::copy::Move;
+use crate::fence::EventPool;
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, SyncOnDrop};
+use std::fmt;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::{AsFd, AsRawFd};
+
+/// Copies between the host and a GPU, in the order of a stream. Any number of threads may share one.
+///
+/// A [`Buffer`] is copied asynchronously, and the use is recorded. It comes after any whole copy of that buffer, on any
+/// stream, that it could clash with, unless a graph captures it. A slice, of any memory, is the caller's again when
+/// the call returns. Both ends must have the same length. Streams must be of a primary context, as
+/// `CudaContext::new` gives, or of a green context.
+///
+/// Making a copier waits for running kernels, and dropping one for all the work of every GPU.
+///
+/// ```no_run
+#[doc = include_str!("../../examples/rust/copies.rs")]
+/// ```
+pub struct Copier(ManuallyDrop<copy::Copier>);
+
+/// How to make a [`Copier`]. The names are those of [`pinned_copier_config_t`](crate::ffi::pinned_copier_config_t).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CopierBuilder(Config);
+
+/// One copy of a batch, counted in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// Where it starts in the source.
+    pub from: usize,
+    /// Where it starts in the destination.
+    pub to: usize,
+    /// Its length.
+    pub len: usize,
+}
+
+impl Copier {
+    /// A copier near the thread's current GPU, with 64 MiB of staging and up to 16 threads.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the settings of [`Self::new`].
+    pub fn builder() -> CopierBuilder {
+        CopierBuilder(Config { gpu: None, threads: None, staging_bytes: None, kernel: true, streaming: None })
+    }
+
+    /// Queues a copy of a buffer. It never waits for the GPU, if the buffer is pinned.
+    pub fn upload<T: Pod>(
+        &self,
+        from: &Buffer<T, impl Storage>,
+        to: &mut impl DeviceTarget<T>,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        self.copy_buffer(from, || to.write_on(stream), Up, None, stream)
+    }
+
+    /// [`Self::upload`] the other way.
+    pub fn download<T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        to: &mut Buffer<T, impl Writable>,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        to.tracker.note_write();
+        self.copy_buffer(to, || from.read_on(stream), Down, None, stream)
+    }
+
+    /// Queues copies of many parts of a buffer, as `pinned_copy_batch` does: in no order among themselves, so their
+    /// destinations should not overlap. If one passes an end, none is queued.
+    pub fn upload_parts<T: Pod>(
+        &self,
+        from: &Buffer<T, impl Storage>,
+        to: &mut impl DeviceTarget<T>,
+        parts: &[Part],
+        stream: &CudaStream,
+    ) -> Result<()> {
+        self.copy_buffer(from, || to.write_on(stream), Up, Some(parts), stream)
+    }
+
+    /// [`Self::upload_parts`] the other way.
+    pub fn download_parts<T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        to: &mut Buffer<T, impl Writable>,
+        parts: &[Part],
+        stream: &CudaStream,
+    ) -> Result<()> {
+        to.tracker.note_write();
+        self.copy_buffer(to, || from.read_on(stream), Down, Some(parts), stream)
+    }
+
+    /// [`Self::download`] into a new buffer from a pool or a kind of memory, which is not zeroed first. It is refused
+    /// on a stream that is being captured, since nothing might ever fill the buffer. Capturing an upload of it waits
+    /// for this one.
+    pub fn download_new<T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        source: &impl Source,
+        stream: &CudaStream,
+    ) -> Result<Buffer<T>> {
+        let uncaptured = || on_stream(stream, |_, stream| refuse_capture(stream, "download into a zeroed one"));
+        uncaptured()?;
+        let block = Block::serve(source, request(bytes_of::<T>(from.count())?, align_of::<T>()))?;
+        // SAFETY: it was made for these elements, and is seen only if a copy of all of them is queued and recorded.
+        let mut buffer = unsafe { block.into_buffer(from.count()) };
+        self.download(from, &mut buffer, stream)?;
+        buffer.tracker.note_unfilled();
+        // Waiting for the source's last writer may have drawn the stream into a capture.
+        uncaptured().map(|()| buffer)
+    }
+
+    /// Copies a slice, which is consumed before this returns. It waits for the stream if the slice is pinned, or else
+    /// when it can get no more staging. It is refused on a stream that is being captured.
+    pub fn upload_slice<T: Pod>(&self, from: &[T], to: &mut impl DeviceTarget<T>, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the slice is borrowed for the call, and is only read.
+        unsafe { self.copy_slice(from.as_ptr(), from.len(), || to.write_on(stream), Up, stream) }
+    }
+
+    /// Fills a slice, and so waits for the stream. It is refused on a stream that is being captured.
+    pub fn download_slice<T: Pod>(&self, from: &impl DeviceSource<T>, to: &mut [T], stream: &CudaStream) -> Result<()> {
+        // SAFETY: the slice is borrowed mutably for the call, and any bytes make a `Pod`.
+        unsafe { self.copy_slice(to.as_mut_ptr(), to.len(), || from.read_on(stream), Down, stream) }
+    }
+
+    /// [`Self::download_slice`] into uninitialised memory, which it gives back as elements.
+    pub fn download_uninit<'a, T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        to: &'a mut [MaybeUninit<T>],
+        stream: &CudaStream,
+    ) -> Result<&'a mut [T]> {
+        let (start, len) = (to.as_mut_ptr().cast::<T>(), to.len());
+        // SAFETY: the slice is borrowed mutably, and a copy that succeeds has written all of it.
+        unsafe {
+            self.copy_slice(start, len, || from.read_on(stream), Down, stream)?;
+            Ok(std::slice::from_raw_parts_mut(start, len))
+        }
+    }
+
+    /// [`Self::download_slice`] into a new `Vec`, which is not zeroed first.
+    pub fn download_vec<T: Pod>(&self, from: &impl DeviceSource<T>, stream: &CudaStream) -> Result<Vec<T>> {
+        let (len, mut vec) = (from.count(), Vec::new());
+        vec.try_reserve_exact(len).map_err(|cause| error!(OutOfMemory, "cannot make a Vec of {len}: {cause}"))?;
+        self.download_uninit(from, &mut vec.spare_capacity_mut()[..len], stream)?;
+        // SAFETY: they have just been written.
+        unsafe { vec.set_len(len) };
+        Ok(vec)
+    }
+
+    /// Fills `to` from `offset` of a file, as `pinned_upload_file` does. The reads have ended when this returns.
+    pub fn upload_file<T: Pod>(
+        &self,
+        file: impl AsFd,
+        offset: u64,
+        to: &mut impl DeviceTarget<T>,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let file = file.as_fd();
+        on_stream(stream, |_, ours| {
+            let (Span { address, len }, _queued) = to.write_on(stream);
+            // SAFETY: the GPU's range is borrowed mutably, and its owner is told of the use.
+            unsafe { self.0.upload_file(address, file.as_raw_fd(), offset, len * size_of::<T>(), ours) }
+        })
+    }
+
+    /// Without `parts`, all of it.
+    fn copy_buffer<'a, T: Pod>(
+        &self,
+        buffer: &Buffer<T, impl Storage>,
+        device: impl FnOnce() -> (Span, SyncOnDrop<'a>),
+        direction: Direction,
+        parts: Option<&[Part]>,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        on_stream(stream, |context, ours| {
+            let (host, (device, _queued)) = (Span { address: buffer.tracker.address(), len: buffer.len() }, device());
+            let (from, to) = if direction == Up { (host, device) } else { (device, host) };
+            parts.map_or_else(|| check_lengths(from.len, to.len), |parts| check_parts(parts, from.len, to.len))?;
+            let event_pool = EventPool::of(context);
+            let copying = Copying { stream, event_pool: Some(&event_pool), writes: direction == Down };
+            let _marked = buffer.tracker.open(copying, ours, parts.is_none())?;
+            let size = size_of::<T>();
+            let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];
+            // SAFETY: the ranges are checked, and both owners are told of the use. The CPU's access waits for it.
+            unsafe {
+                match parts {
+                    None => self.0.copy(to.address, from.address, from.len * size, direction, ours),
+                    Some(parts) => self.0.copy_batch(parts.len(), |index| bytes(parts[index]), ours),
+                }
+            }
+        })
+    }
+
+    /// # Safety
+    /// The elements at `host` are the copy's until this returns.
+    unsafe fn copy_slice<'a, T>(
+        &self,
+        host: *const T,
+        len: usize,
+        device: impl FnOnce() -> (Span, SyncOnDrop<'a>),
+        direction: Direction,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        on_stream(stream, |_, stream| {
+            let (device, _queued) = device();
+            if direction == Up { check_lengths(len, device.len) } else { check_lengths(device.len, len) }?;
+            let copy = Move { direction, device: device.address, host: host as usize, len: len * size_of::<T>() };
+            // SAFETY: passed on to the caller, and the owner of the GPU's range is told of the use.
+            unsafe { self.0.copy_now(copy, stream, finish_or_abort) }
+        })
+    }
+}
+
+fn check_lengths(from: usize, to: usize) -> Result<()> {
+    ensure!(from == to, InvalidArgument, "the source has {from} elements and the destination {to}; copy a view");
+    Ok(())
+}
+
+fn check_parts(parts: &[Part], sources: usize, targets: usize) -> Result<()> {
+    let fits = |start: usize, len, all| start.checked_add(len).is_some_and(|end| end <= all);
+    let stray = parts.iter().position(|part| !fits(part.from, part.len, sources) || !fits(part.to, part.len, targets));
+    stray.map_or(Ok(()), |index| {
+        let ends = format!("the source has {sources} elements and the destination {targets}");
+        Err(error!(InvalidArgument, "parts[{index}] is {:?}, but {ends}", parts[index]))
+    })
+}
+
+impl fmt::Debug for Copier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Copier").finish_non_exhaustive()
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        give_back(|| unsafe { ManuallyDrop::take(&mut self.0) }.destroy());
+    }
+}
+
+impl CopierBuilder {
+    /// The GPU that the staging is near, and that has the kernel.
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self(Config { gpu: Some(number(ordinal)), ..self.0 })
+    }
+
+    /// The threads that work on one copy, the caller's among them.
+    pub fn threads(self, count: usize) -> Self {
+        Self(Config { threads: Some(count), ..self.0 })
+    }
+
+    /// The pinned memory that pageable memory and files pass through: 1 MiB at least.
+    pub fn staging_bytes(self, bytes: usize) -> Self {
+        Self(Config { staging_bytes: Some(bytes), ..self.0 })
+    }
+
+    /// Never launches a kernel, so that copies take no multiprocessor from other work.
+    pub fn no_kernel(self) -> Self {
+        Self(Config { kernel: false, ..self.0 })
+    }
+
+    /// Makes the copier. It needs a GPU.
+    pub fn build(self) -> Result<Copier> {
+        ensure!(self.0.threads != Some(0), InvalidArgument, "threads is 0; 1 copies on the caller's thread alone");
+        call(|| copy::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(copier))))
+    }
+}

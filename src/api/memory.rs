@@ -1,0 +1,107 @@
+//! Kinds of memory, and what blocks can come from.
+
+#![forbid(unsafe_code)]
+
+use crate::base::error::Result;
+use crate::pool::Request;
+use crate::process::builtin;
+use crate::region::{Backing, HugePages, MemorySpec, Numa, Progress};
+
+/// What blocks and buffers come from: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait Source: Serve {}
+
+pub(super) trait Serve {
+    /// The address of a new block, or 0 for an empty request.
+    fn serve(&self, request: Request) -> Result<usize>;
+}
+
+/// A kind of memory, and its place.
+///
+/// As a [`Source`] it is `pinned_alloc_with`: below 256 MiB a block comes from a pool that the process shares, and from
+/// there on it gets a dedicated region, whose drop waits for running kernels.
+///
+/// ```
+/// use pinned::{Buffer, Memory};
+///
+/// let buffer = Buffer::<f32>::zeroed_in(1024, &Memory::new().gpu(0))?;
+/// assert_eq!(buffer.as_slice()?, [0.0; 1024]);
+/// # Ok::<(), pinned::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Memory {
+    pub(super) spec: MemorySpec,
+}
+
+/// An ordinal or a node as CUDA counts it. One that is too large stays one that does not exist.
+pub(super) fn number(of: usize) -> i32 {
+    of.try_into().unwrap_or(i32::MAX)
+}
+
+impl Memory {
+    /// The best backing, near the thread's current GPU. With no GPU it is locked by the OS, or else pageable.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Pins it in this GPU's context, and near that GPU. Every GPU can use it.
+    pub fn gpu(self, ordinal: usize) -> Self {
+        Self { spec: MemorySpec { gpu: Some(number(ordinal)), ..self.spec } }
+    }
+
+    /// Puts it on this NUMA node and no other.
+    pub fn numa_node(self, node: usize) -> Self {
+        Self { spec: MemorySpec { numa: Numa::Only(number(node)), ..self.spec } }
+    }
+
+    /// Puts it wherever the system, or a policy such as numactl's, does.
+    pub fn numa_anywhere(self) -> Self {
+        Self { spec: MemorySpec { numa: Numa::Anywhere, ..self.spec } }
+    }
+
+    /// Names the backing.
+    pub fn backing(self, backing: Backing) -> Self {
+        Self { spec: MemorySpec { backing: Some(backing), ..self.spec } }
+    }
+
+    /// Requires or forbids huge pages, either of which makes it registered memory.
+    pub fn huge_pages(self, huge_pages: HugePages) -> Self {
+        Self { spec: MemorySpec { huge_pages, ..self.spec } }
+    }
+
+    /// Makes a [`Pool`](crate::Pool) of it answer every CUDA call as `cudaHostAlloc`'s memory does. An acquire that
+    /// would otherwise fail then waits for running kernels, to give back idle regions. As a [`Source`] it does both
+    /// anyway.
+    pub fn device_map(self) -> Self {
+        Self { spec: MemorySpec { device_map: true, ..self.spec } }
+    }
+
+    /// Makes it write-combined, which the CPU reads very slowly.
+    pub fn write_combined(self) -> Self {
+        Self { spec: MemorySpec { write_combined: true, ..self.spec } }
+    }
+
+    /// If pinning fails, gives pageable memory instead of an error. Limits still hold.
+    pub fn allow_pageable(self) -> Self {
+        Self { spec: MemorySpec { allow_pageable: true, ..self.spec } }
+    }
+
+    /// [`Self::allow_pageable`], and where a limit would refuse a request, gives pageable memory that no limit counts.
+    pub fn pageable_at_limit(self) -> Self {
+        Self { spec: MemorySpec { allow_pageable: true, pageable_at_limit: true, ..self.spec } }
+    }
+
+    /// With no GPU, fails instead of giving OS-locked or pageable memory.
+    pub fn require_cuda(self) -> Self {
+        Self { spec: MemorySpec { require_cuda: true, ..self.spec } }
+    }
+}
+
+impl Source for Memory {}
+
+impl Serve for Memory {
+    fn serve(&self, request: Request) -> Result<usize> {
+        builtin::allocate(request, self.spec, None, Progress::default())
+    }
+}

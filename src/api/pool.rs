@@ -1,0 +1,210 @@
+//! A pool's handle, and its builder.
+
+#![forbid(unsafe_code)]
+
+use super::acquire::{Acquire, Queue};
+use super::entry::{call, give_back};
+use super::memory::Serve;
+use super::{Block, Memory, Source, Stats};
+use crate::base::error::Result;
+use crate::pool::{self, Config, Keep, Request, SlotOptions};
+use crate::process::pools;
+use crate::region::Progress;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A pool of pinned blocks. Clones are handles to the same pool.
+///
+/// If other code will see its blocks, make it of [`Memory::device_map`]. It may otherwise be of mapped memory, for which
+/// `cudaHostGetDevicePointer` gives a wrong address, and which memsets and some graph updates refuse.
+///
+/// Dropping the last handle waits as [`Pool::trim`] does. Blocks and buffers that are still out stay valid.
+///
+/// ```
+/// use pinned::{Buffer, ErrorKind, Pool};
+///
+/// let pool = Pool::builder().name("tokens").block_size(4096).max_blocks(1).build()?;
+/// let first = Buffer::<u32>::zeroed_in(1024, &pool)?;
+/// assert_eq!(pool.acquire(4096).unwrap_err().kind(), ErrorKind::Exhausted);
+/// drop(first);
+/// assert_eq!(pool.acquire(4096)?.len(), 4096);
+/// # Ok::<(), pinned::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Handle>);
+
+struct Handle {
+    core: Arc<pool::Pool>,
+    /// One for each of the pool's lines.
+    queues: [Queue; 2],
+}
+
+/// How to make a [`Pool`]. The names are those of [`pinned_pool_config_t`](crate::ffi::pinned_pool_config_t).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PoolBuilder {
+    config: Config,
+    slots: SlotOptions,
+}
+
+impl Pool {
+    /// A pool of mixed sizes with no limit, which keeps all that is released.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the settings of [`Self::new`].
+    pub fn builder() -> PoolBuilder {
+        PoolBuilder::default()
+    }
+
+    /// Takes a block of `size` bytes. It blocks while the pool grows, and at the limit fails as exhausted.
+    #[inline]
+    pub fn acquire(&self, size: usize) -> Result<Block> {
+        Block::serve(self, Request { size, ..Request::default() })
+    }
+
+    /// The same, but at the limit it waits in line, asleep. It fails at once if no release could end the wait.
+    pub fn acquire_timeout(&self, size: usize, timeout: Duration) -> Result<Block> {
+        Block::serve(self, Request { size, timeout, ..Request::default() })
+    }
+
+    /// The same without a deadline, and without blocking the thread. See [`Acquire`].
+    pub fn acquire_async(&self, size: usize) -> Acquire {
+        Acquire::new(self.clone(), size)
+    }
+
+    /// Grows the pool until it holds `bytes`, counting what is in use.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        call(|| self.core().reserve(bytes))
+    }
+
+    /// Gives back idle memory beyond `keep_bytes`, and tells how much went. It waits for running kernels, if that is
+    /// registered or host-alloc memory.
+    pub fn trim(&self, keep_bytes: usize) -> Result<usize> {
+        call(|| pools::trim_one(self.core(), keep_bytes).into_result())
+    }
+
+    /// [`invalidate`](crate::invalidate) for this pool alone. Blocks that are still out are not pooled again.
+    pub fn invalidate(&self) -> Result<()> {
+        call(|| {
+            pools::invalidate(Some(self.core()));
+            Ok(())
+        })
+    }
+
+    /// Makes every waiting and later acquire fail as cancelled.
+    pub fn close(&self) -> Result<()> {
+        call(|| {
+            self.core().close();
+            Ok(())
+        })
+    }
+
+    /// An exact snapshot, the caches of all threads included.
+    pub fn stats(&self) -> Result<Stats> {
+        call(|| Ok(self.core().stats()))
+    }
+
+    /// Sets the two peaks to their present values.
+    pub fn reset_peaks(&self) -> Result<()> {
+        call(|| {
+            self.core().reset_peaks();
+            Ok(())
+        })
+    }
+
+    pub(crate) fn core_ptr(&self) -> *const pool::Pool {
+        Arc::as_ptr(&self.0.core)
+    }
+
+    #[inline]
+    pub(super) fn core(&self) -> &pool::Pool {
+        &self.0.core
+    }
+
+    pub(super) fn queue_for(&self, size: usize) -> &Queue {
+        &self.0.queues[usize::from(self.core().waits_apart(size))]
+    }
+}
+
+impl Source for Pool {}
+
+impl Serve for Pool {
+    #[inline]
+    fn serve(&self, request: Request) -> Result<usize> {
+        let cached = (request.alignment == 0 && !request.zero).then(|| self.core().acquire_cached(request.size));
+        cached.flatten().map_or_else(|| self.core().acquire(request), Ok)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.core(), f)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        give_back(|| {
+            pools::destroy(&self.core);
+            Ok(())
+        });
+    }
+}
+
+impl PoolBuilder {
+    /// For messages and the dump.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { config: Config { name: Some(name.into()), ..self.config }, ..self }
+    }
+
+    /// The kind of memory that it holds.
+    pub fn memory(self, memory: Memory) -> Self {
+        Self { config: Config { spec: memory.spec, ..self.config }, ..self }
+    }
+
+    /// Pins this much at creation.
+    pub fn initial_bytes(self, initial_bytes: usize) -> Self {
+        Self { config: Config { initial_bytes, ..self.config }, ..self }
+    }
+
+    /// The most that it ever holds.
+    pub fn max_bytes(self, bytes: usize) -> Self {
+        Self { config: Config { max_bytes: Some(bytes), ..self.config }, ..self }
+    }
+
+    /// Idle memory beyond this is given back: mapped memory at a release, and other memory in the next call that
+    /// waits for running kernels anyway. 0 keeps nothing.
+    pub fn keep_bytes(self, bytes: usize) -> Self {
+        Self { config: Config { keep: Keep::Bytes(bytes), ..self.config }, ..self }
+    }
+
+    /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot.
+    pub fn block_size(self, bytes: usize) -> Self {
+        Self { slots: SlotOptions { block_size: Some(bytes), ..self.slots }, ..self }
+    }
+
+    /// Pins this many slots at creation, as one region.
+    pub fn initial_blocks(self, count: usize) -> Self {
+        Self { slots: SlotOptions { initial_blocks: Some(count), ..self.slots }, ..self }
+    }
+
+    /// The most slots that are out at once.
+    pub fn max_blocks(self, count: usize) -> Self {
+        Self { slots: SlotOptions { max_blocks: Some(count), ..self.slots }, ..self }
+    }
+
+    /// Refuses a request that is larger than a slot, instead of serving it outside the slots.
+    pub fn no_oversize(self) -> Self {
+        Self { slots: SlotOptions { no_oversize: true, ..self.slots }, ..self }
+    }
+
+    /// Makes the pool. It blocks while the initial memory is pinned.
+    pub fn build(self) -> Result<Pool> {
+        let config = Config { slots: self.slots.slots()?, ..self.config };
+        let core = call(|| pools::create(config, Progress::default(), None))?;
+        Ok(Pool(Arc::new(Handle { core, queues: Default::default() })))
+    }
+}

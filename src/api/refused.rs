@@ -1,0 +1,39 @@
+//! A failure that gives its input back.
+
+#![forbid(unsafe_code)]
+
+use crate::base::error::Error;
+use std::fmt;
+
+/// The failure of a call that consumes a value, with that value as it was. `?` turns it into an [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// What the call was given.
+    pub value: T,
+}
+
+impl<T> Refused<T> {
+    /// Passes `value` on with what a check has found, or refuses it.
+    pub(super) fn unless<F>(check: Result<F, Error>, value: T) -> Result<(F, T), Self> {
+        match check {
+            Ok(found) => Ok((found, value)),
+            Err(error) => Err(Self { error, value }),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}

@@ -1,0 +1,139 @@
+//! The settings that come from the environment. They are read once, at first use.
+
+#![forbid(unsafe_code)]
+
+use crate::base::backing::Backing;
+use crate::base::error::{Result, error};
+use crate::base::units::Amount;
+use std::sync::OnceLock;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Options {
+    pub require_cuda: bool,
+    pub log: bool,
+    pub check: bool,
+    pub limit: Option<Amount>,
+    /// What a request that names no backing gets, where it allows that.
+    pub backing: Option<Backing>,
+    /// Whether the check of the machine's and the cgroups' free memory is skipped.
+    pub ignore_headroom: bool,
+}
+
+struct Setting {
+    variable: &'static str,
+    expects: &'static str,
+    /// Stores the value, or gives `None` if it makes no sense.
+    apply: fn(&mut Options, &str) -> Option<()>,
+}
+
+const SWITCH: &str = "1 or 0";
+
+const SETTINGS: &[Setting] = &[
+    Setting {
+        variable: "PINNED_LIMIT",
+        expects: "a size such as 8G or 512MiB, or a share of memory such as 40%",
+        apply: |options, text| Amount::parse(text).map(|amount| options.limit = Some(amount)),
+    },
+    Setting {
+        variable: "PINNED_HEADROOM",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.ignore_headroom = !on),
+    },
+    Setting {
+        variable: "PINNED_BACKING",
+        expects: "auto, mapped, registered, host-alloc or pageable",
+        apply: |options, text| backing(text).map(|backing| options.backing = backing),
+    },
+    Setting {
+        variable: "PINNED_CHECK",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.check = on),
+    },
+    Setting {
+        variable: "PINNED_REQUIRE_CUDA",
+        expects: SWITCH,
+        apply: |options, text| switch(text).map(|on| options.require_cuda = on),
+    },
+    Setting { variable: "PINNED_LOG", expects: SWITCH, apply: |options, text| switch(text).map(|on| options.log = on) },
+];
+
+fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+/// The inner `None` is `auto`. The dump spells host-alloc with an underscore, so that is taken too.
+fn backing(text: &str) -> Option<Option<Backing>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Some(None),
+        "mapped" => Some(Some(Backing::Mapped)),
+        "registered" => Some(Some(Backing::Registered)),
+        "host-alloc" | "host_alloc" => Some(Some(Backing::HostAlloc)),
+        "pageable" => Some(Some(Backing::Pageable)),
+        _ => None,
+    }
+}
+
+fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
+    let mut options = Options::default();
+    for Setting { variable, expects, apply } in SETTINGS {
+        if let Some(text) = lookup(variable).filter(|text| !text.trim().is_empty()) {
+            apply(&mut options, text.trim())
+                .ok_or_else(|| error!(InvalidArgument, "{variable} is {text:?}; set it to {expects}, or unset it"))?;
+        }
+    }
+    Ok(options)
+}
+
+/// Whether `text` makes sense as the value of `variable`. `None` if that is no setting.
+pub fn judge(variable: &str, text: &str) -> Option<Result<Options>> {
+    let known = SETTINGS.iter().any(|setting| setting.variable == variable);
+    known.then(|| parse(|asked| (asked == variable).then(|| text.into())))
+}
+
+static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
+
+/// The settings, if any call has needed them yet.
+pub fn if_read() -> Option<&'static Options> {
+    OPTIONS.get()?.as_ref().ok()
+}
+
+/// Whether the settings have been read, and `PINNED_BACKING` names `backing`.
+pub fn names_backing(backing: Backing) -> bool {
+    if_read().is_some_and(|options| options.backing == Some(backing))
+}
+
+/// The settings. A variable that makes no sense fails every call that would depend on it.
+pub fn get() -> Result<&'static Options> {
+    let read = || parse(|variable| std::env::var_os(variable).map(|text| text.to_string_lossy().into_owned()));
+    OPTIONS.get_or_init(read).as_ref().map_err(Clone::clone)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nonsense_names_its_variable() {
+        for setting in SETTINGS {
+            let error = parse(|variable| (variable == setting.variable).then(|| "banana".into())).unwrap_err();
+            assert!(error.to_string().starts_with(&format!("{} is \"banana\"", setting.variable)), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        assert_eq!(parse(|_| Some(" ".into())).unwrap(), Options::default());
+    }
+
+    #[test]
+    fn the_manual_lists_exactly_these_variables() {
+        let manual = include_str!("../../docs/settings.md");
+        let listed = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+        let listed: Vec<_> = listed.filter(|name| name.starts_with("PINNED_")).collect();
+        assert_eq!(listed, SETTINGS.iter().map(|setting| setting.variable).collect::<Vec<_>>());
+    }
+}
