@@ -46,7 +46,7 @@ endif
 
 # Each adds to TEST_TOOLS, which c-test makes first, and to TEST_OPTIONS, which it passes to CMake.
 include $(wildcard c_tests/*/tools.mk)
-include fuzz/rules.mk
+include tools/fuzz/rules.mk
 
 # Tests that need a GPU are skipped without one. TESTS is a regular expression, such as ^gpu.
 c-test: dist sim nixl safetensors $(TEST_TOOLS)
@@ -127,12 +127,12 @@ lint:
 	@$(call fetch,clang-format,'clang-format==23.*')
 	@$(call fetch,python-lint,ruff mypy)
 	cargo fmt --all --check
-	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target/lint -- -D warnings
+	cargo fmt --check --manifest-path tools/fuzz/Cargo.toml
+	cargo clippy --locked --manifest-path tools/fuzz/Cargo.toml --target-dir target/lint -- -D warnings
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --quiet --locked --no-deps -p pinned
 	cargo clippy --locked -p pinned-sim --no-default-features -- -D warnings
-	find bench c_tests examples fuzz include kernels python ! -name pinned.h -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' | \
+	find bench c_tests examples tools include kernels python ! -name pinned.h -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' | \
 		xargs "$(TOOLS)/clang-format/clang_format/data/bin/clang-format" $(if $(FIX),-i,--dry-run --Werror)
 	"$(TOOLS)/python-lint/bin/ruff" check --no-cache .
 	"$(TOOLS)/python-lint/bin/ruff" format --no-cache $(if $(FIX),,--check) .

@@ -25,11 +25,11 @@ check_cargo_runs_no_nvcc_and_keeps_a_chosen_version() {
 
 # Copies the build's files, with empty crates in place of ours. Those build in a moment.
 copy_the_build() {
-  (cd "$SOURCE" && cp -r --parents .cargo CMakeLists.txt LICENSE-* Makefile checks.mk cmake python ctl/install.cmake \
-    fuzz/rules.mk c_tests/rust/tools.mk "$scratch")
-  mkdir -p include src sim/src ctl/src tests examples
+  (cd "$SOURCE" && cp -r --parents .cargo CMakeLists.txt LICENSE-* Makefile checks.mk cmake python tools/pinnedctl/install.cmake \
+    tools/fuzz/rules.mk c_tests/rust/tools.mk "$scratch")
+  mkdir -p include src tools/sim/src tools/pinnedctl/src tests examples
   cat >Cargo.toml <<END
-workspace.members = ["ctl", "sim"]
+workspace.members = ["tools/pinnedctl", "tools/sim"]
 profile = { sim.inherits = "release", tool.inherits = "release" }
 
 [package]
@@ -40,12 +40,12 @@ edition = "2021"
 [features]
 c-library = []
 END
-  echo 'package = { name = "pinnedctl", edition = "2021" }' >ctl/Cargo.toml
+  echo 'package = { name = "pinnedctl", edition = "2021" }' >tools/pinnedctl/Cargo.toml
   echo 'package = { name = "pinned-sim", edition = "2021" }
-        lib = { name = "cuda_sim", crate-type = ["cdylib"] }' >sim/Cargo.toml
+        lib = { name = "cuda_sim", crate-type = ["cdylib"] }' >tools/sim/Cargo.toml
   echo 'void pinned_nothing(void);' >include/pinned.h
-  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee src/lib.rs >sim/src/lib.rs
-  echo 'fn main() {}' | tee ctl/src/main.rs >examples/copies.rs
+  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee src/lib.rs >tools/sim/src/lib.rs
+  echo 'fn main() {}' | tee tools/pinnedctl/src/main.rs >examples/copies.rs
   touch tests/api.rs
   cargo generate-lockfile --offline
 }

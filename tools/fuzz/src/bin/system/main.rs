@@ -4,10 +4,10 @@
 #![no_main]
 #![allow(dead_code)]
 
-#[path = "../../../../src/base/error.rs"]
+#[path = "../../../../../src/base/error.rs"]
 mod error;
 mod made_up;
-#[path = "../../../../src/base/units.rs"]
+#[path = "../../../../../src/base/units.rs"]
 mod units;
 
 mod base {

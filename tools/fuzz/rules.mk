@@ -16,7 +16,7 @@ fuzz-calls: sim
 
 fuzz-%: build/fuzz/bin/%
 	@mkdir -p build/fuzz/corpus/$*
-	@RUST_BACKTRACE=0 SIM_DIR="$(CURDIR)/build/sim" $< build/fuzz/corpus/$* $(wildcard fuzz/seeds/$*) $(FUZZ_OPTIONS_$*) \
+	@RUST_BACKTRACE=0 SIM_DIR="$(CURDIR)/build/sim" $< build/fuzz/corpus/$* $(wildcard tools/fuzz/seeds/$*) $(FUZZ_OPTIONS_$*) \
 		-max_total_time=$(or $(DURATION),60) -timeout=60 -artifact_prefix=build/fuzz/$*- >build/fuzz/$*.log 2>&1 || \
 		{ grep -v '^#[0-9]*	' build/fuzz/$*.log | tail -n 60; false; }
 	@echo "$*: $$(grep DONE build/fuzz/$*.log)"
@@ -24,10 +24,10 @@ fuzz-%: build/fuzz/bin/%
 # Naming the target keeps the flags away from build scripts and macros.
 .PRECIOUS: build/fuzz/bin/%
 build/fuzz/bin/%: always
-	@RUSTFLAGS="$(FUZZ_RUSTFLAGS)" cargo build --quiet --locked --jobs $(JOBS) --manifest-path fuzz/Cargo.toml \
+	@RUSTFLAGS="$(FUZZ_RUSTFLAGS)" cargo build --quiet --locked --jobs $(JOBS) --manifest-path tools/fuzz/Cargo.toml \
 		--target-dir target/fuzz --target $(FUZZ_HOST) --bin $*
 	@install -D target/fuzz/$(FUZZ_HOST)/debug/$* $@
 
-build/fuzz/bin/safetensors: fuzz/safetensors.cpp examples/safetensors.hpp
+build/fuzz/bin/safetensors: tools/fuzz/safetensors.cpp examples/safetensors.hpp
 	@mkdir -p $(@D) && clang++ -std=c++17 -O1 -g -Wall -Wextra -fsanitize=fuzzer,address,undefined \
 		-fno-sanitize-recover=all -Iexamples $< -o $@

@@ -1,12 +1,12 @@
 //! What the fuzzers share: choices made from an input, and the part of `pinnedctl` that reads and draws a dump.
 
 #[allow(dead_code, unused_imports)]
-#[path = "../../ctl/src/dump/mod.rs"]
+#[path = "../../pinnedctl/src/dump/mod.rs"]
 mod dump;
 #[allow(dead_code)]
-#[path = "../../ctl/src/text.rs"]
+#[path = "../../pinnedctl/src/text.rs"]
 mod text;
-#[path = "../../ctl/src/report"]
+#[path = "../../pinnedctl/src/report"]
 mod report {
     mod html;
     mod legend;
