@@ -1,9 +1,9 @@
-//! What `pinnedctl` shares with the library. It is no part of the API, and changes without notice.
+//! The library's internals that `pinnedctl` and the fuzzers use. They are not part of the API, and change without notice.
 
 pub use crate::base::options::{get as settings, judge as judge_setting};
 pub use crate::base::units::{Amount, Bytes, GIB, KIB, MIB};
 pub use crate::driver::{Driver, get as driver};
-pub use crate::dump::backing_word;
+pub use crate::dump::schema::{self as dump, backing_word};
 pub use crate::os::headroom::{Scope, installed as installed_memory, tightest as headroom, total as total_memory};
 pub use crate::os::huge::{reserved_free, reserved_size, transparent_allowed, transparent_size};
 pub use crate::os::kernel_version;

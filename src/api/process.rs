@@ -21,7 +21,7 @@ pub fn stats() -> Result<Stats> {
 /// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. No lock of the
 /// library's is held while `out` is written.
 pub fn dump(out: impl Write) -> Result<()> {
-    call(|| crate::dump::write(out))
+    call(|| crate::dump::to_writer(out))
 }
 
 /// Gives idle memory back until at most `keep_bytes` of it is left in all pools together, and tells how much went. It

@@ -1,35 +1,12 @@
-//! All that the process holds, as JSON. `docs/dump.md` defines the format.
+//! The dump: every pool, region, block and registration of the process, as JSON. `docs/dump.md` defines the format.
 //!
-//! The snapshot is complete before the first byte is written, so a slow reader holds up no other thread.
+//! The snapshot is complete before the first byte is written, so a slow reader blocks no other thread.
 
 #![forbid(unsafe_code)]
 
-mod format;
-mod json;
+mod encoding;
+pub mod schema;
 mod snapshot;
+mod write;
 
-pub use format::backing_word;
-
-use crate::base::error::{Result, error};
-use crate::os::output::{self, Descriptor};
-use snapshot::Snapshot;
-use std::io::Write;
-use std::os::fd::RawFd;
-use std::path::Path;
-
-/// Writes a dump in large pieces, and flushes `out`.
-pub fn write(out: impl Write) -> Result<()> {
-    format::write(&Snapshot::take()?, out).map_err(|cause| error!(Io, "cannot write the dump: {cause}"))
-}
-
-pub fn write_to_descriptor(fd: RawFd) -> Result<()> {
-    let refusal = || error!(InvalidArgument, "cannot write the dump: descriptor {fd} is not open for writing");
-    write(Descriptor::new(fd).ok_or_else(refusal)?)
-}
-
-/// Writes a dump to a file. If that fails, a file that was there is as it was.
-pub fn save(path: &Path) -> Result<()> {
-    let snapshot = Snapshot::take()?;
-    output::replace(path, |file| format::write(&snapshot, file))
-        .map_err(|cause| error!(Io, "cannot write the dump to {path:?}: {cause}"))
-}
+pub use write::{to_descriptor, to_path, to_writer};

@@ -1,54 +1,109 @@
-//! A copy of the bookkeeping that keeps no pool, memory or file alive.
+//! Copies the library's bookkeeping into a [`Dump`], which keeps no pool, memory or file alive.
 
+use super::schema::{self, Block, Device, Dump, Pool, Region, State, kind, role, status};
 use crate::base::bookkeeping;
 use crate::base::error::Result;
 use crate::base::stats::Stats;
-use crate::device;
-use crate::driver::Device;
 use crate::os::numa;
-use crate::pool::Config;
-use crate::pool::layout::Layout;
+use crate::pool::layout;
 use crate::process::{pools, registrations};
 use crate::region::RegionInfo;
-use std::time::SystemTime;
+use crate::{device, pool};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-/// What the lists of a snapshot take for each block or free range, at their peak.
+/// The peak size of a snapshot's lists, for each block or free range.
 const BYTES_PER_EXTENT: usize = 256;
 
-pub struct Snapshot {
-    pub time: SystemTime,
-    /// The sum of the very pools and registrations below, and of the deferred.
-    pub stats: Stats,
-    pub pools: Vec<PoolSnapshot>,
-    pub registrations: Vec<RegionInfo>,
-    pub devices: Vec<(Device, Stats)>,
+pub fn take() -> Result<Dump> {
+    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    bookkeeping::check_list(pools::extent_count(), BYTES_PER_EXTENT)?;
+
+    let (infos, registered) = registrations::list();
+    let registrations =
+        infos.into_iter().map(|info| Region { read_only: Some(info.read_only), ..describe_memory(&info) }).collect();
+    // The totals are summed from these same copies, so the dump adds up even while other threads allocate.
+    let (stats, pools) = pools::add_up(registered, describe_pool)?;
+    let in_pools: u64 = pools.iter().map(|pool| pool.stats.held_bytes).sum();
+    let mut devices = Vec::new();
+    for gpu in device::gpus() {
+        devices.push(Device { gpu: gpu as u64, stats: device::stats(gpu)?.into() });
+    }
+    Ok(Dump {
+        format: schema::FORMAT.into(),
+        version: schema::VERSION,
+        library: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id().into(),
+        unix_time_ms: time.as_millis() as u64,
+        leftover_bytes: stats.held_bytes as u64 - in_pools,
+        stats: stats.into(),
+        pools,
+        registrations,
+        devices,
+    })
 }
 
-pub struct PoolSnapshot {
-    /// The address by which messages name a pool that has no name.
-    pub id: usize,
-    pub config: Config,
-    pub layout: Layout,
+fn describe_pool(pool: &pool::Pool) -> (Stats, Pool) {
+    let (config, layout) = (pool.config(), pool.layout());
+    let in_regions: usize = layout.regions.iter().map(|(info, _)| info.range.len()).sum();
+    let kind = match config.slots {
+        Some(_) => kind::SLOTS,
+        None if config.dedicated => kind::DEDICATED,
+        None => kind::MIXED,
+    };
+    let status = match (layout.closed, layout.destroyed) {
+        // A pool that was created for one request counts as destroyed from the start, but is not closed.
+        (false, _) => status::OPEN,
+        (true, false) => status::CLOSED,
+        (true, true) => status::DESTROYED,
+    };
+    let described = Pool {
+        id: std::ptr::from_ref(pool).addr().into(),
+        name: config.name.clone(),
+        kind: kind.into(),
+        status: status.into(),
+        block_size: config.slots.map(|slots| slots.size as u64),
+        max_blocks: config.slots.filter(|slots| slots.max != usize::MAX).map(|slots| slots.max as u64),
+        leaving_bytes: (layout.stats.held_bytes - in_regions) as u64,
+        stats: layout.stats.into(),
+        regions: layout.regions.iter().map(|(info, role)| describe_region(info, *role)).collect(),
+        blocks: layout.parts.iter().map(describe_block).collect(),
+    };
+    (layout.stats, described)
 }
 
-impl Snapshot {
-    pub fn take() -> Result<Self> {
-        let time = SystemTime::now();
-        bookkeeping::check_list(pools::extent_count(), BYTES_PER_EXTENT)?;
-        let (mut registrations, registered) = registrations::list();
-        registrations.iter_mut().for_each(detach);
-        let (stats, pools) = pools::add_up(registered, |pool| {
-            let mut layout = pool.layout();
-            layout.regions.iter_mut().for_each(|(info, _)| detach(info));
-            (layout.stats, PoolSnapshot { id: std::ptr::from_ref(pool).addr(), config: pool.config().clone(), layout })
-        })?;
-        let devices = device::gpus().into_iter().map(|gpu| Ok((gpu, device::stats(gpu)?))).collect::<Result<_>>()?;
-        Ok(Self { time, stats, pools, registrations, devices })
+/// Fills the fields that a pool's region and a registration have in common.
+fn describe_memory(info: &RegionInfo) -> Region {
+    let numa_node = info.numa_node.or_else(|| numa::node_of(info.range.start));
+    Region {
+        address: info.range.start.into(),
+        size: info.range.len() as u64,
+        backing: schema::backing_word(info.backing).into(),
+        chunk_size: Some(info.chunks.each() as u64),
+        numa_node: numa_node.and_then(|node| u64::try_from(node).ok()),
+        huge_bytes: (info.pages.size != 0).then_some(info.pages.huge_bytes as u64),
+        write_combined: None,
+        role: None,
+        read_only: None,
     }
 }
 
-/// Makes `info` need nothing more of the memory that they describe.
-fn detach(info: &mut RegionInfo) {
-    info.numa_node = info.numa_node.or_else(|| numa::node_of(info.range.start));
-    info.file = None;
+fn describe_region(info: &RegionInfo, role: layout::Role) -> Region {
+    let role = match role {
+        layout::Role::Main => role::MAIN,
+        layout::Role::Oversize => role::OVERSIZE,
+        layout::Role::Retired => role::RETIRED,
+    };
+    Region { write_combined: Some(info.write_combined), role: Some(role.into()), ..describe_memory(info) }
+}
+
+fn describe_block(part: &layout::Part) -> Block {
+    let (state, requested) = match part.state {
+        layout::State::InUse(requested) => (State::InUse, Some(requested as u64)),
+        layout::State::Pending => (State::Pending, None),
+        layout::State::InGraph => (State::Graph, None),
+        layout::State::Quarantined => (State::Quarantined, None),
+        layout::State::Free => (State::Free, None),
+        layout::State::Withheld => (State::Withheld, None),
+    };
+    Block { address: part.range.start.into(), size: part.range.len() as u64, state, requested }
 }

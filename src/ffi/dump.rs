@@ -18,7 +18,7 @@ pub unsafe extern "C" fn pinned_dump(path: *const c_char) -> pinned_status_t {
     guard::call(|| {
         ensure!(!path.is_null(), InvalidArgument, "path is NULL; name the file to write");
         // SAFETY: `path` is a C string.
-        dump::save(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).as_ref())
+        dump::to_path(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).as_ref())
     })
 }
 
@@ -28,5 +28,5 @@ pub unsafe extern "C" fn pinned_dump(path: *const c_char) -> pinned_status_t {
 /// It blocks until all is written, even if the descriptor is non-blocking, and never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_dump_fd(fd: c_int) -> pinned_status_t {
-    guard::call(|| dump::write_to_descriptor(fd))
+    guard::call(|| dump::to_descriptor(fd))
 }

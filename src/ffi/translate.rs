@@ -186,29 +186,11 @@ pub fn info(info: Info, address: usize) -> Result<pinned_info_t> {
     })
 }
 
-pub fn stats(stats: Stats) -> pinned_stats_t {
-    pinned_stats_t {
-        struct_size: size_of::<pinned_stats_t>(),
-        held_bytes: stats.held_bytes as u64,
-        in_use_bytes: stats.in_use_bytes as u64,
-        cached_bytes: stats.cached_bytes as u64,
-        pending_bytes: stats.pending_bytes as u64,
-        quarantined_bytes: stats.quarantined_bytes as u64,
-        peak_held_bytes: stats.peak_held_bytes as u64,
-        peak_in_use_bytes: stats.peak_in_use_bytes as u64,
-        limit_bytes: stats.limit_bytes as u64,
-        requested_bytes: stats.requested_bytes as u64,
-        registered_bytes: stats.registered_bytes as u64,
-        pageable_bytes: stats.pageable_bytes as u64,
-        graph_bytes: stats.graph_bytes as u64,
-        largest_free_bytes: stats.largest_free_bytes as u64,
-        in_use_blocks: stats.in_use_blocks as u64,
-        free_blocks: stats.free_blocks as u64,
-        hits: stats.hits,
-        misses: stats.misses,
-        failures: stats.failures,
-        waits: stats.waits,
-        served_bytes: stats.served_bytes,
-        driver_ns: stats.driver_ns,
-    }
+macro_rules! declare_conversion {
+    ($($field:ident: $type:ty, $merge:ident $(, $default:ident)?;)*) => {
+        pub fn stats(stats: Stats) -> pinned_stats_t {
+            pinned_stats_t { struct_size: size_of::<pinned_stats_t>(), $($field: stats.$field as u64,)* }
+        }
+    };
 }
+crate::base::stats::with_stats_fields!(declare_conversion);

@@ -1,15 +1,9 @@
 //! The command line of `pinnedctl`.
 
-mod bench;
-mod doctor;
-mod dump;
-mod kinds;
-mod report;
-mod text;
-
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use pinned::internal::{Amount, Bytes};
+use pinnedctl::{bench, doctor, dump, report};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -33,7 +27,7 @@ fn command() -> Command {
         .about("Measure pinning, the pools and copies, in some seconds")
         .args([json, gpu.help("The GPU to measure [default: 0]")])
         .arg(Arg::new("size").long("size").value_name("SIZE").value_parser(read_size).help(size));
-    let dump = format!("A file from pinned_dump, of up to {}; - for standard input", dump::LARGEST);
+    let dump = format!("A file from pinned_dump, of up to {}; - for standard input", dump::MAX_SIZE);
     let output = "Where the page goes; - for standard output [default: DUMP with the extension .html]";
     let report = Command::new("report")
         .about("Draw a dump as one self-contained HTML page")

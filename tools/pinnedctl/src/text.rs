@@ -1,6 +1,7 @@
 //! Words and numbers, as people read them.
 
 use anyhow::{Context, Result};
+use pinned::internal::dump::Pool;
 use serde::Serialize;
 use std::io::{ErrorKind, Write};
 
@@ -44,6 +45,14 @@ pub fn visible(text: &str, most_characters: usize) -> String {
     let end = text.char_indices().nth(most_characters).map_or(text.len(), |(at, _)| at);
     let shown = text[..end].escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'");
     if end < text.len() { shown + "…" } else { shown }
+}
+
+/// Returns the name to show for a pool. It is safe in a terminal, but is not escaped for HTML.
+pub fn pool_label(pool: &Pool) -> String {
+    match &pool.name {
+        Some(name) if !name.trim().is_empty() => visible(name, 100),
+        _ => format!("unnamed {}", pool.id),
+    }
 }
 
 /// A word of a format, such as `os_locked`, as the manual spells it.

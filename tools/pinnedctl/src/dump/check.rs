@@ -1,12 +1,13 @@
-//! What the format promises of ranges and sums. After this, no sum or difference that the report makes can overflow.
+//! Checks the invariants of a dump's ranges and sums. If they hold, no sum or difference in the report can overflow.
 
-use super::{Address, Dump, Pool, Region, State, Stats};
+use crate::text;
 use anyhow::{Context, Result, ensure};
+use pinned::internal::dump::{Address, Dump, Pool, Region, State, Stats};
 use std::ops::Range;
 
 type Field = (&'static str, fn(&Stats) -> u64);
 
-/// The statistics in which the process is the sum of its pools, with no other part.
+/// The statistics whose value for the process is exactly the sum over its pools.
 const SUMMED: [Field; 4] = [
     ("in_use_bytes", |stats| stats.in_use_bytes),
     ("cached_bytes", |stats| stats.cached_bytes),
@@ -15,8 +16,8 @@ const SUMMED: [Field; 4] = [
 ];
 
 pub fn dump(dump: &Dump) -> Result<()> {
-    for (place, each) in dump.pools.iter().enumerate() {
-        pool(each).with_context(|| format!("pool {} ({})", place + 1, each.label()))?;
+    for (index, each) in dump.pools.iter().enumerate() {
+        pool(each).with_context(|| format!("pool {} ({})", index + 1, text::pool_label(each)))?;
     }
     for device in &dump.devices {
         stats(&device.stats).with_context(|| format!("GPU {}", device.gpu))?;
@@ -44,7 +45,11 @@ fn pool(pool: &Pool) -> Result<()> {
         anyhow::bail!("the blocks do not cover the regions exactly, at {at:#x}");
     }
     for block in &pool.blocks {
-        ensure!(block.requested <= block.size, "the block at {} is smaller than what was requested", block.address);
+        ensure!(
+            block.requested.unwrap_or(0) <= block.size,
+            "the block at {} is smaller than what was requested",
+            block.address
+        );
     }
     let (own, sizes) = (&pool.stats, |state| pool.blocks_in(state).map(|block| block.size));
     adds_up("in_use_bytes", own.in_use_bytes, "its blocks", sizes(State::InUse))?;
@@ -80,7 +85,7 @@ fn regions(regions: &[Region], what: &str) -> Result<Vec<Range<u64>>> {
     Ok(runs)
 }
 
-/// The addresses that some ranges cover, which have to be in order.
+/// Checks that the ranges are sorted and disjoint, and returns them with adjacent ones merged.
 fn runs(ranges: impl Iterator<Item = (Address, u64)>, what: &str) -> Result<Vec<Range<u64>>> {
     let mut runs: Vec<Range<u64>> = Vec::new();
     for (at @ Address(start), size) in ranges {
@@ -97,6 +102,7 @@ fn runs(ranges: impl Iterator<Item = (Address, u64)>, what: &str) -> Result<Vec<
     Ok(runs)
 }
 
+/// Returns the lowest address that only one of the two lists covers.
 fn first_difference(one: &[Range<u64>], other: &[Range<u64>]) -> Option<u64> {
     let edges = |runs: &[Range<u64>]| runs.iter().flat_map(|run| [run.start, run.end]).collect::<Vec<_>>();
     let (one, other) = (edges(one), edges(other));

@@ -1,8 +1,8 @@
 //! The pieces that the page is put together from. Text from a dump enters only through [`word`] and [`name`].
 
-use crate::dump::Pool;
 use crate::text;
 use pinned::internal::Bytes;
+use pinned::internal::dump::Pool;
 
 fn isolated(visible: &str) -> String {
     let escaped = visible.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
@@ -15,7 +15,7 @@ pub fn word(word: &str) -> String {
 }
 
 pub fn name(pool: &Pool) -> String {
-    isolated(&pool.label())
+    isolated(&text::pool_label(pool))
 }
 
 pub fn each<T>(items: impl IntoIterator<Item = T>, draw: impl FnMut(T) -> String) -> String {

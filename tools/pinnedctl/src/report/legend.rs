@@ -1,8 +1,8 @@
 //! The five shades that memory is drawn in. `style.css` gives each a colour and a pattern.
 
 use super::html::{bytes, each};
-use crate::dump::{State, Stats};
 use crate::text::percent;
+use pinned::internal::dump::{State, Stats};
 
 pub struct Shade {
     pub class: &'static str,

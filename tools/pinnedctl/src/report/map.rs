@@ -4,7 +4,7 @@
 
 use super::html::{bytes, each};
 use super::legend::{SHADES, shade_of};
-use crate::dump::{Block, State};
+use pinned::internal::dump::{Block, State};
 use std::ops::Range;
 
 const COLUMNS: usize = 320;
@@ -113,8 +113,9 @@ fn rectangle(cells: Range<usize>, top: usize, height: usize) -> String {
 fn outline(block: &Block, cells: Range<usize>) -> String {
     let in_row = |row| rectangle(cells.start.max(row * COLUMNS)..cells.end.min((row + 1) * COLUMNS), 0, ROW);
     let path = each(cells.start / COLUMNS..cells.end.div_ceil(COLUMNS), in_row);
+    let requested = block.requested.unwrap_or(0);
     let remark = match block.state {
-        State::InUse if block.requested < block.size => format!(", for a request of {}", bytes(block.requested)),
+        State::InUse if requested < block.size => format!(", for a request of {}", bytes(requested)),
         State::Withheld => ", held back by the checking mode or a growth".into(),
         _ => String::new(),
     };

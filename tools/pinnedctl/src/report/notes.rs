@@ -2,15 +2,15 @@
 
 use super::html::{bytes, each};
 use super::pool::Room;
-use crate::dump::Dump;
 use crate::text::counted;
+use pinned::internal::dump::{Dump, status};
 
 /// Fragmentation is mentioned once it costs this much, and most of what a pool has free.
 const SCATTERED: u64 = 64 << 20;
 
 pub fn draw(dump: &Dump) -> String {
     let (stats, pools) = (&dump.stats, || dump.pools.iter());
-    let abandoned = pools().filter(|pool| pool.status == "destroyed").map(|pool| pool.stats.in_use_bytes).sum();
+    let abandoned = pools().filter(|pool| pool.status == status::DESTROYED).map(|pool| pool.stats.in_use_bytes).sum();
     let costly = |room: &Room| room.scattered() >= SCATTERED.max(room.largest);
     let scattered = pools().filter_map(Room::of).filter(costly).map(|room| room.scattered()).sum();
     let by_size = [

@@ -4,8 +4,8 @@ use super::html::{self, NOTHING, bytes, each};
 use super::legend::{self, SHADES};
 use super::notes;
 use super::pool::{self, Room};
-use crate::dump::{Dump, Pool, Region, Stats};
 use crate::text::{counted, percent};
+use pinned::internal::dump::{Dump, Pool, Region, Stats};
 use std::cmp::Reverse;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -19,7 +19,8 @@ const MOST_ROWS: usize = 8;
 /// The end of the year 9999.
 const LATEST: Duration = Duration::from_secs(253_402_300_799);
 
-pub fn draw(dump: &Dump) -> String {
+/// Returns the page for a dump that [`parse`](crate::dump::parse) has validated.
+pub fn render(dump: &Dump) -> String {
     let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(dump.unix_time_ms).min(LATEST));
     let (time, pid, library) =
         (time.to_string().replace('T', " ").replace('Z', " UTC"), dump.pid, html::word(&dump.library));

@@ -2,8 +2,8 @@
 
 use super::html::{self, NOTHING, bytes, each};
 use super::{legend, map};
-use crate::dump::{Address, Block, Pool, Region, State};
 use crate::text::{counted, number, percent};
+use pinned::internal::dump::{Address, Block, Pool, Region, State, kind, role, status};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The most backings, and NUMA nodes, that are named.
@@ -19,9 +19,9 @@ impl Room {
     /// `None` where fragmentation means nothing: only requests of mixed sizes suffer from it.
     pub fn of(pool: &Pool) -> Option<Self> {
         let region = |at: Address| &pool.regions[pool.regions.partition_point(|region| region.address.0 <= at.0) - 1];
-        let serves = |block: &&Block| region(block.address).role.as_deref() == Some("main");
+        let serves = |block: &&Block| region(block.address).role.as_deref() == Some(role::MAIN);
         let sizes = || pool.blocks_in(State::Free).filter(serves).map(|block| block.size);
-        let largest = sizes().max().filter(|_| pool.kind == "mixed" && pool.status == "open")?;
+        let largest = sizes().max().filter(|_| pool.kind == kind::MIXED && pool.status == status::OPEN)?;
         Some(Self { bytes: sizes().sum(), largest })
     }
 
@@ -47,18 +47,18 @@ pub fn draw(id: usize, pool: &Pool, most_rows: usize) -> String {
 }
 
 fn tags(pool: &Pool) -> Vec<String> {
-    let kind = match (pool.block_size, pool.kind.as_str()) {
+    let kind = match (pool.block_size, pool.kind.as_ref()) {
         (Some(size), _) => format!("slots of {}", bytes(size)),
-        (None, "mixed") => "mixed sizes".into(),
+        (None, kind::MIXED) => "mixed sizes".into(),
         (None, other) => html::word(other),
     };
     let sum = |of: fn(&Region) -> u64| pool.regions.iter().map(of).sum::<u64>();
     let huge = sum(|region| region.huge_bytes.unwrap_or(0));
-    let retired = sum(|region| if region.role.as_deref() == Some("retired") { region.size } else { 0 });
-    let backings: BTreeSet<_> = pool.regions.iter().map(|region| region.backing.as_str()).collect();
+    let retired = sum(|region| if region.role.as_deref() == Some(role::RETIRED) { region.size } else { 0 });
+    let backings: BTreeSet<_> = pool.regions.iter().map(|region| region.backing.as_ref()).collect();
     let nodes: BTreeSet<_> = pool.regions.iter().filter_map(|region| region.numa_node).collect();
     let mut tags = vec![kind];
-    tags.extend((pool.status != "open").then(|| html::word(&pool.status)));
+    tags.extend((pool.status != status::OPEN).then(|| html::word(&pool.status)));
     tags.extend(backings.into_iter().take(MOST_TAGS).map(html::word));
     tags.push(counted(pool.regions.len() as u64, "region"));
     tags.extend(nodes.into_iter().take(MOST_TAGS).map(|node| format!("NUMA node {node}")));

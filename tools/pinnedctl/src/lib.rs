@@ -1,0 +1,8 @@
+//! The commands of `pinnedctl`. They form a library so that the fuzzers can call them; it has no stable API.
+
+pub mod bench;
+pub mod doctor;
+pub mod dump;
+mod kinds;
+pub mod report;
+mod text;
