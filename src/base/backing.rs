@@ -20,17 +20,17 @@ pub enum Backing {
 }
 
 impl Backing {
-    /// Whether it is CUDA that pins it.
+    /// Returns whether CUDA pins it.
     pub fn needs_cuda(self) -> bool {
         matches!(self, Self::Mapped | Self::Registered | Self::HostAlloc)
     }
 
-    /// Whether it can be made piece by piece in reserved addresses, where free blocks merge across pieces.
+    /// Returns whether it can be added piece by piece to reserved addresses, so that free blocks merge across pieces.
     pub(crate) fn grows_in_place(self) -> bool {
         !matches!(self, Self::Registered | Self::HostAlloc)
     }
 
-    /// Its name in messages, such as "host-alloc".
+    /// Returns its name in messages, such as "host-alloc".
     pub fn name(self) -> &'static str {
         match self {
             Self::Mapped => "mapped",

@@ -1,4 +1,5 @@
-//! Clean-up that the driver refused. It is counted and tried again, so that a second failure leaks nothing for good.
+//! Deferred clean-up: calls that free memory, and that the driver refused. They are counted and retried, so that a
+//! temporary failure leaks nothing.
 
 #![forbid(unsafe_code)]
 
@@ -7,30 +8,41 @@ use crate::base::log;
 use crate::base::sync::Unpoisoned;
 use std::sync::Mutex;
 
-struct Leftover {
+struct CleanUp {
     bytes: usize,
-    waits: bool,
-    undo: Box<dyn FnMut() -> Result<()> + Send>,
+    waits_for_gpu: bool,
+    run: Box<dyn FnMut() -> Result<()> + Send>,
 }
 
-static LEFTOVERS: Mutex<Vec<Leftover>> = Mutex::new(Vec::new());
+static DEFERRED: Mutex<Vec<CleanUp>> = Mutex::new(Vec::new());
 
-/// Runs `undo`, which frees `bytes` and perhaps `waits` for the GPU. If it fails, it is kept, with all that it owns.
-pub fn undo(bytes: usize, waits: bool, mut undo: impl FnMut() -> Result<()> + Send + 'static) {
-    if let Err(error) = undo() {
+/// Calls `run`, which frees `bytes`. If it fails, it is kept for [`retry`], and so is everything that it owns.
+pub fn run_or_defer(bytes: usize, waits_for_gpu: bool, mut run: impl FnMut() -> Result<()> + Send + 'static) {
+    if let Err(error) = run() {
         log::warn(format_args!("a clean-up failed, and the next pinned_trim tries again: {error}"));
-        LEFTOVERS.lock().unpoisoned().push(Leftover { bytes, waits, undo: Box::new(undo) });
+        DEFERRED.lock().unpoisoned().push(CleanUp { bytes, waits_for_gpu, run: Box::new(run) });
     }
 }
 
-/// Tries again, and gives the bytes that were freed.
+// SHIM: use `run_or_defer`.
+#[allow(unused_imports)]
+pub use run_or_defer as undo;
+
+/// Retries the deferred clean-ups, and returns the bytes that were freed. Those that wait for the GPU are skipped unless
+/// `may_wait`. No lock is held while they run.
 pub fn retry(may_wait: bool) -> usize {
-    let mut due: Vec<_> = LEFTOVERS.lock().unpoisoned().extract_if(.., |it| may_wait || !it.waits).collect();
-    let freed = due.extract_if(.., |it| (it.undo)().is_ok()).map(|it| it.bytes).sum();
-    LEFTOVERS.lock().unpoisoned().append(&mut due);
+    let due: Vec<_> = DEFERRED.lock().unpoisoned().extract_if(.., |it| may_wait || !it.waits_for_gpu).collect();
+    let mut freed = 0;
+    for mut clean_up in due {
+        match (clean_up.run)() {
+            Ok(()) => freed += clean_up.bytes,
+            Err(_) => DEFERRED.lock().unpoisoned().push(clean_up),
+        }
+    }
     freed
 }
 
+/// Returns the bytes that deferred clean-ups have yet to free.
 pub fn bytes() -> usize {
-    LEFTOVERS.lock().unpoisoned().iter().map(|leftover| leftover.bytes).sum()
+    DEFERRED.lock().unpoisoned().iter().map(|clean_up| clean_up.bytes).sum()
 }

@@ -48,18 +48,18 @@ impl Error {
         Self(Box::new(Details { kind, cuda_code: 0, message }))
     }
 
-    /// What a program can act on.
+    /// Returns the kind of failure, for a program to act on.
     pub fn kind(&self) -> Kind {
         self.0.kind
     }
 
-    /// The driver's code behind this error, or 0.
+    /// Returns the `CUresult` of the driver call that failed, or 0 if none did.
     #[doc(alias = "cuda_error")]
     pub fn cuda_code(&self) -> i32 {
         self.0.cuda_code
     }
 
-    /// Whether a call to the driver failed, as opposed to a check of ours.
+    /// Returns whether a call to the driver failed, as opposed to a check of ours.
     pub(crate) fn is_from_driver(&self) -> bool {
         self.0.cuda_code != 0
     }
@@ -69,18 +69,24 @@ impl Error {
         self
     }
 
+    /// Marks this as the explanation of the driver's failure `cause`, whose code it takes over.
+    #[allow(dead_code)] // SHIM: the `allow` goes once it has a caller.
+    pub(crate) fn caused_by(self, cause: &Self) -> Self {
+        self.with_cuda_code(cause.0.cuda_code)
+    }
+
     pub(crate) fn with_kind(mut self, kind: Kind) -> Self {
         self.0.kind = kind;
         self
     }
 
-    /// Says what was being done, in front of the cause.
+    /// Prefixes the message with what was being done.
     pub(crate) fn during(mut self, work: impl std::fmt::Display) -> Self {
         self.0.message = format!("{work}: {}", self.0.message);
         self
     }
 
-    /// Says what to do about it, after the cause.
+    /// Appends a remedy to the message.
     pub(crate) fn advise(mut self, remedy: impl std::fmt::Display) -> Self {
         self.0.message = format!("{}; {remedy}", self.0.message);
         self

@@ -1,4 +1,5 @@
-//! The log. Lines wait until their thread leaves the library, so the callback runs with no lock of ours held.
+//! The log. Each thread queues its lines until its call into the library returns, so the user's callback runs with no
+//! lock of ours held.
 
 #![forbid(unsafe_code)]
 
@@ -10,11 +11,11 @@ use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
-/// How much a line of the log matters.
+/// The severity of a line of the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Level {
-    /// Memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
+    /// Memory lacks a preferred property or could not be freed, or `PINNED_CHECK` found a bug.
     Warning,
     /// A pool grew or shrank.
     Info,
@@ -23,8 +24,8 @@ pub enum Level {
 pub type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
 
 static SINK: RwLock<Option<Sink>> = RwLock::new(None);
-/// Lines waiting on any thread, so that the warm path need not look at its own queue.
-static WAITING: AtomicUsize = AtomicUsize::new(0);
+/// The number of lines queued on all threads. While it is 0, the warm path skips the thread-local lookup.
+static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static QUEUE: RefCell<Vec<(Level, String)>> = const { RefCell::new(Vec::new()) };
@@ -32,25 +33,28 @@ thread_local! {
 
 pub fn set_sink(sink: Option<Sink>) {
     let old = std::mem::replace(&mut *SINK.write().unpoisoned(), sink);
-    // It may own something whose drop logs.
+    // The lock is released first: the old sink may own something whose drop logs.
     drop(old);
 }
 
+/// Returns the user's callback, or else standard error if `PINNED_LOG` is set.
 fn sink() -> Option<Sink> {
-    let to_stderr = || -> Sink { Arc::new(|_, line| print(line)) };
-    SINK.read().unpoisoned().clone().or_else(|| options::get().is_ok_and(|options| options.log).then(to_stderr))
+    match SINK.read().unpoisoned().clone() {
+        None if options::get().is_ok_and(|options| options.log) => Some(Arc::new(|_, line| print(line))),
+        sink => sink,
+    }
 }
 
 pub fn warn(line: std::fmt::Arguments<'_>) {
     queue(Level::Warning, line);
 }
 
-/// For a failure that its caller may have no way to report.
+/// Logs an error that the caller may have no way to return.
 pub fn failure(error: &Error) {
     warn(format_args!("{error}"));
 }
 
-/// A finding of the checking mode. It goes to standard error at once, since the program may be about to crash or end.
+/// Reports a bug in the program. The line goes to standard error at once, since the program may be about to crash.
 pub fn report(line: std::fmt::Arguments<'_>) {
     print(&line.to_string());
     if SINK.read().unpoisoned().is_some() {
@@ -68,14 +72,14 @@ pub fn info(line: std::fmt::Arguments<'_>) {
 
 fn queue(level: Level, line: std::fmt::Arguments<'_>) {
     if sink().is_some() && QUEUE.try_with(|queue| queue.borrow_mut().push((level, line.to_string()))).is_ok() {
-        WAITING.fetch_add(1, Relaxed);
+        QUEUED.fetch_add(1, Relaxed);
     }
 }
 
-/// Delivers this thread's lines. The caller holds no lock.
+/// Delivers this thread's lines. The caller must hold no lock.
 #[inline]
 pub fn flush() {
-    if WAITING.load(Relaxed) != 0 {
+    if QUEUED.load(Relaxed) != 0 {
         deliver();
     }
 }
@@ -83,7 +87,7 @@ pub fn flush() {
 #[cold]
 fn deliver() {
     let lines = QUEUE.try_with(RefCell::take).unwrap_or_default();
-    WAITING.fetch_sub(lines.len(), Relaxed);
+    QUEUED.fetch_sub(lines.len(), Relaxed);
     for (level, line) in lines {
         if let Some(sink) = sink() {
             sink(level, &line);

@@ -13,7 +13,7 @@ pub struct Options {
     pub log: bool,
     pub check: bool,
     pub limit: Option<Amount>,
-    /// What a request that names no backing gets, where it allows that.
+    /// The backing for a request that names none, if its other settings allow it.
     pub backing: Option<Backing>,
     /// Whether the check of the machine's and the cgroups' free memory is skipped.
     pub ignore_headroom: bool,
@@ -22,7 +22,7 @@ pub struct Options {
 struct Setting {
     variable: &'static str,
     expects: &'static str,
-    /// Stores the value, or gives `None` if it makes no sense.
+    /// Stores the value, or returns `None` if it is invalid.
     apply: fn(&mut Options, &str) -> Option<()>,
 }
 
@@ -65,7 +65,7 @@ fn switch(text: &str) -> Option<bool> {
     }
 }
 
-/// The inner `None` is `auto`. The dump spells host-alloc with an underscore, so that is taken too.
+/// The inner `None` is `auto`. The dump spells host-alloc with an underscore, so that is accepted too.
 fn backing(text: &str) -> Option<Option<Backing>> {
     match text.to_ascii_lowercase().as_str() {
         "auto" => Some(None),
@@ -88,25 +88,29 @@ fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
     Ok(options)
 }
 
-/// Whether `text` makes sense as the value of `variable`. `None` if that is no setting.
-pub fn judge(variable: &str, text: &str) -> Option<Result<Options>> {
+// SHIM: use `validate`.
+#[allow(unused_imports)]
+pub use validate as judge;
+
+/// Parses `text` as the value of `variable` alone. Returns `None` if there is no such variable.
+pub fn validate(variable: &str, text: &str) -> Option<Result<Options>> {
     let known = SETTINGS.iter().any(|setting| setting.variable == variable);
     known.then(|| parse(|asked| (asked == variable).then(|| text.into())))
 }
 
 static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
 
-/// The settings, if any call has needed them yet.
+/// Returns the settings if an earlier call has read them and they are valid.
 pub fn if_read() -> Option<&'static Options> {
     OPTIONS.get()?.as_ref().ok()
 }
 
-/// Whether the settings have been read, and `PINNED_BACKING` names `backing`.
+/// Returns whether the settings have been read, and `PINNED_BACKING` names `backing`.
 pub fn names_backing(backing: Backing) -> bool {
     if_read().is_some_and(|options| options.backing == Some(backing))
 }
 
-/// The settings. A variable that makes no sense fails every call that would depend on it.
+/// Returns the settings, and reads them at the first call. If a variable is invalid, every call fails.
 pub fn get() -> Result<&'static Options> {
     let read = || parse(|variable| std::env::var_os(variable).map(|text| text.to_string_lossy().into_owned()));
     OPTIONS.get_or_init(read).as_ref().map_err(Clone::clone)
@@ -117,7 +121,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nonsense_names_its_variable() {
+    fn the_error_for_an_invalid_value_names_its_variable() {
         for setting in SETTINGS {
             let error = parse(|variable| (variable == setting.variable).then(|| "banana".into())).unwrap_err();
             assert!(error.to_string().starts_with(&format!("{} is \"banana\"", setting.variable)), "{error}");

@@ -1,9 +1,10 @@
-//! Locks that stay usable after a panic, which the C layer reports and survives.
+//! Synchronisation helpers.
 
 #![forbid(unsafe_code)]
 
 use std::sync::{LockResult, PoisonError};
 
+/// Ignores lock poisoning. The C functions catch and report a panic, and the library stays usable afterwards.
 pub trait Unpoisoned<T> {
     fn unpoisoned(self) -> T;
 }
@@ -15,7 +16,7 @@ impl<T> Unpoisoned<T> for LockResult<T> {
     }
 }
 
-/// The primitives of the modules that `tests/loom.rs` checks, where it puts loom's in their place.
+/// The primitives for code that is model-checked. The loom tests substitute loom's for this module.
 pub mod checked {
     pub use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
     pub use std::sync::{Condvar, Mutex};

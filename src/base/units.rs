@@ -26,12 +26,12 @@ impl fmt::Display for Bytes {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Amount {
     Bytes(usize),
-    /// Of the memory that the process may use.
+    /// A percentage of the memory that the process may use.
     Percent(f64),
 }
 
 impl Amount {
-    /// Reads `8G`, `512MiB`, `1.5 gb`, `4096` or `40%`. Every unit is a power of 1024, as is usual for memory.
+    /// Parses `8G`, `512MiB`, `1.5 gb`, `4096` or `40%`. Every unit is a power of 1024, as is usual for memory.
     pub fn parse(text: &str) -> Option<Self> {
         let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
         let (number, unit) = (number.parse::<f64>().ok()?, unit.trim_start().to_ascii_lowercase());
@@ -76,7 +76,7 @@ mod tests {
     }
 
     #[test]
-    fn nonsense_is_no_amount() {
+    fn invalid_text_is_no_amount() {
         let texts = [
             "",
             "G",

@@ -1,163 +1,86 @@
-//! Choosing a GPU, and borrowing a context.
+//! CUDA contexts: telling them apart across resets, making one current, and the calls that need one.
 
-use super::{Device, Driver, code};
+use super::capabilities;
+use super::capture::RelaxedMode;
+use super::event::Event;
+use super::failure::code;
+use super::pointer::PointerAttributes;
+use super::table::{Device, Table};
 use crate::base::error::{Result, error};
-use crate::base::sync::Unpoisoned;
-use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
-use std::marker::PhantomData;
+use cudarc::driver::sys::{CUcontext, CUevent_flags, CUstream};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 
-/// One life of a context. A device reset ends a primary context's, and the next one has the same handle.
+/// A context, from its creation until it is destroyed or reset. After a device reset the primary context has the same
+/// handle, but is another `Context`.
 #[derive(Clone, Copy)]
 pub struct Context {
-    pub(super) driver: &'static Driver,
-    pub(super) handle: usize,
-    /// Drivers before 12.0 cannot tell lives apart.
+    table: &'static Table,
+    handle: usize,
+    /// `None` before CUDA 12.0.
     id: Option<u64>,
     /// The GPU, if we retained this as its primary context.
     primary_of: Option<Device>,
     /// Whether it is known to be a green context, whose work is also its primary context's.
-    pub(super) green: bool,
-}
-
-/// Lets this thread make calls that would otherwise ruin another thread's graph capture.
-pub(super) struct Relaxed {
-    driver: &'static Driver,
-    previous: Option<i32>,
-    _this_thread: PhantomData<*const ()>,
-}
-
-/// Keeps a context current, in relaxed capture mode.
-pub(super) struct Entered {
-    relaxed: Relaxed,
-    pushed: bool,
-}
-
-impl Driver {
-    /// The GPU of this thread's current context.
-    pub fn current_device(&self) -> Option<Device> {
-        let (mut context, mut device) = (null_mut(), 0);
-        // SAFETY: both pointers are to live values.
-        let found = unsafe {
-            self.table.cuCtxGetCurrent(&mut context).ok()
-                && !context.is_null()
-                && self.table.cuCtxGetDevice(&mut device).ok()
-        };
-        found.then_some(device)
-    }
-
-    /// The handle of this thread's current context, or 0. It is far cheaper than asking for its GPU.
-    #[inline]
-    pub fn current_handle(&self) -> usize {
-        let mut context = null_mut();
-        // SAFETY: the pointer is to a live handle, which a failure leaves NULL.
-        let _ = unsafe { self.table.cuCtxGetCurrent(&mut context) };
-        context as usize
-    }
-
-    /// The current GPU, else one that the process already uses, else the first.
-    pub fn default_device(&self) -> Device {
-        let active = || self.devices().find(|&device| self.is_active(device).unwrap_or(false));
-        self.current_device().or_else(active).unwrap_or(0)
-    }
-
-    /// Retains the primary context for good: its last release would reset it under its other users.
-    pub fn primary(&'static self, device: Device) -> Result<Context> {
-        let slot = &self.primaries[device as usize];
-        let known = *slot.lock().unpoisoned();
-        if let Some(primary) = known
-            && !primary.is_gone()?
-        {
-            return Ok(primary);
-        }
-        let _relaxed = self.relax()?;
-        let mut handle = null_mut();
-        // SAFETY: the pointer is to a live handle.
-        unsafe { self.table.cuDevicePrimaryCtxRetain(&mut handle, device) }.check()?;
-        let primary = self.context(handle, Some(device))?;
-        *slot.lock().unpoisoned() = Some(primary);
-        Ok(primary)
-    }
-
-    /// The primary context of every GPU that has one.
-    pub fn active_primaries(&'static self) -> Result<Vec<Context>> {
-        let primary = |device| self.is_active(device)?.then(|| self.primary(device)).transpose();
-        self.devices().filter_map(|device| primary(device).transpose()).collect()
-    }
-
-    pub(super) fn current_context(&'static self) -> Result<Option<Context>> {
-        let mut handle = null_mut();
-        // SAFETY: the pointer is to a live handle.
-        unsafe { self.table.cuCtxGetCurrent(&mut handle) }.check()?;
-        let life = if handle.is_null() { None } else { self.life_of(handle)? };
-        Ok(life.map(|id| Context { driver: self, handle: handle as usize, id, primary_of: None, green: false }))
-    }
-
-    /// Whether we have retained `context` as a primary one.
-    pub(super) fn has_retained(&self, context: &Context) -> bool {
-        self.primaries.iter().any(|slot| slot.lock().unpoisoned().is_some_and(|primary| primary.is_same(context)))
-    }
-
-    /// Whether it can tell a context from the one that had its handle before a reset.
-    pub fn dates_contexts(&self) -> bool {
-        self.table.has_context_ids()
-    }
-
-    pub(super) fn context(&'static self, handle: CUcontext, primary_of: Option<Device>) -> Result<Context> {
-        let id = self.life_of(handle)?.ok_or_else(|| error!(Cuda, "the context was destroyed or reset"))?;
-        Ok(Context { driver: self, handle: handle as usize, id, primary_of, green: false })
-    }
-
-    fn is_active(&self, device: Device) -> Result<bool> {
-        let (mut flags, mut active) = (0, 0);
-        // SAFETY: both pointers are to live integers.
-        unsafe { self.table.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active) }.check()?;
-        Ok(active != 0)
-    }
-
-    /// The context's id, where the driver has ids, or `None` if it is not alive.
-    ///
-    /// The driver's documentation leaves a destroyed handle undefined. Version 580 answers with an error.
-    fn life_of(&self, context: CUcontext) -> Result<Option<Option<u64>>> {
-        let (mut id, mut version) = (0, 0);
-        // SAFETY: the handle came from the driver, and the pointer is to a live integer.
-        let mut answer = unsafe { self.table.cuCtxGetId(context, &mut id) };
-        let id = (answer.code != code::NOT_SUPPORTED).then_some(id);
-        if id.is_none() {
-            // SAFETY: as above.
-            answer = unsafe { self.table.cuCtxGetApiVersion(context, &mut version) };
-        }
-        match answer.code {
-            code::CONTEXT_DESTROYED | code::INVALID_CONTEXT => Ok(None),
-            code::NOT_SUPPORTED => Ok(Some(None)),
-            _ => answer.check().map(|()| Some(id)),
-        }
-    }
-
-    pub(super) fn relax(&'static self) -> Result<Relaxed> {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as i32;
-        // SAFETY: the pointer is to a live integer.
-        let answer = unsafe { self.table.cuThreadExchangeStreamCaptureMode(&mut mode) };
-        let previous = if answer.code == code::NOT_SUPPORTED { None } else { Some(answer.check().map(|()| mode)?) };
-        Ok(Relaxed { driver: self, previous, _this_thread: PhantomData })
-    }
-
-    fn enter(&'static self, context: usize) -> Result<Entered> {
-        let relaxed = self.relax()?;
-        // SAFETY: the handle came from the driver.
-        unsafe { self.table.cuCtxPushCurrent_v2(context as CUcontext) }.check()?;
-        Ok(Entered { relaxed, pushed: true })
-    }
-
-    /// Enters the context that is current.
-    pub(super) fn stay(&'static self) -> Result<Entered> {
-        Ok(Entered { relaxed: self.relax()?, pushed: false })
-    }
+    green: bool,
 }
 
 impl Context {
-    pub fn id(&self) -> Option<u64> {
+    /// Returns the context that has `handle` now. Fails if there is none.
+    pub(super) fn from_handle(table: &'static Table, handle: CUcontext) -> Result<Self> {
+        Self::if_alive(table, handle)?.ok_or_else(|| error!(Cuda, "the context was destroyed or reset"))
+    }
+
+    /// Returns this thread's current context, unless it has none or that is gone.
+    pub(super) fn current(table: &'static Table) -> Result<Option<Self>> {
+        let mut handle = null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { table.cuCtxGetCurrent(&mut handle) }.check()?;
+        if handle.is_null() { Ok(None) } else { Self::if_alive(table, handle) }
+    }
+
+    /// Retains a GPU's primary context. It is never released: the last release would reset it under its other users.
+    pub(super) fn retain_primary(table: &'static Table, device: Device) -> Result<Self> {
+        let (_relaxed, mut handle) = (RelaxedMode::enter(table)?, null_mut());
+        // SAFETY: the pointer is to a live handle.
+        unsafe { table.cuDevicePrimaryCtxRetain(&mut handle, device) }.check()?;
+        Ok(Self { primary_of: Some(device), ..Self::from_handle(table, handle)? })
+    }
+
+    /// CUDA leaves the use of a destroyed handle undefined. Driver 580 returns an error, which this relies on.
+    fn if_alive(table: &'static Table, handle: CUcontext) -> Result<Option<Self>> {
+        let (mut id, mut version) = (0, 0);
+        // SAFETY: the handle came from the driver, and the pointer is to a live integer.
+        let mut status = unsafe { table.cuCtxGetId(handle, &mut id) };
+        let has_id = status.code != code::NOT_SUPPORTED;
+        if !has_id {
+            // SAFETY: as above.
+            status = unsafe { table.cuCtxGetApiVersion(handle, &mut version) };
+        }
+        if matches!(status.code, code::CONTEXT_DESTROYED | code::INVALID_CONTEXT) {
+            return Ok(None);
+        }
+        // If the driver has neither call, the context is assumed to be alive.
+        status.check_supported()?;
+        Ok(Some(Self { table, handle: handle as usize, id: has_id.then_some(id), primary_of: None, green: false }))
+    }
+
+    pub(super) fn marked_green(self) -> Self {
+        Self { green: true, ..self }
+    }
+
+    #[inline]
+    pub(super) fn table(&self) -> &'static Table {
+        self.table
+    }
+
+    pub(super) fn unique_id(&self) -> Option<u64> {
         self.id
+    }
+
+    /// Returns whether it can be told from the context that takes over its handle after a reset.
+    pub fn has_unique_id(&self) -> bool {
+        self.id.is_some()
     }
 
     pub fn is_green(&self) -> bool {
@@ -168,15 +91,17 @@ impl Context {
         (self.handle, self.id) == (other.handle, other.id)
     }
 
-    /// Whether it was destroyed or reset. Its work has then ended, and what was pinned in it is pinned no more.
+    /// Returns whether it was destroyed or reset. Its work has then ended, and its memory is no longer pinned.
     pub fn is_gone(&self) -> Result<bool> {
-        let inactive =
-            self.primary_of.map_or(Ok(false), |device| self.driver.is_active(device).map(|active| !active))?;
-        Ok(inactive
-            || self
-                .driver
-                .life_of(self.handle as CUcontext)?
-                .is_none_or(|id| id.zip(self.id).is_some_and(|(now, then)| now != then)))
+        if let Some(device) = self.primary_of
+            && !is_primary_active(self.table, device)?
+        {
+            return Ok(true);
+        }
+        Ok(match Self::if_alive(self.table, self.handle as CUcontext)? {
+            Some(now) => now.has_unique_id() && self.has_unique_id() && now.id != self.id,
+            None => true,
+        })
     }
 
     /// Runs `work` with this context current, in relaxed capture mode.
@@ -185,26 +110,129 @@ impl Context {
         work()
     }
 
-    pub(super) fn enter(&self) -> Result<Entered> {
-        self.driver.enter(self.handle)
+    pub(super) fn enter(&self) -> Result<ContextGuard> {
+        let mut guard = ContextGuard::keep_current(self.table)?;
+        // SAFETY: the handle came from the driver.
+        unsafe { self.table.cuCtxPushCurrent_v2(self.handle as CUcontext) }.check()?;
+        guard.pushed = true;
+        Ok(guard)
     }
-}
 
-impl Drop for Relaxed {
-    fn drop(&mut self) {
-        if let Some(mode) = &mut self.previous {
-            // SAFETY: the pointer is to a live integer.
-            let _ = unsafe { self.driver.table.cuThreadExchangeStreamCaptureMode(mode) };
+    /// Returns whether its GPU walks the host's page tables, as on Grace.
+    pub fn walks_host_page_tables(&self) -> Result<bool> {
+        let (_entered, mut device) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { self.table.cuCtxGetDevice(&mut device) }.check()?;
+        capabilities::walks_host_page_tables(self.table, device)
+    }
+
+    /// Returns what the driver knows about `address`, or `None` for pageable memory and unmapped addresses.
+    pub fn locate(&self, address: usize) -> Result<Option<PointerAttributes>> {
+        let _entered = self.enter()?;
+        self.locate_while_current(address)
+    }
+
+    pub(super) fn locate_while_current(&self, address: usize) -> Result<Option<PointerAttributes>> {
+        PointerAttributes::of(self.table, self.handle, address)
+    }
+
+    /// Returns the address at which kernels find the pinned `address`.
+    pub fn device_address(&self, address: usize) -> Result<usize> {
+        let (_entered, mut found) = (self.enter()?, 0);
+        // SAFETY: the driver only looks the address up, and the other pointer is to a live integer.
+        let status = unsafe { self.table.cuMemHostGetDevicePointer_v2(&mut found, address as *mut c_void, 0) };
+        // With confidential computing, `cuMemHostAlloc` returns managed memory, which this call refuses.
+        if status.code == code::INVALID_VALUE && self.locate_while_current(address)?.is_some_and(|it| it.managed) {
+            return Ok(address);
         }
+        status.check()?;
+        Ok(found as usize)
+    }
+
+    pub fn allocate_on_device(&self, len: usize) -> Result<usize> {
+        let (_entered, mut address) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { self.table.cuMemAlloc_v2(&mut address, len) }.check()?;
+        Ok(address as usize)
+    }
+
+    /// Frees GPU memory, which waits for running kernels. Does nothing if the context is gone.
+    ///
+    /// # Safety
+    /// The memory is from [`Self::allocate_on_device`], and is not used again.
+    pub unsafe fn free_on_device(&self, address: usize) -> Result<()> {
+        if self.is_gone()? {
+            return Ok(());
+        }
+        let _entered = self.enter()?;
+        // SAFETY: the caller owns the memory, and has finished with it.
+        unsafe { self.table.cuMemFree_v2(address as _) }.check()
+    }
+
+    pub fn new_event(&self) -> Result<Event> {
+        let (_entered, mut event) = (self.enter()?, null_mut());
+        // SAFETY: the pointer is to a live handle.
+        unsafe { self.table.cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32) }.check()?;
+        // SAFETY: the library never destroys an event that it creates.
+        Ok(unsafe { Event::new(event) })
+    }
+
+    /// Returns a function that tells whether an event has completed. The thread is in relaxed capture mode until the
+    /// function is dropped.
+    ///
+    /// # Safety
+    /// The function is called only with events of this context, which is not gone.
+    pub unsafe fn event_reader(&self) -> Result<impl Fn(Event) -> Result<bool>> {
+        let (relaxed, table) = (RelaxedMode::enter(self.table)?, self.table);
+        Ok(move |event: Event| {
+            let _captured = &relaxed;
+            // SAFETY: the caller vouches that the event's context is alive.
+            let status = unsafe { table.cuEventQuery(event.handle()) };
+            if status.code == code::NOT_READY { Ok(false) } else { status.check().map(|()| true) }
+        })
     }
 }
 
-impl Drop for Entered {
+/// Keeps a context current and the thread in relaxed capture mode, and restores both on drop.
+pub struct ContextGuard {
+    table: &'static Table,
+    pushed: bool,
+    _relaxed: RelaxedMode,
+}
+
+impl ContextGuard {
+    /// Changes only the capture mode, for a caller whose context is current already.
+    pub fn keep_current(table: &'static Table) -> Result<Self> {
+        Ok(Self { table, pushed: false, _relaxed: RelaxedMode::enter(table)? })
+    }
+}
+
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         if self.pushed {
             let mut popped = null_mut();
             // SAFETY: this thread pushed the context, and the pointer is to a live handle.
-            let _ = unsafe { self.relaxed.driver.table.cuCtxPopCurrent_v2(&mut popped) };
+            let _ = unsafe { self.table.cuCtxPopCurrent_v2(&mut popped) };
         }
     }
+}
+
+/// Returns whether anyone in the process has initialised a GPU's primary context.
+pub fn is_primary_active(table: &Table, device: Device) -> Result<bool> {
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: both pointers are to live integers.
+    unsafe { table.cuDevicePrimaryCtxGetState(device, &mut flags, &mut active) }.check()?;
+    Ok(active != 0)
+}
+
+/// Returns the primary context behind a green context's stream, and `None` for any other stream. Drivers before CUDA
+/// 12.5 cannot tell, and always return `None`.
+///
+/// # Safety
+/// `stream` is a live stream, or a default stream's handle.
+pub unsafe fn primary_if_green(table: &Table, stream: CUstream) -> Result<Option<CUcontext>> {
+    let (mut primary, mut green) = (null_mut(), null_mut());
+    // SAFETY: the stream is live, and the pointers are to live handles.
+    let supported = unsafe { table.cuStreamGetCtx_v2(stream, &mut primary, &mut green) }.check_supported()?;
+    Ok((supported && !green.is_null()).then_some(primary))
 }

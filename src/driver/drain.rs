@@ -1,14 +1,14 @@
 //! Waiting for all the work of a GPU.
 //!
-//! `cuCtxSynchronize` ruins other threads' captures, even in relaxed mode. Freeing memory waits for as much and ruins
-//! nothing, so a drain gets a little memory just to free it. CUDA does not promise that wait, so each way is tested at
-//! its first use.
+//! `cuCtxSynchronize` invalidates other threads' stream captures, even in relaxed mode. Freeing memory waits for the
+//! same work and invalidates nothing, so a drain allocates a little memory just to free it. CUDA does not promise that
+//! wait, so each method is tested at its first use.
 
-use super::Context;
+use super::context::Context;
 use super::host::Pin;
 use crate::base::error::{Kind, Result};
 use crate::base::{deferred, log};
-use crate::os::{self, mapping::Mapping};
+use crate::os::{mapping::Mapping, page::page_size};
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -21,20 +21,20 @@ const ROUNDS: usize = 3;
 const FIRST_SLEEP: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(60);
 
-/// A driver call that may wait for the GPU, and what is known about it.
-struct Way {
+/// A driver call that may wait for the GPU, and the result of testing whether it does.
+struct Method {
     call: &'static str,
     run: fn(&Context) -> Result<()>,
     passed: AtomicBool,
-    /// It outranks `passed`, which another thread's test may set.
+    /// Takes precedence over `passed`, since two threads may test at once.
     failed: AtomicBool,
 }
 
 /// In order of preference. The last one works when the driver can pin no more.
-static WAYS: [Way; 3] = [
-    Way::new("cuMemHostUnregister", register_and_unregister),
-    Way::new("cuMemFreeHost", allocate_and_free_on_host),
-    Way::new("cuMemFree", allocate_and_free_on_device),
+static METHODS: [Method; 3] = [
+    Method::new("cuMemHostUnregister", register_and_unregister),
+    Method::new("cuMemFreeHost", allocate_and_free_on_host),
+    Method::new("cuMemFree", allocate_and_free_on_device),
 ];
 
 /// A non-blocking stream of our own. Its context is current for as long as it lives.
@@ -43,43 +43,41 @@ struct PrivateStream<'a> {
     handle: CUstream,
 }
 
-/// What a host function shares with the thread that queued it.
+/// The state that a sleeping host function shares with the thread that queued it.
 struct Sleep {
     length: Duration,
     ended: AtomicBool,
 }
 
-impl Context {
-    /// Waits for all the work queued on its GPU. It synchronizes, which covers this context alone, only if every other
-    /// way lacks memory, is not supported or does not wait.
-    ///
-    /// A GPU that walks the host's page tables pins nothing, so it is always synchronized.
-    pub fn drain(&self) -> Result<()> {
-        let _entered = self.enter()?;
-        let ways = if self.walks_host_page_tables()? { &[][..] } else { &WAYS };
-        let mut failure = None;
-        for way in ways {
-            match way.wait(self) {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
-                Err(error) if matches!(error.kind(), Kind::OutOfMemory | Kind::Unsupported) => {}
-                Err(error) => _ = failure.get_or_insert(error),
-            }
+/// Waits for all the work queued on the context's GPU.
+///
+/// It falls back to `cuCtxSynchronize`, which covers this context alone, only if every other method lacks memory, is
+/// not supported or does not wait. A GPU that walks the host's page tables pins nothing, so there it always does.
+pub fn drain(context: &Context) -> Result<()> {
+    let _entered = context.enter()?;
+    let methods = if context.walks_host_page_tables()? { &[][..] } else { &METHODS };
+    let mut first_failure = None;
+    for method in methods {
+        match method.wait(context) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(error) if matches!(error.kind(), Kind::OutOfMemory | Kind::Unsupported) => {}
+            Err(error) => _ = first_failure.get_or_insert(error),
         }
-        match failure {
-            Some(error) => Err(error),
-            // SAFETY: it takes no argument.
-            None => unsafe { self.driver.table.cuCtxSynchronize() }.check(),
-        }
+    }
+    match first_failure {
+        Some(error) => Err(error),
+        // SAFETY: it takes no argument.
+        None => unsafe { context.table().cuCtxSynchronize() }.check(),
     }
 }
 
-impl Way {
+impl Method {
     const fn new(call: &'static str, run: fn(&Context) -> Result<()>) -> Self {
         Self { call, run, passed: AtomicBool::new(false), failed: AtomicBool::new(false) }
     }
 
-    /// Returns whether it has waited for the GPU. The context is current.
+    /// Returns whether it has waited for the GPU. The context must be current.
     fn wait(&self, context: &Context) -> Result<bool> {
         if self.failed.load(Relaxed) {
             return Ok(false);
@@ -97,7 +95,7 @@ impl Way {
     }
 
     /// Returns whether the call waits for another stream. A call that is only slow, or a thread that was preempted,
-    /// can pass one round. So each sleep is three times as long as the round before it took.
+    /// can pass one round by chance. Each sleep therefore lasts three times as long as the previous round did.
     fn test(&self, context: &Context) -> Result<bool> {
         let stream = PrivateStream::new(context)?;
         let mut length = FIRST_SLEEP;
@@ -117,7 +115,7 @@ impl Way {
 }
 
 fn register_and_unregister(context: &Context) -> Result<()> {
-    let page = Mapping::dense(os::page_size(), 1)?;
+    let page = Mapping::dense(page_size(), 1)?;
     // SAFETY: the page stays mapped until it is unpinned.
     let pin = unsafe { Pin::register(*context, &page.range(), false) }?;
     free(page.range().len(), move || {
@@ -139,11 +137,11 @@ fn allocate_and_free_on_device(&context: &Context) -> Result<()> {
     free(0, move || unsafe { context.free_on_device(address) })
 }
 
-/// Runs `call`, which frees `host_bytes`. If it fails, it is left to the deferred clean-up.
+/// Runs `call`, which frees `host_bytes`. If it fails, the deferred clean-up retries it, and the error is returned.
 fn free(host_bytes: usize, call: impl Fn() -> Result<()> + Send + 'static) -> Result<()> {
     let outcome = call();
     if outcome.is_err() {
-        deferred::undo(host_bytes, true, call);
+        deferred::run_or_defer(host_bytes, true, call);
     }
     outcome
 }
@@ -152,7 +150,7 @@ impl<'a> PrivateStream<'a> {
     fn new(context: &'a Context) -> Result<Self> {
         let (mut handle, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a live handle.
-        unsafe { context.driver.table.cuStreamCreate(&mut handle, flags) }.check()?;
+        unsafe { context.table().cuStreamCreate(&mut handle, flags) }.check()?;
         Ok(Self { context, handle })
     }
 
@@ -166,8 +164,8 @@ impl<'a> PrivateStream<'a> {
         let sleep = Arc::new(Sleep { length, ended: AtomicBool::new(false) });
         let reference = Arc::into_raw(sleep.clone());
         // SAFETY: the stream is live, and the host function takes the reference.
-        let queued = unsafe { self.context.driver.table.cuLaunchHostFunc(self.handle, run, reference as *mut c_void) };
-        if !queued.ok() {
+        let queued = unsafe { self.context.table().cuLaunchHostFunc(self.handle, run, reference as *mut c_void) };
+        if !queued.is_ok() {
             // SAFETY: the host function will not run, so the reference is still ours.
             unsafe { Arc::decrement_strong_count(reference) };
         }
@@ -176,13 +174,13 @@ impl<'a> PrivateStream<'a> {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { self.context.driver.table.cuStreamSynchronize(self.handle) }.check()
+        unsafe { self.context.table().cuStreamSynchronize(self.handle) }.check()
     }
 }
 
 impl Drop for PrivateStream<'_> {
     fn drop(&mut self) {
         // SAFETY: the stream is ours, and is not used again.
-        let _ = unsafe { self.context.driver.table.cuStreamDestroy_v2(self.handle) };
+        let _ = unsafe { self.context.table().cuStreamDestroy_v2(self.handle) };
     }
 }

@@ -1,52 +1,63 @@
-//! The driver's entry points.
+//! The entry points of `libcuda.so.1`.
 //!
 //! They return plain integers: cudarc's `CUresult` is a closed enum, which a newer driver's codes would break. For the
-//! same reason the structs that change between CUDA versions are declared here.
+//! same reason the structs and constants that differ between CUDA versions are declared in this folder.
 
-use crate::base::error::{Error, Kind, Result};
-use crate::os::library::Library;
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUresult, CUstream};
+use super::failure::code;
+use crate::base::error::{Error, Kind, Result, error};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUevent, CUgraph, CUstream};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 
-pub mod code {
-    use super::CUresult;
+/// A GPU's ordinal, which the driver also accepts as its handle.
+pub type Device = i32;
 
-    pub const SUCCESS: i32 = CUresult::CUDA_SUCCESS as i32;
-    pub const INVALID_VALUE: i32 = CUresult::CUDA_ERROR_INVALID_VALUE as i32;
-    pub const OUT_OF_MEMORY: i32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as i32;
-    pub const ALREADY_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED as i32;
-    pub const NOT_REGISTERED: i32 = CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED as i32;
-    pub const INVALID_CONTEXT: i32 = CUresult::CUDA_ERROR_INVALID_CONTEXT as i32;
-    pub const CONTEXT_DESTROYED: i32 = CUresult::CUDA_ERROR_CONTEXT_IS_DESTROYED as i32;
-    pub const OPERATING_SYSTEM: i32 = CUresult::CUDA_ERROR_OPERATING_SYSTEM as i32;
-    pub const NOT_READY: i32 = CUresult::CUDA_ERROR_NOT_READY as i32;
-    pub const CAPTURE_IMPLICIT: i32 = CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as i32;
-    pub const CAPTURED_EVENT: i32 = CUresult::CUDA_ERROR_CAPTURED_EVENT as i32;
-    pub const NOT_PERMITTED: i32 = CUresult::CUDA_ERROR_NOT_PERMITTED as i32;
-    pub const NOT_SUPPORTED: i32 = CUresult::CUDA_ERROR_NOT_SUPPORTED as i32;
-
-    /// Whether the code is that of a fault of the GPU, after which its context fails every call until a reset: an ECC
-    /// error, a kernel's bad access, timeout or assertion, or another failed launch.
-    pub fn is_sticky(code: i32) -> bool {
-        matches!(code, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
-    }
+/// `CUdevice_attribute`. A driver that predates one fails with `CUDA_ERROR_INVALID_VALUE`.
+#[derive(Clone, Copy)]
+pub enum DeviceAttribute {
+    CanUseHostPointerForRegisteredMemory = 91,
+    UsesHostPageTables = 100,
+    VirtualMemorySupported = 102,
+    HostNumaId = 134,
+    HostNumaVirtualMemorySupported = 141,
 }
 
 /// `CUmemLocation`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Location {
-    pub kind: c_int,
-    pub id: c_int,
+    kind: c_int,
+    id: c_int,
+}
+
+impl Location {
+    pub const UNSPECIFIED: Self = Self { kind: 0, id: 0 };
+
+    pub fn device(id: Device) -> Self {
+        Self { kind: 1, id }
+    }
+
+    pub fn host_node(id: i32) -> Self {
+        Self { kind: 3, id }
+    }
 }
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
 pub struct AllocationProperties {
-    pub kind: c_int,
-    pub handle_types: c_int,
-    pub location: Location,
-    pub unused: [u64; 2],
+    kind: c_int,
+    handle_types: c_int,
+    location: Location,
+    unused: [u64; 2],
+}
+
+impl AllocationProperties {
+    /// Describes pinned host memory on a NUMA node.
+    pub fn pinned_on_node(node: i32) -> Self {
+        const PINNED: c_int = 1;
+        Self { kind: PINNED, handle_types: 0, location: Location::host_node(node), unused: [0; 2] }
+    }
 }
 
 /// `CUmemAccessDesc`.
@@ -64,30 +75,40 @@ pub struct CopyAttributes {
     pub flags: c_uint,
 }
 
-/// What a driver call answered.
+/// The result code of a driver call, and what is needed to turn it into an error.
 #[must_use]
-pub struct Answer<'a> {
+pub struct Status<'a> {
     pub code: i32,
     call: &'static str,
     table: &'a Table,
 }
 
-impl Answer<'_> {
+impl Status<'_> {
     #[inline]
-    pub fn ok(&self) -> bool {
+    pub fn is_ok(&self) -> bool {
         self.code == code::SUCCESS
     }
 
     #[inline]
     pub fn check(self) -> Result<()> {
-        if self.ok() { Ok(()) } else { Err(self.error()) }
+        if self.is_ok() { Ok(()) } else { Err(self.error()) }
+    }
+
+    /// Like [`Self::check`], but returns `Ok(false)` if the driver does not support the call.
+    #[inline]
+    pub fn check_supported(self) -> Result<bool> {
+        match self.code {
+            code::SUCCESS => Ok(true),
+            code::NOT_SUPPORTED => Ok(false),
+            _ => Err(self.error()),
+        }
     }
 
     #[cold]
     fn error(self) -> Error {
         let mut name = std::ptr::null();
         // SAFETY: the driver writes one pointer.
-        let known = unsafe { self.table.cuGetErrorName(self.code, &mut name) }.ok() && !name.is_null();
+        let known = unsafe { self.table.cuGetErrorName(self.code, &mut name) }.is_ok() && !name.is_null();
         // SAFETY: the driver's names are static C strings.
         let name = if known { unsafe { CStr::from_ptr(name) } } else { c"an unknown error" };
         let kind = match self.code {
@@ -101,30 +122,26 @@ impl Answer<'_> {
     }
 }
 
-/// Declares the table. A call that the driver lacks answers `NOT_SUPPORTED`.
+/// Declares the table, with one method for each entry point. An optional one that the driver lacks returns
+/// `CUDA_ERROR_NOT_SUPPORTED`.
 macro_rules! table {
     ($($need:ident $name:ident($($argument:ident: $type:ty),*);)*) => {
         #[allow(non_snake_case)]
+        #[derive(Clone)]
         pub struct Table {
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl Table {
-            /// Finds the entry points, or names a required one that is missing.
+            /// Looks up every entry point. Fails if a required one is missing.
             ///
             /// # Safety
-            /// `library` is a CUDA driver.
-            pub unsafe fn load(library: &Library) -> Result<Self, &'static str> {
-                let find = |name: &str| library.symbol(CStr::from_bytes_with_nul(name.as_bytes()).ok()?);
+            /// `library` is a CUDA driver, and is never unloaded.
+            unsafe fn resolve(library: &Library) -> Result<Self> {
                 Ok(Self {$(
-                    $name: match find(concat!(stringify!($name), "\0")) {
-                        None if stringify!($need) == "required" => return Err(stringify!($name)),
-                        // SAFETY: this is the signature that the driver documents for the name.
-                        found => found.map(|symbol| unsafe {
-                            std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> c_int>(symbol.as_ptr())
-                        }),
-                    },
+                    // SAFETY: the field's type is the signature that the driver documents for this name.
+                    $name: unsafe { lookup(library, stringify!($name), stringify!($need) == "required") }?,
                 )*})
             }
 
@@ -132,10 +149,13 @@ macro_rules! table {
                 /// # Safety
                 /// As the driver documents for this call.
                 #[inline]
-                pub unsafe fn $name(&self, $($argument: $type),*) -> Answer<'_> {
-                    // SAFETY: passed on to the caller.
-                    let code = self.$name.map_or(code::NOT_SUPPORTED, |call| unsafe { call($($argument),*) });
-                    Answer { code, call: stringify!($name), table: self }
+                pub unsafe fn $name(&self, $($argument: $type),*) -> Status<'_> {
+                    let code = match self.$name {
+                        // SAFETY: the caller upholds the call's contract.
+                        Some(call) => unsafe { call($($argument),*) },
+                        None => code::NOT_SUPPORTED,
+                    };
+                    Status { code, call: stringify!($name), table: self }
                 }
             )*
         }
@@ -218,11 +238,58 @@ table! {
 }
 
 impl Table {
+    /// Loads the driver. It is never unloaded, even if this fails: its initialisers have run by then.
+    pub fn load() -> Result<Self> {
+        // SAFETY: this name is the CUDA driver's. `libcuda.so` would be the toolkit's stub on many machines.
+        let library = match unsafe { Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL) } {
+            Ok(library) => ManuallyDrop::new(library),
+            Err(libloading::Error::DlOpen { source }) => return Err(error!(NoDriver, "{source}")),
+            Err(other) => return Err(error!(NoDriver, "libcuda.so.1: {other}")),
+        };
+        // SAFETY: it is the driver, and is not dropped.
+        unsafe { Self::resolve(&library) }
+    }
+
     pub fn has_context_ids(&self) -> bool {
         self.cuCtxGetId.is_some()
     }
 
     pub fn has_batch_copies(&self) -> bool {
         self.cuMemcpyBatchAsync.is_some()
+    }
+
+    pub fn attribute(&self, device: Device, attribute: DeviceAttribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { self.cuDeviceGetAttribute(&mut value, attribute as c_int, device) }.check()?;
+        Ok(value)
+    }
+}
+
+/// Looks up one entry point. A missing one leaves no message behind for the program's next `dlerror`.
+///
+/// # Safety
+/// `F` is the type of a pointer to the function `name`.
+unsafe fn lookup<F: Copy>(library: &Library, name: &str, required: bool) -> Result<Option<F>> {
+    // SAFETY: the caller vouches for `F`, and `Option<F>` also holds a symbol whose value is NULL.
+    match unsafe { library.get::<Option<F>>(name) }.as_deref() {
+        Ok(&Some(function)) => Ok(Some(function)),
+        _ if required => Err(error!(NoDriver, "the driver lacks {name}")),
+        _ => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_entry_point_is_an_error_only_if_required_and_leaves_no_dlerror() {
+        // SAFETY: the function is never found, so its type does not matter.
+        let find = |required| unsafe { lookup::<extern "C" fn()>(&Library::this(), "cuNoSuchCall", required) };
+        assert!(find(false).unwrap().is_none());
+        // SAFETY: `dlerror` has no preconditions.
+        assert!(unsafe { libc::dlerror() }.is_null());
+        assert_eq!(find(true).unwrap_err().to_string(), "the driver lacks cuNoSuchCall");
     }
 }

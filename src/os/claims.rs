@@ -3,7 +3,10 @@
 //! A claim is a read lock on a file that the processes have in common, such as their cgroup's folder. Its offset
 //! identifies the process, and its length gives the size. Read locks never block, need no write access, and end with
 //! their process.
+//!
+//! The file's offsets form two tables, one for each field of [`Claims`]. Each process has one slot in each table.
 
+use super::system;
 use std::ffi::c_int;
 use std::fs::File;
 use std::ops::Range;
@@ -14,28 +17,29 @@ use std::sync::{LazyLock, Once};
 
 /// The bytes of memory that one byte of a lock stands for.
 const UNIT: usize = 4096;
-/// The offsets that one process has in a table. Processes with different versions of the library share this layout.
+/// The length of one process's slot. Processes with different versions of the library share this layout.
 const SLOT: i64 = 1 << 32;
 const TABLE: i64 = 1 << 61;
 const ARRIVING: Range<i64> = TABLE..2 * TABLE;
 const MAPPED: Range<i64> = 2 * TABLE..3 * TABLE;
 
 /// The offset of this process's slot in each table. A process id alone would repeat between containers.
-static OWN_SLOT: LazyLock<i64> = LazyLock::new(|| (super::random() % (TABLE / SLOT) as u64) as i64 * SLOT);
+static OWN_SLOT: LazyLock<i64> = LazyLock::new(|| (system::random() % (TABLE / SLOT) as u64) as i64 * SLOT);
 
 /// The descriptors of all publishers. A forked child closes them, or its copies would keep a dead parent's locks.
 static DESCRIPTORS: [AtomicI32; 16] = [const { AtomicI32::new(CLOSED) }; 16];
 const CLOSED: RawFd = -1;
 
+/// Memory that processes use or are about to use, and that the kernel's counts do not show.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Claims {
-    /// Bytes that are about to be touched.
+    /// Bytes that are about to be faulted in.
     pub arriving: usize,
-    /// Bytes of mapped memory, for which the kernel charges no cgroup.
+    /// Bytes made with `cuMemCreate`, for which the kernel charges no cgroup.
     pub mapped: usize,
 }
 
-/// The sum of the other processes' claims on `path`. It is zero where the file cannot be opened or has no locks.
+/// Returns the sum of the other processes' claims on `path`, or zero if the file cannot be opened or locked.
 pub fn of_others(path: &Path) -> Claims {
     let Ok(file) = File::open(path) else { return Claims::default() };
     // Bytes move from the first table to the second, so in this order none is missed.
@@ -43,7 +47,8 @@ pub fn of_others(path: &Path) -> Claims {
     Claims { arriving, mapped: sum(&file, MAPPED) }
 }
 
-/// The kernel reports any one lock of a range, so the search goes on at both sides of it.
+/// Adds up the other processes' claims in a table. `F_OFD_GETLK` reports an arbitrary lock in a range, so the search
+/// continues on both sides of each one found.
 fn sum(file: &File, table: Range<i64>) -> usize {
     let own = table.start + *OWN_SLOT;
     let (mut unsearched, mut bytes) = (vec![table], 0usize);
@@ -69,6 +74,7 @@ pub struct Publisher {
 }
 
 impl Publisher {
+    /// Returns `None` if the file cannot be opened, or if there are too many publishers.
     pub fn open(path: &Path) -> Option<Self> {
         extern "C" fn close_all() {
             DESCRIPTORS.iter().for_each(close);
@@ -84,7 +90,7 @@ impl Publisher {
     }
 
     pub fn set(&mut self, claims: Claims) {
-        // Bytes enter the second table before they leave the first.
+        // Bytes enter the second table before they leave the first, so that a reader never misses them.
         self.resize(MAPPED, self.published.mapped, claims.mapped);
         self.resize(ARRIVING, self.published.arriving, claims.arriving);
         self.published = claims;
@@ -117,7 +123,7 @@ fn close(descriptor: &AtomicI32) {
     }
 }
 
-/// Sets or tests a lock on `range`, which is not empty.
+/// Sets or tests a lock on `range`, which must not be empty. Returns `None` if `fcntl` fails.
 fn control(fd: RawFd, command: c_int, kind: c_int, range: &Range<i64>) -> Option<libc::flock> {
     let (l_start, l_len) = (range.start, range.end - range.start);
     let mut lock = libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 };
@@ -130,7 +136,7 @@ fn control(fd: RawFd, command: c_int, kind: c_int, range: &Range<i64>) -> Option
 mod tests {
     use super::*;
 
-    /// A lock as another process would hold it.
+    /// Takes a lock as another process would.
     fn lock(path: &Path, range: Range<i64>) -> File {
         let file = File::open(path).unwrap();
         control(file.as_raw_fd(), libc::F_OFD_SETLK, libc::F_RDLCK, &range).unwrap();

@@ -1,11 +1,12 @@
-//! Copying on the CPU, through its caches or around them.
+//! Copying on the CPU, with ordinary or non-temporal stores.
 
-/// With `streaming`, the stores bypass the caches where the processor allows, which spares reading the destination.
+/// Copies `len` bytes. With `streaming`, it uses non-temporal stores where the processor has them. They bypass the
+/// caches, so the destination is not read first.
 ///
 /// # Safety
 /// `from` is readable and `to` is writable for `len` bytes, the two do not overlap, and nobody else uses `to`.
 pub unsafe fn copy(to: usize, from: usize, len: usize, streaming: bool) {
-    // SAFETY: passed on to the caller.
+    // SAFETY: these are parts of the caller's ranges.
     let plain = |start: usize, end: usize| unsafe {
         std::ptr::copy_nonoverlapping((from + start) as *const u8, (to + start) as *mut u8, end - start);
     };
@@ -22,7 +23,7 @@ pub unsafe fn copy(to: usize, from: usize, len: usize, streaming: bool) {
     plain(0, len);
 }
 
-/// Starts bringing `value` into the caches.
+/// Starts loading `value` into the caches.
 #[inline]
 pub fn prefetch<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
@@ -33,6 +34,7 @@ pub fn prefetch<T>(value: &T) {
     let _ = value;
 }
 
+/// The size of a cache line.
 #[cfg(target_arch = "x86_64")]
 const LINE: usize = 64;
 
@@ -51,7 +53,7 @@ unsafe fn stream_lines(to: usize, from: usize, len: usize) {
             _mm256_stream_si256(to.add(1), halves[1]);
         }
     }
-    // Nothing else orders streaming stores before the news that they are done.
+    // Non-temporal stores are weakly ordered. Without this, a later release store could become visible before them.
     #[allow(unused_unsafe, reason = "Rust 1.88 needs it")]
     // SAFETY: every x86-64 processor has it.
     unsafe {

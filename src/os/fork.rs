@@ -1,4 +1,5 @@
-//! Tells a child that was forked after first use. CUDA does not work there, and any lock may be held for good.
+//! Detects a child process that was forked after the library's first use. CUDA does not work in such a child, and any
+//! lock may have been held by a thread that no longer exists.
 
 use crate::base::error::{Result, ensure, error};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -9,7 +10,7 @@ const CHILD: u8 = 2;
 
 static STATE: AtomicU8 = AtomicU8::new(UNUSED);
 
-/// Marks the library as used, or fails in such a child. It comes before any lock is taken.
+/// Marks the library as used, or fails in a forked child. Call it before taking any lock.
 #[inline]
 pub fn enter() -> Result<()> {
     if STATE.load(Ordering::Acquire) == USED { Ok(()) } else { enter_first() }
@@ -21,16 +22,17 @@ fn enter_first() -> Result<()> {
         STATE.store(CHILD, Ordering::Relaxed);
     }
     check()?;
-    // Threads that race here each add the handler, which is harmless. A `Once` could be inherited while it runs.
+    // Threads that race here each add the handler, which is harmless. A `Once` would hang a child that was forked
+    // while it ran.
     // SAFETY: the handler only stores to an atomic.
     if unsafe { libc::pthread_atfork(None, None, Some(in_child)) } != 0 {
-        return Err(error!(OutOfMemory, "pthread_atfork failed for want of memory"));
+        return Err(error!(OutOfMemory, "pthread_atfork failed: out of memory"));
     }
     STATE.store(USED, Ordering::Release);
     Ok(())
 }
 
-/// Fails in such a child, without marking the library as used.
+/// Fails in a forked child, without marking the library as used.
 pub fn check() -> Result<()> {
     ensure!(
         !is_child(),
@@ -41,6 +43,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
+/// Returns whether this process was forked after the library's first use.
 #[inline]
 pub fn is_child() -> bool {
     STATE.load(Ordering::Relaxed) == CHILD

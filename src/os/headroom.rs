@@ -1,14 +1,14 @@
-//! How much more memory this process can touch before the kernel kills it.
+//! How much more memory this process can use before the kernel kills it.
 
 use super::cgroup::{self, Cgroup};
 use super::claims::{self, Claims};
-use super::{numa, procfs};
+use super::numa;
+use super::parsers::Meminfo;
+use super::procfs::{self, MEMINFO};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-const MEMINFO: &str = "/proc/meminfo";
-
-/// Something that has only so much memory for this process.
+/// Something that limits the memory of this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
     Machine,
@@ -17,19 +17,20 @@ pub enum Scope {
     Cgroup(PathBuf),
 }
 
+/// The memory that is left in one scope, in bytes.
 #[derive(Clone, Debug)]
 pub struct Headroom {
     pub scope: Scope,
-    /// What is free now, or can be reclaimed.
+    /// Memory that is free now, or can be reclaimed.
     pub free: usize,
-    /// The most of `free` that may be page cache.
+    /// An upper bound on the page cache in `free`.
     pub page_cache: usize,
-    /// What other processes have claimed, and `free` does not show.
+    /// Memory that other processes have claimed, and that `free` still includes.
     pub others: Claims,
 }
 
 impl Scope {
-    /// The file on which the processes in this scope publish their claims.
+    /// Returns the file on which the processes in this scope publish their claims.
     pub fn claims_file(&self) -> PathBuf {
         match self {
             Self::Machine => MEMINFO.into(),
@@ -38,7 +39,7 @@ impl Scope {
         }
     }
 
-    /// Whether the kernel's counts leave mapped memory out.
+    /// Returns whether the kernel's counts for this scope omit memory that was made with `cuMemCreate`.
     pub fn misses_mapped(&self) -> bool {
         matches!(self, Self::Cgroup(_))
     }
@@ -57,25 +58,25 @@ impl fmt::Display for Scope {
     }
 }
 
-/// The headroom of the machine, and then of each other scope that has a limit and can be read at this moment.
+/// Returns the headroom of the machine, followed by that of each other scope that has a limit and can be read.
 ///
-/// Claims are read before the kernel's counts, so memory that arrives meanwhile is counted twice rather than missed.
+/// Claims are read before the kernel's counts, so memory that is faulted in meanwhile is counted twice, not missed.
 pub fn measure() -> Vec<Headroom> {
     let others = claims::of_others(Path::new(MEMINFO));
-    let meminfo = procfs::read(MEMINFO).unwrap_or_default();
-    let mut all = measure_in(&meminfo, others, cgroup::ours().unwrap_or_default());
+    let meminfo = procfs::meminfo().unwrap_or_default();
+    let mut all = measure_in(&meminfo, others, cgroup::of_this_process().unwrap_or_default());
     all.extend(numa::bound_nodes().and_then(of_nodes));
     all
 }
 
-/// The scope that has the least memory free.
+/// Returns the headroom of the scope that has the least memory free.
 pub fn tightest() -> Headroom {
     measure().into_iter().min_by_key(|headroom| headroom.free).expect("the machine is always measured")
 }
 
-fn measure_in(meminfo: &str, others: Claims, cgroups: &[Cgroup]) -> Vec<Headroom> {
-    let total = machine_total(meminfo);
-    let free = kib_field(meminfo, "MemAvailable:").unwrap_or(total);
+fn measure_in(meminfo: &Meminfo, others: Claims, cgroups: &[Cgroup]) -> Vec<Headroom> {
+    let total = meminfo.total.unwrap_or_else(installed);
+    let free = meminfo.available.unwrap_or(total);
     let mut all = vec![Headroom { scope: Scope::Machine, free, page_cache: free, others }];
     all.extend(cgroups.iter().filter_map(|cgroup| of_cgroup(cgroup, total)));
     all
@@ -83,9 +84,9 @@ fn measure_in(meminfo: &str, others: Claims, cgroups: &[Cgroup]) -> Vec<Headroom
 
 fn of_cgroup(cgroup: &Cgroup, machine_total: usize) -> Option<Headroom> {
     let limit = cgroup.limit().ok().filter(|&limit| limit < machine_total)?;
-    let others = claims::of_others(&cgroup.folder);
+    let others = claims::of_others(cgroup.folder());
     let usage = cgroup.usage().unwrap_or_default();
-    let (scope, free) = (Scope::Cgroup(cgroup.folder.clone()), limit.saturating_sub(usage.used));
+    let (scope, free) = (Scope::Cgroup(cgroup.folder().into()), limit.saturating_sub(usage.used));
     Some(Headroom { scope, free, page_cache: usage.page_cache, others })
 }
 
@@ -100,41 +101,33 @@ fn of_nodes(nodes: Vec<i32>) -> Option<Headroom> {
     Some(headroom)
 }
 
-/// The machine's memory, or the lowest limit of a cgroup if that is less.
+/// Returns the machine's memory, or the lowest limit of a cgroup if that is less.
 pub fn total() -> io::Result<usize> {
-    total_in(&procfs::read(MEMINFO)?, cgroup::ours()?)
+    total_in(&procfs::meminfo()?, cgroup::of_this_process()?)
 }
 
-fn total_in(meminfo: &str, cgroups: &[Cgroup]) -> io::Result<usize> {
-    let mut total = machine_total(meminfo);
+fn total_in(meminfo: &Meminfo, cgroups: &[Cgroup]) -> io::Result<usize> {
+    let mut total = meminfo.total.unwrap_or_else(installed);
     for cgroup in cgroups {
         total = total.min(cgroup.limit()?);
     }
     Ok(total)
 }
 
-/// The machine's memory, from a call that needs no descriptor.
+/// Returns the machine's memory, or `usize::MAX` if that is not known. It needs no descriptor.
 pub fn installed() -> usize {
-    // SAFETY: zeroes make a valid struct, which the call fills.
-    unsafe {
-        let mut info: libc::sysinfo = std::mem::zeroed();
-        if libc::sysinfo(&mut info) == 0 { info.totalram as usize * info.mem_unit as usize } else { usize::MAX }
+    // SAFETY: zeroes make a valid struct.
+    let mut info: libc::sysinfo = unsafe { std::mem::zeroed() };
+    // SAFETY: the pointer is to a live struct.
+    match unsafe { libc::sysinfo(&mut info) } {
+        0 => info.totalram as usize * info.mem_unit as usize,
+        _ => usize::MAX,
     }
-}
-
-fn machine_total(meminfo: &str) -> usize {
-    kib_field(meminfo, "MemTotal:").unwrap_or_else(installed)
-}
-
-fn kib_field(meminfo: &str, name: &str) -> Option<usize> {
-    procfs::field(meminfo, name).map(|kib| kib.saturating_mul(1024))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const MEMINFO: &str = "MemTotal:       1000 kB\nMemFree:   10 kB\nMemAvailable:    800 kB\n";
 
     /// Measures a made-up machine that mounts v1 at `one` (from `/box` down) and v2 at `two`.
     fn headroom(files: &[(&str, &str)]) -> (usize, usize, Option<String>) {
@@ -150,12 +143,14 @@ mod tests {
              3 0 0:3 / {at}/two rw - cgroup2 cgroup2 rw"
         );
         let cgroups = cgroup::find(&mounts, "3:cpu:/x\n2:memory:/box/job\n0::/pod/job");
-        let tightest = measure_in(MEMINFO, Claims::default(), &cgroups).into_iter().min_by_key(|it| it.free).unwrap();
+        let meminfo =
+            crate::os::parsers::meminfo("MemTotal:       1000 kB\nMemFree:   10 kB\nMemAvailable:    800 kB\n");
+        let tightest = measure_in(&meminfo, Claims::default(), &cgroups).into_iter().min_by_key(|it| it.free).unwrap();
         let name = match tightest.scope {
             Scope::Cgroup(folder) => Some(folder.strip_prefix(top.path()).unwrap().display().to_string()),
             _ => None,
         };
-        (tightest.free, total_in(MEMINFO, &cgroups).unwrap(), name)
+        (tightest.free, total_in(&meminfo, &cgroups).unwrap(), name)
     }
 
     #[test]
@@ -206,11 +201,11 @@ mod tests {
     #[test]
     fn without_meminfo_the_machine_has_no_more_than_is_installed() {
         assert!(installed() < usize::MAX);
-        assert_eq!(measure_in("", Claims::default(), &[])[0].free, installed());
+        assert_eq!(measure_in(&Meminfo::default(), Claims::default(), &[])[0].free, installed());
     }
 
     #[test]
-    fn a_full_parent_binds_a_roomy_child() {
+    fn a_full_parent_limits_a_child_that_has_room() {
         let nested =
             [("two/pod/job/memory.max", "9000"), ("two/pod/memory.max", "20000"), ("two/pod/memory.current", "19900")];
         assert_eq!(headroom(&nested), (100, 9000, Some("two/pod".into())));

@@ -1,11 +1,12 @@
-//! Learns about addresses without touching them.
+//! Queries about addresses that may not be valid. None of them accesses the memory.
 
-use super::maps::{self, Vma};
-use super::{page_size, pages_of};
+use super::maps;
+use super::page::{page_size, pages_of};
+use super::parsers::Vma;
 use std::ffi::c_void;
 use std::ops::Range;
 
-/// The bytes of `range`'s pages that are not in memory, or `None` if some are not mapped at all.
+/// Returns the bytes of `range`'s pages that are not resident, or `None` if some are not mapped at all.
 pub fn absent_bytes(range: &Range<usize>) -> Option<usize> {
     let (pages, page) = (pages_of(range), page_size());
     let (mut present, mut absent) = ([0u8; 4096], 0);
@@ -21,6 +22,7 @@ pub fn absent_bytes(range: &Range<usize>) -> Option<usize> {
     Some(absent)
 }
 
+/// Returns whether every page of `range` is mapped, with any protection. Returns true if the kernel refuses to tell.
 pub fn is_mapped(range: &Range<usize>) -> bool {
     let pages = pages_of(range);
     // SAFETY: with this flag the kernel only checks the range.
@@ -28,20 +30,27 @@ pub fn is_mapped(range: &Range<usize>) -> bool {
     synced || std::io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
 }
 
-/// What keeps a mapped range from being pinned for writing.
-#[derive(Debug, PartialEq, Eq)]
+/// What keeps a mapped range from being pinned for writing, the most restrictive first.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
     Inaccessible,
     ReadOnly,
+    /// A shared mapping of the file with this path.
     SharedFile(String),
 }
 
+/// Returns the most restrictive obstacle in `range`, or `None` if there is none or the mappings cannot be read.
 pub fn obstacle(range: &Range<usize>) -> Option<Obstacle> {
-    maps::overlapping(range)?.iter().find_map(obstacle_of)
+    worst_obstacle(&maps::overlapping(range)?)
 }
 
+/// Returns whether all of `range` is mapped, and none of it is known to be unreadable.
 pub fn is_readable(range: &Range<usize>) -> bool {
-    absent_bytes(range).is_some() && obstacle(range) != Some(Obstacle::Inaccessible)
+    is_mapped(range) && obstacle(range) != Some(Obstacle::Inaccessible)
+}
+
+fn worst_obstacle(vmas: &[Vma]) -> Option<Obstacle> {
+    vmas.iter().filter_map(obstacle_of).min()
 }
 
 fn obstacle_of(vma: &Vma) -> Option<Obstacle> {
@@ -60,7 +69,7 @@ mod tests {
     use super::*;
 
     fn obstacle_in(maps: &str, range: &Range<usize>) -> Option<Obstacle> {
-        maps::parse(maps.as_bytes(), range).unwrap().iter().find_map(obstacle_of)
+        worst_obstacle(&crate::os::parsers::maps(maps.as_bytes(), range).unwrap())
     }
 
     #[test]
@@ -72,5 +81,11 @@ mod tests {
         assert_eq!(obstacle_in(maps, &(0x3000..0x3001)), Some(Obstacle::SharedFile("/b c".into())));
         assert_eq!(obstacle_in(maps, &(0x4000..0x5000)), None);
         assert_eq!(obstacle_in(maps, &(0x4000..0x6000)), Some(Obstacle::Inaccessible));
+    }
+
+    #[test]
+    fn a_read_only_page_does_not_hide_an_inaccessible_one_behind_it() {
+        let maps = "1000-2000 r--p 0 00:00 0\n2000-3000 ---p 0 00:00 0";
+        assert_eq!(obstacle_in(maps, &(0x1000..0x3000)), Some(Obstacle::Inaccessible));
     }
 }

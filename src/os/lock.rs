@@ -1,27 +1,24 @@
-//! Locking pages in memory without a GPU.
+//! Locking pages in memory with `mlock`, which needs no GPU.
 
-use super::{last_error, mapping::Mapping, page_size};
+use super::mapping::Mapping;
+use super::page::page_size;
+use super::system::{Rlimit, last_error};
 use crate::base::error::Result;
 use crate::base::units::Bytes;
 use std::ffi::c_void;
 use std::ops::Range;
 
-/// `RLIMIT_MEMLOCK`, which does not bind a process with `CAP_IPC_LOCK`.
+/// Returns `RLIMIT_MEMLOCK`. A process with `CAP_IPC_LOCK` may exceed it.
 pub fn limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live `rlimit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    limit.rlim_cur as usize
+    Rlimit::LockedMemory.soft().unwrap_or(0)
 }
 
-/// Whether this process really cannot lock more than [`limit`]. It touches no memory to find out.
+/// Returns whether the kernel enforces [`limit`] for this process. It finds out by trying, and faults in no memory.
 pub fn limit_binds() -> bool {
-    let beyond = limit().checked_add(page_size()).and_then(|len| Mapping::sparse(len).ok());
+    let Some(len) = limit().checked_add(page_size()) else { return false };
+    let Ok(mapping) = Mapping::sparse(len) else { return false };
     // SAFETY: locking changes no contents, and ends with the mapping.
-    let refused = |pages: Range<usize>| unsafe {
-        libc::syscall(libc::SYS_mlock2, pages.start, pages.len(), libc::MLOCK_ONFAULT) != 0
-    };
-    beyond.is_some_and(|mapping| refused(mapping.range()))
+    unsafe { libc::syscall(libc::SYS_mlock2, mapping.range().start, len, libc::MLOCK_ONFAULT) != 0 }
 }
 
 pub fn lock(pages: &Range<usize>) -> Result<()> {
@@ -32,7 +29,7 @@ pub fn lock(pages: &Range<usize>) -> Result<()> {
     Err(last_error("mlock").advise(format_args!("RLIMIT_MEMLOCK is {}, and `ulimit -l` raises it", Bytes(limit()))))
 }
 
-/// Unlocks pages. It fails only where they are unmapped, and so unlocked already.
+/// Unlocks pages. A failure is ignored: it means that they are unmapped, and so no longer locked.
 pub fn unlock(pages: &Range<usize>) {
     // SAFETY: as in `lock`.
     unsafe { libc::munlock(pages.start as *const c_void, pages.len()) };

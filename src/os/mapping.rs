@@ -1,15 +1,17 @@
-//! Mappings of our own.
+//! Mappings that the library owns.
 
-use super::{HUGE_PAGE, huge, last_error, page_size};
+use super::huge;
+use super::page::{HUGE_PAGE, advise, discard, page_size};
+use super::system::{Rlimit, last_error};
 use crate::base::error::{Kind, Result, error};
 use std::ffi::{c_int, c_void};
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-/// Addresses that are unmapped on drop. They are zeroed, unless they are a file's.
+/// A mapping, which is unmapped on drop. Its memory starts out zeroed, unless it is a file's.
 pub struct Mapping {
-    /// All that was mapped. The padding that aligns `range` is never touched, so it costs no memory.
+    /// `range` and the padding that aligns it. The padding is never accessed, so it costs no memory.
     whole: Range<usize>,
     range: Range<usize>,
 }
@@ -17,29 +19,29 @@ pub struct Mapping {
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 impl Mapping {
-    /// Memory to be used in full, on huge pages if it is large enough and the system has them.
+    /// Maps private memory that will be used in full, on huge pages if it is large enough and the system has them.
     pub fn dense(len: usize, alignment: usize) -> Result<Self> {
         let mapping = Self::new(len, huge_alignment(len, alignment), READ_WRITE, 0)?;
-        // A huge page that reached into the padding would be memory that nobody counts.
+        // A huge page that reached into the padding would escape the accounting.
         advise(&mapping.whole, libc::MADV_NOHUGEPAGE);
         advise(&mapping.range, libc::MADV_HUGEPAGE);
         Ok(mapping)
     }
 
-    /// The first `len` bytes of a file, shared with all who map it.
+    /// Maps the first `len` bytes of a file with `MAP_SHARED`.
     pub fn of_file(file: BorrowedFd, len: usize, alignment: usize, read_only: bool) -> Result<Self> {
         Self::new_shared(Some(file), len, alignment, if read_only { libc::PROT_READ } else { READ_WRITE })
     }
 
-    /// Memory that is shared with forked children, and takes no descriptor.
+    /// Maps anonymous memory that is shared with forked children. It uses no descriptor.
     pub fn shared(len: usize, alignment: usize) -> Result<Self> {
         Self::new_shared(None, len, alignment, READ_WRITE)
     }
 
     fn new_shared(file: Option<BorrowedFd>, len: usize, alignment: usize, protection: c_int) -> Result<Self> {
         let (fd, anonymous) = file.map_or((-1, libc::MAP_ANONYMOUS), |file| (file.as_raw_fd(), 0));
-        // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So aligned addresses
-        // are found, given up and asked for, which another thread may win.
+        // A `MAP_FIXED` that fails can leave a hole in a reservation, for another thread to map. So this reserves
+        // aligned addresses, unmaps them and maps them again, and retries if another thread took them in between.
         for _ in 0..64 {
             let wanted = Self::new(len, huge_alignment(len, alignment), libc::PROT_NONE, libc::MAP_NORESERVE)?.range();
             let (hint, flags) = (wanted.start as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE | anonymous);
@@ -62,19 +64,23 @@ impl Mapping {
         Err(error!(OutOfMemory, "mmap found no aligned addresses"))
     }
 
-    /// Memory of which only scattered pages will be touched.
+    /// Maps private memory of which only scattered pages will be used.
     pub fn sparse(len: usize) -> Result<Self> {
-        Self::new(len, 1, READ_WRITE, libc::MAP_NORESERVE).inspect(|new| _ = advise(&new.range, libc::MADV_NOHUGEPAGE))
+        let mapping = Self::new(len, 1, READ_WRITE, libc::MAP_NORESERVE)?;
+        advise(&mapping.range, libc::MADV_NOHUGEPAGE);
+        Ok(mapping)
     }
 
-    /// Addresses with no memory, for [`Self::commit`].
+    /// Reserves addresses, which are inaccessible until [`Self::commit`].
     pub fn reserve(len: usize, alignment: usize) -> Result<Self> {
-        Self::new(len, alignment.max(HUGE_PAGE), libc::PROT_NONE, libc::MAP_NORESERVE)
-            .inspect(|new| _ = advise(&new.range, libc::MADV_HUGEPAGE))
+        let mapping = Self::new(len, alignment.max(HUGE_PAGE), libc::PROT_NONE, libc::MAP_NORESERVE)?;
+        advise(&mapping.range, libc::MADV_HUGEPAGE);
+        Ok(mapping)
     }
 
     fn new(len: usize, alignment: usize, protection: c_int, flags: c_int) -> Result<Self> {
-        // Aligned mappings never touch, so a copy that overruns one region is not taken for a copy into the next.
+        // The padding stays mapped, so aligned mappings are never adjacent. A copy that overruns one region is then
+        // not mistaken for a copy into the next.
         let padded = if alignment > page_size() { len + alignment } else { len };
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
@@ -97,7 +103,7 @@ impl Mapping {
     }
 
     pub fn avoid_huge_pages(&self) -> Result<()> {
-        // A kernel that does not know the advice has none.
+        // A kernel that does not know this advice has no transparent huge pages.
         let unknown = || std::io::Error::last_os_error().kind() == ErrorKind::InvalidInput;
         if advise(&self.range, libc::MADV_NOHUGEPAGE) || unknown() { Ok(()) } else { Err(last_error("madvise")) }
     }
@@ -112,19 +118,20 @@ impl Mapping {
         }
     }
 
-    /// Gives the pages of part of a reservation back, locked or not.
+    /// Frees the pages of part of a reservation, locked or not, and makes the part inaccessible.
     ///
     /// # Safety
     /// Nobody uses `part` until it is committed again.
     pub unsafe fn decommit(&self, part: &Range<usize>) {
         assert!(self.range.start <= part.start && part.end <= self.range.end);
-        // Mapping over it would do both at once, but where that fails it can leave a hole for another thread to map.
-        discard(part);
+        // A `MAP_FIXED` would do both at once, but where that fails it can leave a hole for another thread to map.
+        // SAFETY: the part is ours and unused.
+        unsafe { discard(part) };
         // SAFETY: the part is ours and unused. If this fails, it only stays accessible.
         unsafe { libc::mprotect(part.start as *mut c_void, part.len(), libc::PROT_NONE) };
     }
 
-    /// Keeps the memory for the life of the process, and gives its address.
+    /// Keeps the memory for the life of the process, and returns its address.
     pub fn leak(self) -> usize {
         std::mem::ManuallyDrop::new(self).range.start
     }
@@ -132,33 +139,20 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and its users hold it alive.
+        // SAFETY: the mapping is ours, and its users keep it alive, so there are none.
         if unsafe { libc::munmap(self.whole.start as *mut c_void, self.whole.len()) } != 0 {
-            discard(&self.whole);
+            // SAFETY: as above.
+            unsafe { discard(&self.whole) };
         }
     }
 }
 
-/// `RLIMIT_AS`, which `ulimit -v` sets.
+/// Returns `RLIMIT_AS`, which `ulimit -v` sets.
 pub fn address_limit() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the pointer is to a live `rlimit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
-    limit.rlim_cur as usize
+    Rlimit::AddressSpace.soft().unwrap_or(usize::MAX)
 }
 
-/// Frees the pages of an unused range. At `vm.max_map_count` this works where changing the mapping does not.
-fn discard(range: &Range<usize>) {
-    super::lock::unlock(range);
-    advise(range, libc::MADV_DONTNEED);
-}
-
+/// Raises `alignment` to that of a huge page, if a mapping of `len` can hold one.
 fn huge_alignment(len: usize, alignment: usize) -> usize {
     if len >= huge::transparent_size() { alignment.max(huge::transparent_size()) } else { alignment }
-}
-
-/// Gives advice about a mapping, and tells whether it was taken. Most of it only saves time or memory.
-pub(super) fn advise(range: &Range<usize>, advice: c_int) -> bool {
-    // SAFETY: the kernel checks the range, and the one advice that changes contents is given to unused ones of ours.
-    unsafe { libc::madvise(range.start as *mut c_void, range.len(), advice) == 0 }
 }

@@ -1,7 +1,26 @@
-//! What the library asks of Linux.
+//! Everything that the library asks of Linux.
+//!
+//! | Subject | File | Primitives |
+//! |---|---|---|
+//! | The system | `system` | The kernel's version, resource limits, random numbers |
+//! | | `procfs`, `parsers` | Reading the files of `/proc`, `/sys` and the cgroups; parsing their text |
+//! | Making memory | `page`, `huge` | Page sizes, `madvise`, and which pages are huge |
+//! | | `mapping`, `shared` | Mappings that we own; sealed memfds |
+//! | | `prefault` | Faulting pages in on several threads |
+//! | | `lock` | `mlock` |
+//! | | `numa` | Nodes, and placing pages on one |
+//! | Others' memory | `maps`, `inspect` | The mappings of a range; whether it is mapped, resident and accessible |
+//! | | `footprint` | How much memory pinning it would take |
+//! | Free memory | `cgroup`, `headroom` | The limits and usage of the machine, its nodes and its cgroups |
+//! | | `claims` | Telling other processes about memory that the kernel does not count |
+//! | Threads | `thread`, `parallel` | A thread's identity and exit hook; helper threads that end with the call |
+//! | | `barrier` | An asymmetric memory barrier, on `membarrier` |
+//! | | `fork` | Detecting a forked child |
+//! | Data | `copy` | `memcpy` with non-temporal stores, and prefetching |
+//! | | `file`, `output` | Reading from and writing to the caller's files |
 
 pub mod barrier;
-pub mod cgroup;
+mod cgroup;
 pub mod claims;
 pub mod copy;
 pub mod file;
@@ -10,60 +29,20 @@ pub mod fork;
 pub mod headroom;
 pub mod huge;
 pub mod inspect;
-pub mod library;
 pub mod lock;
 pub mod mapping;
-pub mod maps;
+mod maps;
 pub mod numa;
 pub mod output;
+pub mod page;
 pub mod parallel;
+pub mod parsers;
+pub mod prefault;
 pub mod procfs;
 pub mod shared;
+pub mod system;
 pub mod thread;
 pub mod touch;
 
-use crate::base::error::{Error, Kind};
-use crate::base::units::MIB;
-use std::hash::{BuildHasher, RandomState};
-use std::time::Instant;
-
-/// The size that transparent huge pages have with 4 KiB base pages. Large mappings are aligned to it.
-pub const HUGE_PAGE: usize = 2 * MIB;
-
-pub fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// The major and minor version of Linux, or zeroes.
-pub fn kernel_version() -> (u32, u32) {
-    // SAFETY: zeroes make a valid struct, which `uname` fills with C strings.
-    let release = unsafe {
-        let mut names: libc::utsname = std::mem::zeroed();
-        libc::uname(&mut names);
-        std::ffi::CStr::from_ptr(names.release.as_ptr()).to_string_lossy().into_owned()
-    };
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
-}
-
-/// Whether the process can open no more files at this moment.
-pub fn lacks_descriptors() -> bool {
-    std::fs::File::open("/").is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
-}
-
-/// A random number. Forked processes may have the same hash keys, so the process id and the time are mixed in.
-pub fn random() -> u64 {
-    RandomState::new().hash_one((std::process::id(), Instant::now()))
-}
-
-/// The whole pages that `range` touches.
-pub fn pages_of(range: &std::ops::Range<usize>) -> std::ops::Range<usize> {
-    crate::base::units::round_down(range.start, page_size())..range.end.next_multiple_of(page_size())
-}
-
-/// The error of the system call that just failed. Our calls fail only for want of some resource.
-fn last_error(call: &str) -> Error {
-    let cause = std::io::Error::last_os_error();
-    Error::new(Kind::OutOfMemory, format!("{call} failed: {cause}"))
-}
+pub use page::{HUGE_PAGE, page_size, pages_of};
+pub use system::{kernel_version, random};

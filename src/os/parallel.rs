@@ -1,26 +1,26 @@
-//! Work on large ranges, shared among threads that all end before the call does.
+//! Work on large ranges, shared among threads that all end before the call returns.
 
-use super::HUGE_PAGE;
+use super::page::HUGE_PAGE;
 use crate::base::units::MIB;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-/// Less work than this does not pay for starting a thread.
-const BYTES_PER_THREAD: usize = 16 * MIB;
-/// The same for bringing pages in, which is several times slower than writing to them.
-const NEW_BYTES_PER_THREAD: usize = 4 * MIB;
+/// Filling fewer bytes than this does not pay for starting a thread.
+const FILL_BYTES_PER_THREAD: usize = 16 * MIB;
+/// The same for faulting pages in, which is several times slower than filling them.
+const PREFAULT_BYTES_PER_THREAD: usize = 4 * MIB;
 /// More threads than this only queue for the memory bus.
 const MAX_THREADS: usize = 32;
 
-/// The CPUs that the affinity mask and the cgroup's quota leave this thread.
+/// Returns the number of CPUs that the affinity mask and the cgroup's quota allow this thread.
 pub fn cpus() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// How many threads are worth using to bring in the pages of so many bytes.
-pub fn threads_for(bytes: usize) -> usize {
-    threads_up_to(bytes / NEW_BYTES_PER_THREAD)
+/// Returns the number of threads that are worth using to fault in `bytes`. It is at least 1.
+pub(super) fn threads_to_prefault(bytes: usize) -> usize {
+    threads_up_to(bytes / PREFAULT_BYTES_PER_THREAD)
 }
 
 fn threads_up_to(wanted: usize) -> usize {
@@ -30,7 +30,8 @@ fn threads_up_to(wanted: usize) -> usize {
     }
 }
 
-/// Runs `lead` here, and `help` on up to `count` new threads. One that cannot start leaves its share to the others.
+/// Runs `lead` on this thread and `help` on up to `count` new ones. Threads may fail to start, so `lead` must be able to
+/// do all the work.
 pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce() -> R) -> R {
     if count == 0 {
         return lead();
@@ -54,13 +55,18 @@ pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce()
 pub unsafe fn fill(range: Range<usize>, value: u8) {
     // SAFETY: the parts are disjoint, and in the caller's range.
     let set = |part: Range<usize>| unsafe { (part.start as *mut u8).write_bytes(value, part.len()) };
-    let (helpers, next) = (threads_up_to(range.len() / BYTES_PER_THREAD) - 1, AtomicUsize::new(range.start));
+    let (helpers, next) = (threads_up_to(range.len() / FILL_BYTES_PER_THREAD) - 1, AtomicUsize::new(range.start));
     if helpers == 0 {
         return set(range);
     }
     let run = || {
-        let starts = std::iter::repeat_with(|| next.fetch_add(HUGE_PAGE, Relaxed));
-        starts.take_while(|&start| start < range.end).for_each(|start| set(start..range.end.min(start + HUGE_PAGE)));
+        loop {
+            let start = next.fetch_add(HUGE_PAGE, Relaxed);
+            if start >= range.end {
+                break;
+            }
+            set(start..range.end.min(start + HUGE_PAGE));
+        }
     };
     with_helpers(helpers, run, run);
 }

@@ -1,10 +1,16 @@
 //! Reads the text files of `/proc` and `/sys`.
 
+#![forbid(unsafe_code)]
+
+use super::parsers::{self, Meminfo};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::OnceLock;
 
-/// A file that is missing or forbidden reads as empty. Any other failure, such as a lack of descriptors, may pass.
+pub(super) const MEMINFO: &str = "/proc/meminfo";
+
+/// Returns a file's text, which is empty if the file is missing or forbidden. Any other failure, such as a lack of
+/// descriptors, may be temporary, and is an error.
 pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     let path = path.as_ref();
     match std::fs::read(path) {
@@ -14,7 +20,7 @@ pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
     }
 }
 
-/// Keeps the first value that `find` returns. After a failure, the next call tries again.
+/// Caches the first value that `find` returns. After a failure, the next call tries again.
 pub fn cached<T: 'static>(cell: &'static OnceLock<T>, find: impl FnOnce() -> io::Result<T>) -> io::Result<&'static T> {
     if let Some(value) = cell.get() {
         return Ok(value);
@@ -23,9 +29,8 @@ pub fn cached<T: 'static>(cell: &'static OnceLock<T>, find: impl FnOnce() -> io:
     Ok(cell.get_or_init(|| value))
 }
 
-/// The number on the line that starts with `name` and a space.
-pub fn field(text: &str, name: &str) -> Option<usize> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+pub(super) fn meminfo() -> io::Result<Meminfo> {
+    Ok(parsers::meminfo(&read(MEMINFO)?))
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
-//! Telling threads apart, and noticing when one ends.
+//! Thread identities, and a hook for a thread's exit.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-/// A number that no other running thread has, and that is not zero. A later thread may get it again. In a shared
-/// library it is faster to read than a thread-local variable.
+/// Returns a non-zero number that no other running thread has. A later thread may reuse it. In a shared library this
+/// is faster than reading a thread-local variable.
 #[inline(always)]
 pub fn identity() -> usize {
     let pointer: usize;
@@ -26,9 +26,9 @@ pub fn identity() -> usize {
     pointer
 }
 
-/// Calls a function at the end of each thread that asks for it.
+/// Calls a function at the exit of each thread that has called [`Self::arm`].
 ///
-/// Unlike a thread-local's destructor, it also runs when it is asked for in another destructor of an ending thread.
+/// Unlike a thread-local's destructor, it also runs if it is armed by another destructor of the exiting thread.
 pub struct ExitHook {
     key: OnceLock<Option<libc::pthread_key_t>>,
     run: unsafe extern "C" fn(*mut c_void),
@@ -39,16 +39,15 @@ impl ExitHook {
         Self { key: OnceLock::new(), run }
     }
 
-    /// Gives whether it will run for this thread.
+    /// Schedules the function for this thread's exit. Returns false if the system has no key or memory left for that.
     pub fn arm(&self) -> bool {
         let create = || {
             let mut key = 0;
             // SAFETY: the pointer is to a live key, and the function is safe to call.
             (unsafe { libc::pthread_key_create(&mut key, Some(self.run)) } == 0).then_some(key)
         };
-        // SAFETY: the key exists, and its value is never read.
-        self.key
-            .get_or_init(create)
-            .is_some_and(|key| unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) } == 0)
+        let Some(key) = *self.key.get_or_init(create) else { return false };
+        // SAFETY: the key exists. Its value is never read, but the destructor runs only if it is not NULL.
+        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) == 0 }
     }
 }
