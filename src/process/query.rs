@@ -1,17 +1,17 @@
-//! What is at an address.
+//! Describes the block or registration that contains an address.
 
 use super::registrations;
-use crate::base::error::{Result, ensure, error};
+use crate::base::error::{Error, Result, ensure, error};
 use crate::os::{huge::Pages, numa, parallel};
 use crate::pool::block;
-use crate::region::{Backing, RegionInfo, chunks::Chunks, directory};
+use crate::region::{Backing, RegionInfo, address_map, chunks::Chunks};
 use std::fs::File;
 use std::ops::Range;
 
 /// A block or a registration.
 pub struct Info {
     pub range: Range<usize>,
-    /// The regions that it lies in, taken together.
+    /// For a block, the regions that it lies in, merged into one.
     pub region: RegionInfo,
     pub is_block: bool,
 }
@@ -30,75 +30,97 @@ impl Info {
         self.region.numa_node.or_else(|| numa::node_of(self.range.start))
     }
 
-    /// Where kernels find its start, if CUDA has pinned it.
+    /// Returns the address at which kernels reach its start, or `None` if CUDA has not pinned it.
     pub fn device_address(&self) -> Result<Option<usize>> {
         self.region.device_address(self.range.start)
     }
 
-    /// Where each part of it that one copy may span ends, from its start.
+    /// Returns the offsets at which its chunks end. One copy cannot span two chunks.
     pub fn chunk_ends(&self) -> Vec<usize> {
-        let Range { start, end } = self.range;
-        let inner = self.region.chunks.iter().map(|chunk| chunk.end).filter(|&cut| start < cut && cut < end);
-        inner.chain([end]).map(|cut| cut - start).collect()
+        let (Range { start, end }, chunks) = (self.range.clone(), &self.region.chunks);
+        // The chunks cover the whole range, unless another thread has released the block meanwhile.
+        let covered = chunks.range();
+        let mut ends = Vec::new();
+        let mut cut = chunks.around(start.max(covered.start)).end;
+        while cut < end.min(covered.end) {
+            ends.push(cut - start);
+            cut = chunks.around(cut).end;
+        }
+        ends.push(end - start);
+        ends
     }
 
+    /// Returns a new descriptor of a shareable block's file, and the block's place in it.
     pub fn export(&self) -> Result<Export> {
         let RegionInfo { file, range, block_size, .. } = &self.region;
         let start = self.range.start;
-        let file = file.as_ref().ok_or_else(|| {
-            error!(InvalidArgument, "{start:#x} is not shareable; allocate it, or make its pool, with PINNED_SHAREABLE")
-        })?;
+        let Some(file) = file else {
+            return Err(error!(
+                InvalidArgument,
+                "{start:#x} is not shareable; allocate it, or make its pool, with PINNED_SHAREABLE"
+            ));
+        };
         let file = file.try_clone().map_err(|cause| error!(Io, "cannot copy the descriptor of {start:#x}: {cause}"))?;
         Ok(Export { file, offset: start - range.start, len: range.len(), block_size: range.len().min(*block_size) })
     }
 }
 
+/// Describes the block or registration that contains `address`, taking a device reset into account.
 pub fn query(address: usize) -> Result<Info> {
-    let of_block = || {
-        let range = block::around(address)?.range;
-        Some(Info { region: directory::overlapping(&range).into_iter().reduce(join)?, range, is_block: true })
+    let mut info = if let Some(block) = query_block(address) {
+        block
+    } else if let Some(region) = registrations::info(address) {
+        Info { range: region.range.clone(), region, is_block: false }
+    } else {
+        return Err(unknown(address));
     };
-    let of_registration =
-        || registrations::around(address).map(|region| Info { range: region.range.clone(), region, is_block: false });
-    let mut info = of_block().or_else(of_registration).ok_or_else(|| unknown(address))?;
     info.region.refresh();
     Ok(info)
 }
 
-/// Two pieces of one space.
-fn join(higher: RegionInfo, lower: RegionInfo) -> RegionInfo {
-    let (range, above, below) = (lower.range.start..higher.range.end, higher.pages, lower.pages);
+fn query_block(address: usize) -> Option<Info> {
+    let range = block::around(address)?.range;
+    let region = address_map::regions_in(&range).into_iter().reduce(merge)?;
+    Some(Info { range, region, is_block: true })
+}
+
+/// Merges two adjacent regions of one space. The result is pageable if either is.
+fn merge(lower: RegionInfo, higher: RegionInfo) -> RegionInfo {
+    let range = lower.range.start..higher.range.end;
     RegionInfo {
         chunks: Chunks::whole(range.clone()),
         range,
         backing: if higher.backing == Backing::Pageable { higher.backing } else { lower.backing },
-        pages: Pages { size: above.size.min(below.size), huge_bytes: above.huge_bytes + below.huge_bytes },
+        pages: Pages {
+            size: lower.pages.size.min(higher.pages.size),
+            huge_bytes: lower.pages.huge_bytes + higher.pages.huge_bytes,
+        },
         ..lower
     }
 }
 
-/// Whose host memory is.
+// SHIM: use address_map::Occupant
 pub enum Territory {
     Pool,
-    /// With its start.
     Registration(usize),
     Foreign,
 }
 
-/// Whose `address` is, and where that may change.
+// SHIM: use address_map::lookup
 pub fn territory(address: usize) -> (Territory, usize) {
-    match directory::around(address).map_err(|next| (next, registrations::range_around(address))) {
-        Ok(region) => (Territory::Pool, region.end),
-        Err((_, Ok(registered))) => (Territory::Registration(registered.start), registered.end),
-        Err((next, Err(next_registered))) => (Territory::Foreign, next.min(next_registered)),
+    match address_map::lookup(address) {
+        (address_map::Occupant::Region, end) => (Territory::Pool, end),
+        (address_map::Occupant::Registration(start), end) => (Territory::Registration(start), end),
+        (address_map::Occupant::Foreign, end) => (Territory::Foreign, end),
     }
 }
 
-pub fn unknown(address: usize) -> crate::base::error::Error {
+/// Returns the error for an address that lies in no block or registration.
+pub fn unknown(address: usize) -> Error {
     error!(UnknownPointer, "{address:#x} is in no block or registration of this library; it may have been released")
 }
 
-/// Sets `size` bytes from `address`, if they lie in one block or writable registration.
+/// Sets `size` bytes from `address` to `value`. Fails unless they lie in one block or writable registration.
 ///
 /// # Safety
 /// Nobody else uses those bytes.
@@ -119,7 +141,7 @@ pub unsafe fn fill(address: usize, value: u8, size: usize) -> Result<()> {
         "{address:#x} was registered with PINNED_READ_ONLY, so it cannot be set"
     );
     ensure!(!region.lost, InvalidArgument, "the block at {address:#x} was lost in a device reset; release it");
-    // SAFETY: the bytes are writable and ours or registered, and the caller has them to itself.
+    // SAFETY: the checks above show that the bytes are mapped and writable, and the caller has exclusive use of them.
     unsafe { parallel::fill(address..address + size, value) };
     Ok(())
 }

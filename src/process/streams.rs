@@ -1,4 +1,4 @@
-//! Recording and awaiting the uses of whatever an address lies in: a block or a registration.
+//! Records and waits for the GPU's uses of the block or registration that contains an address.
 
 use super::{query, registrations};
 use crate::base::error::Result;
@@ -6,54 +6,68 @@ use crate::driver::stream::Stream;
 use crate::fence::{Deadline, Fence, Uses};
 use crate::pool::block::{self, Found};
 
+/// The block or registration that keeps the uses of an address.
 pub enum Owner {
     Block(Found),
-    /// An address in it.
+    /// The registration that starts at this address.
     Registration(usize),
 }
 
 impl Owner {
     pub fn of(address: usize) -> Result<Self> {
-        let registered = || registrations::with_uses(address, |_| Self::Registration(address));
-        block::around(address).map(Self::Block).or_else(registered).ok_or_else(|| query::unknown(address))
-    }
-
-    /// `None` if it has been released since.
-    fn with_uses<R>(&self, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
-        match self {
-            Self::Block(found) => found.with_uses(work),
-            Self::Registration(address) => registrations::with_uses(*address, work),
+        if let Some(found) = block::around(address) {
+            Ok(Self::Block(found))
+        } else if let Some(start) = registrations::start_of(address) {
+            Ok(Self::Registration(start))
+        } else {
+            Err(query::unknown(address))
         }
     }
 
-    /// Gives false if it has been released since.
+    /// Returns `None` if the owner has been released since it was found.
+    fn with_uses<R>(&self, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
+        match self {
+            Self::Block(found) => found.with_uses(work),
+            Self::Registration(start) => registrations::with_uses(*start, work),
+        }
+    }
+
+    /// Returns false if the owner has been released since it was found.
     pub fn add_use(&self, fence: &Fence) -> bool {
-        self.with_uses(|uses| uses.add_and_count(fence)).map(|crowd| crowd.poll()).is_some()
+        let Some(to_poll) = self.with_uses(|uses| uses.add_and_count(fence)) else { return false };
+        // Polling calls the driver, so it happens outside the owner's lock.
+        to_poll.poll();
+        true
     }
 }
 
-/// Records what is queued on `stream`, and has `add` make it a use of what lies at `address`.
+/// Records a fence on `stream`, and passes it to `add`, which returns false if nothing lies at `address` any more.
 pub fn record_with(address: usize, stream: Option<Stream>, add: impl FnOnce(&Fence) -> bool) -> Result<()> {
     let Some(fence) = stream.and_then(Fence::record) else { return Ok(()) };
     let failure = fence.refusal();
     if !add(&fence) {
         return Err(query::unknown(address));
     }
-    let work = || format!("a use of {address:#x} cannot be recorded, so it is marked for quarantine");
-    failure.map_or(Ok(()), |error| Err(error.during(work())))
+    match failure {
+        Some(error) => {
+            Err(error.during(format_args!("a use of {address:#x} cannot be recorded, so it is marked for quarantine")))
+        }
+        None => Ok(()),
+    }
 }
 
-/// Without a GPU there is no stream, and only the address is checked.
+/// Records the work on `stream` as a use of `address`. Without a GPU there is no stream, and only the address is checked.
 pub fn record_use(address: usize, stream: Option<Stream>) -> Result<()> {
     let owner = Owner::of(address)?;
     record_with(address, stream, |fence| owner.add_use(fence))
 }
 
-/// The uses that are recorded so far.
+/// Returns the uses that have been recorded so far.
 pub fn uses(address: usize) -> Result<Uses> {
     Owner::of(address)?.with_uses(|uses| uses.clone()).ok_or_else(|| query::unknown(address))
 }
 
+/// Waits until the uses that have been recorded so far have ended.
 pub fn wait(address: usize, deadline: Deadline) -> Result<()> {
     uses(address)?.wait(deadline).map_err(|error| error.during(format_args!("{address:#x} is not free to write")))
 }

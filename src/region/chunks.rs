@@ -1,181 +1,111 @@
-//! Registering a range in chunks that end on the boundaries of its blocks. One copy cannot span two registrations, and
-//! other threads' launches wait for each.
+//! Splits a range into the chunks in which it is registered.
+//!
+//! Other threads' launches wait for each registration, so chunks are short. One copy cannot span two registrations, so
+//! chunks end only where blocks do.
 
-use super::budget::{Charge, Watch};
-use super::progress::Progress;
+#![forbid(unsafe_code)]
+
 use crate::base::error::{Result, ensure};
-use crate::base::units::{Bytes, GIB, MIB, round_down};
-use crate::driver::Context;
-use crate::driver::host::Pin;
-use crate::os::touch::{Touch, Touched};
+use crate::base::units::{Bytes, MIB, round_down};
+use crate::driver;
 use crate::os::{self, HUGE_PAGE};
 use std::ops::Range;
-use std::sync::LazyLock;
-use std::time::Duration;
 
-/// Registering this much holds launches up for 2 to 4 ms, and larger chunks are no faster.
+/// The usual length of a chunk. Registering it delays launches by 2 to 4 ms, and larger chunks are no faster.
 pub const CHUNK: usize = 64 * MIB;
 
-/// A range cut into equal parts, of which the last may be short.
+/// A range split into equal parts, of which the last may be short.
 #[derive(Clone)]
 pub struct Chunks {
-    pub range: Range<usize>,
+    range: Range<usize>,
     each: usize,
 }
 
-/// The most that `cuMemHostAlloc` may be asked for, and who says so.
-pub fn largest_host_alloc() -> (usize, &'static str) {
-    static LARGEST: LazyLock<(usize, &str)> = LazyLock::new(|| match os::kernel_version() {
-        // Pinning more in one call fails, and leaks its pages until the machine restarts.
-        (6, 11) => (2 * GIB, "Linux 6.11"),
-        _ => (usize::MAX, "the driver"),
-    });
-    *LARGEST
-}
-
-/// The most that one registration may cover, in whole pages, and who says so.
+// SHIM: use driver::largest_registration
 pub fn largest_registration() -> (usize, &'static str) {
-    largest_host_alloc().min((511 * GIB, "the driver"))
+    let limit = driver::largest_registration();
+    (limit.bytes, limit.imposed_by)
 }
 
+// SHIM: use driver::largest_host_alloc
+pub fn largest_host_alloc() -> (usize, &'static str) {
+    let limit = driver::largest_host_alloc();
+    (limit.bytes, limit.imposed_by)
+}
+
+/// Checks a caller's `block_size` against the `size` of the whole request.
 pub fn check_block_size(block_size: Option<usize>, size: usize) -> Result<()> {
     let block_size = block_size.unwrap_or(size);
     ensure!(block_size <= size, InvalidArgument, "block_size is {block_size}, above the size of {size}");
     Ok(())
 }
 
+/// Returns as many blocks as fit in [`CHUNK`]. Chunks that share no page register a little faster, so up to half of the
+/// blocks are given up to end on a huge page, or else on a base page.
+fn blocks_per_chunk(block_size: usize) -> usize {
+    let most = (CHUNK / block_size).max(1);
+    for page in [HUGE_PAGE, os::page_size()] {
+        // The fewest blocks that make up whole pages. A page size is a power of two.
+        let period = page >> block_size.trailing_zeros().min(page.trailing_zeros());
+        let count = round_down(most, period);
+        if 2 * count >= most {
+            return count;
+        }
+    }
+    most
+}
+
 impl Chunks {
+    /// Returns `range` as one chunk.
     pub fn whole(range: Range<usize>) -> Self {
         Self { each: range.len(), range }
     }
 
-    /// Cuts `range` at multiples of `block_size` from its start, into chunks that can be registered here.
+    /// Splits `range` at multiples of `block_size` from its start. Fails if this machine cannot register such a chunk.
     pub fn for_blocks(range: Range<usize>, block_size: usize) -> Result<Self> {
-        let most = (CHUNK / block_size).max(1);
-        // Chunks that share no page are a little faster.
-        let ending_on =
-            |unit: usize| (most.div_ceil(2)..=most).rfind(|count| (count * block_size).is_multiple_of(unit));
-        let count = ending_on(HUGE_PAGE).or_else(|| ending_on(os::page_size())).unwrap_or(most);
-        let chunks = Self { each: (count * block_size).min(range.len()), range };
-        let (largest, who) = largest_registration();
+        let chunks = Self { each: (blocks_per_chunk(block_size) * block_size).min(range.len()), range };
+        let limit = driver::largest_registration();
         ensure!(
-            chunks.iter().all(|chunk| os::pages_of(&chunk).len() <= largest),
+            chunks.iter().all(|chunk| os::pages_of(&chunk).len() <= limit.bytes),
             Unsupported,
-            "{} would be one registration, and {who} cannot take more than {}; set a block_size below that",
+            "{} would be one registration, and {} cannot take more than {}; set a block_size below that",
             Bytes(chunks.each),
-            Bytes(largest)
+            limit.imposed_by,
+            Bytes(limit.bytes)
         );
         Ok(chunks)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        let (end, each) = (self.range.end, self.each);
-        self.range.clone().step_by(each).map(move |start| start..end.min(start + each))
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
     }
 
-    /// The length of every chunk but the last.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        split(self.range(), self.each)
+    }
+
+    /// Returns the length of every chunk but the last.
     pub fn each(&self) -> usize {
         self.each
     }
 
-    /// The chunk that holds `address`.
+    /// Returns the chunk that contains `address`.
     pub fn around(&self, address: usize) -> Range<usize> {
         let start = self.range.start + round_down(address - self.range.start, self.each);
         start..self.range.end.min(start + self.each)
     }
 }
 
-/// The registrations of a range. Unpinning waits for every running kernel, so only [`Self::unpin`] does it.
-#[derive(Default)]
-pub struct Pins {
-    pins: Vec<Pin>,
-    broken: bool,
-}
-
-/// Everything that pinning a range takes.
-pub struct Pinning<'a> {
-    pub chunks: &'a Chunks,
-    pub touch: Touch,
-    /// `None` only brings the pages in.
-    pub context: Option<Context>,
-    pub read_only: bool,
-    pub progress: &'a Progress,
-    pub charge: &'a mut Charge,
-}
-
-impl Pinning<'_> {
-    /// Registers each chunk as soon as its pages are there: the driver would fault them in on one thread, and block
-    /// every launch meanwhile. After a failure `pins` holds what has to be undone.
-    ///
-    /// # Safety
-    /// As for [`Touch::run`], and the range stays mapped until `pins` is unpinned.
-    pub unsafe fn run(self, pins: &mut Pins) -> Result<Touched> {
-        let Self { chunks, mut touch, context, read_only, progress, charge } = self;
-        let count = chunks.iter().len();
-        if count > 1 {
-            // Registering sets the pace, so some CPUs are left to it and to the program's own threads.
-            touch.threads = touch.threads.or_else(|| Some((3 * os::parallel::cpus()).div_ceil(4)));
-        }
-        // Reading a private mapping allocates nothing, so there the pages arrive when the driver copies them.
-        let watch = Watch::new(charge, touch.range.len(), !read_only);
-        let follow = |touching: &os::touch::Touching| {
-            for (number, chunk) in chunks.iter().enumerate() {
-                // Touching counts as half of the progress, and registering as the other.
-                for part in (Chunks { range: chunk.clone(), each: CHUNK }).iter() {
-                    touching.reach(part.end.min(touch.range.end))?;
-                    progress.advance(if context.is_some() { part.len() / 2 } else { part.len() })?;
-                }
-                let Some(context) = context else { continue };
-                if number > 0 {
-                    // The driver's lock is not fair: without a pause, a launch can wait for several chunks.
-                    std::thread::sleep(Duration::from_micros(10));
-                }
-                let offset = chunk.start - chunks.range.start;
-                // SAFETY: the caller keeps the range mapped.
-                pins.pins.push(unsafe { Pin::register(context, &chunk, read_only) }.map_err(|error| match count {
-                    1 => error,
-                    _ => error.during(format_args!("chunk {} of {count}, at offset {offset}", number + 1)),
-                })?);
-                watch.leave_at_most(chunks.range.end - chunk.end);
-                progress.advance(chunk.len() / 2)?;
-            }
-            Ok(())
-        };
-        // SAFETY: passed on to the caller.
-        unsafe { touch.run(&watch, follow) }
-    }
-}
-
-impl Pins {
-    pub fn is_empty(&self) -> bool {
-        self.pins.is_empty()
-    }
-
-    /// Whether an unpinning failed after it had unpinned some chunks.
-    pub fn is_broken(&self) -> bool {
-        self.broken
-    }
-
-    /// After a failure, another call carries on with the chunks that are left.
-    pub fn unpin(&mut self) -> Result<()> {
-        while let Some(pin) = self.pins.last() {
-            // SAFETY: it is a registration, which has no memory of its own, and success drops it.
-            unsafe { pin.unpin() }?;
-            self.pins.pop();
-            self.broken = true;
-        }
-        Ok(())
-    }
-
-    /// Notes that a device reset has unpinned them.
-    pub fn mark_stale(&mut self) {
-        self.pins.iter_mut().for_each(|pin| pin.stale = true);
-    }
+/// Splits `range` into parts of `each` bytes, of which the last may be short.
+pub(super) fn split(range: Range<usize>, each: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let end = range.end;
+    range.step_by(each).map(move |start| start..end.min(start + each))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::units::GIB;
 
     #[test]
     fn chunks_cover_the_range_and_cut_no_block() {
@@ -193,5 +123,15 @@ mod tests {
             }
             assert_eq!(reached, start + len);
         }
+    }
+
+    #[test]
+    fn a_chunk_ends_on_a_page_unless_that_would_halve_it() {
+        assert_eq!(blocks_per_chunk(5 * MIB), 12);
+        assert_eq!(blocks_per_chunk(3 * MIB), 20);
+        assert_eq!(blocks_per_chunk(100), 1 << 19);
+        assert!((blocks_per_chunk(1001) * 1001).is_multiple_of(os::page_size()));
+        assert_eq!(blocks_per_chunk(MIB + 1), 63);
+        assert_eq!(blocks_per_chunk(GIB + 1), 1);
     }
 }

@@ -1,7 +1,7 @@
 //! What is known about a region or a registration.
 
-use super::Backing;
 use super::chunks::Chunks;
+use crate::base::backing::Backing;
 use crate::base::error::Result;
 use crate::driver::Context;
 use crate::os::huge::Pages;
@@ -9,25 +9,25 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// What a query tells about a region.
+/// Describes a region or a registration.
 #[derive(Clone)]
 pub struct RegionInfo {
     pub range: Range<usize>,
-    /// What one copy may span, as far as this region decides that.
+    /// The parts that were registered separately. One copy cannot span two of them.
     pub chunks: Chunks,
-    /// No chunk ends between two multiples of this.
+    /// Chunks end only at multiples of this from the start.
     pub block_size: usize,
     pub backing: Backing,
     pub pages: Pages,
-    /// The file that other processes can map it from.
+    /// The file from which other processes can map it.
     pub file: Option<Arc<File>>,
     pub write_combined: bool,
     pub read_only: bool,
-    /// Where it is `None`, the kernel is asked.
+    /// The node of its pages, if that is known without asking the kernel.
     pub numa_node: Option<i32>,
     /// The context whose reset unpins it.
     pub context: Option<Context>,
-    /// Whether a reset took the memory away, and not only its pinning.
+    /// Whether a device reset has freed the memory, and not only unpinned it.
     pub lost: bool,
 }
 
@@ -48,30 +48,28 @@ impl RegionInfo {
         }
     }
 
-    /// The info of memory that the driver pinned in a context.
-    pub fn of_pin(pin: &crate::driver::host::Pin, range: Range<usize>, backing: Backing) -> Self {
-        Self { context: Some(pin.context()), ..Self::new(range, backing) }
-    }
-
-    /// Where kernels find `address`, if CUDA has pinned it.
+    /// Returns the address at which kernels reach `address`, or `None` if CUDA has not pinned it.
     pub fn device_address(&self, address: usize) -> Result<Option<usize>> {
-        match self.context.filter(|_| self.backing.needs_cuda()) {
-            Some(context) => context.device_address(address).map(Some),
-            None => Ok((self.backing == Backing::Mapped).then_some(address)),
+        match (self.backing, self.context) {
+            (Backing::Mapped, _) => Ok(Some(address)),
+            (Backing::Registered | Backing::HostAlloc, Some(context)) => context.device_address(address).map(Some),
+            _ => Ok(None),
         }
     }
 
-    /// Takes a device reset into account. Gives whether there was one.
+    /// Asks the driver whether a device reset has unpinned the memory. If so, records that and returns true.
     pub fn refresh(&mut self) -> bool {
         let gone = self.context.is_some_and(|context| context.is_gone().unwrap_or(false));
         if gone {
-            self.unpinned();
+            self.mark_unpinned();
         }
         gone
     }
 
-    pub(super) fn unpinned(&mut self) {
+    pub(super) fn mark_unpinned(&mut self) {
         self.lost = self.backing == Backing::HostAlloc;
-        (self.backing, self.context, self.write_combined) = (Backing::Pageable, None, false);
+        self.backing = Backing::Pageable;
+        self.context = None;
+        self.write_combined = false;
     }
 }

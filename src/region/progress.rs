@@ -1,51 +1,64 @@
-//! How a large request is carried out: on how many threads, and who is told of its progress.
+//! How many threads a large request may use, and the callback that is told of its progress.
 
 use crate::base::error::{Result, ensure};
 use crate::base::units::Bytes;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Is given the bytes that are done and the total, and answers whether to go on.
-pub type Listener = Arc<dyn Fn(usize, usize) -> bool + Send + Sync>;
+/// Called with the bytes that are done and the total. It returns false to cancel the request.
+pub type ProgressCallback = Arc<dyn Fn(usize, usize) -> bool + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct Progress {
+    // SHIM: use threads()
     pub threads: Option<usize>,
-    listener: Option<Listener>,
+    callback: Option<ProgressCallback>,
     total: usize,
+    /// Shared between clones. It exists from [`Self::begin`] on, and only if there is a callback.
     done: Option<Arc<AtomicUsize>>,
 }
 
 impl Progress {
-    pub fn new(threads: Option<usize>, listener: Option<Listener>) -> Self {
-        Self { threads, listener, ..Self::default() }
+    pub fn new(threads: Option<usize>, callback: Option<ProgressCallback>) -> Self {
+        Self { threads, callback, ..Self::default() }
     }
 
     pub fn is_default(&self) -> bool {
-        self.threads.is_none() && self.listener.is_none()
+        self.threads.is_none() && self.callback.is_none()
     }
 
-    /// Tells the listener that work on `total` bytes begins, unless that is none.
-    pub fn begin(self, total: usize) -> Result<Self> {
-        let listener = self.listener.filter(|_| total > 0);
-        let begun = Self { done: listener.as_ref().map(|_| Arc::default()), listener, total, ..self };
-        begun.tell(0).map(|()| begun)
+    /// Returns the most threads that the request may use, including the caller's.
+    pub fn threads(&self) -> Option<usize> {
+        self.threads
     }
 
-    /// Work that is tried again counts again, so only [`Self::finish`] reports the total.
+    /// Reports that work on `total` bytes begins. If `total` is 0, the callback is never called.
+    pub fn begin(mut self, total: usize) -> Result<Self> {
+        if total == 0 {
+            self.callback = None;
+        }
+        self.total = total;
+        self.done = self.callback.is_some().then(Arc::default);
+        self.report(0)?;
+        Ok(self)
+    }
+
+    /// Reports that `bytes` more are done. Retried work is counted again, so the sum is capped below the total, which
+    /// only [`Self::finish`] reports.
     pub fn advance(&self, bytes: usize) -> Result<()> {
-        self.done
-            .as_ref()
-            .map_or(Ok(()), |done| self.tell((done.fetch_add(bytes, Relaxed) + bytes).min(self.total - 1)))
+        let Some(done) = &self.done else { return Ok(()) };
+        let done = done.fetch_add(bytes, Relaxed) + bytes;
+        self.report(done.min(self.total - 1))
     }
 
     pub fn finish(&self) -> Result<()> {
-        self.tell(self.total)
+        self.report(self.total)
     }
 
-    fn tell(&self, done: usize) -> Result<()> {
+    fn report(&self, done: usize) -> Result<()> {
+        let Some(callback) = &self.callback else { return Ok(()) };
         ensure!(
-            self.listener.as_ref().is_none_or(|listener| listener(done, self.total)),
+            callback(done, self.total),
             Cancelled,
             "the progress callback cancelled it at offset {done} of {}",
             Bytes(self.total)

@@ -1,110 +1,94 @@
-//! Reserved addresses that are filled piece by piece.
+//! Reserved addresses that are filled piece by piece, so that free blocks can merge across regions.
 
+use super::backing::allocation::Allocation;
+use super::backing::request::Request;
+use super::backing::{mapped, os_locked, pageable};
 use super::budget::Charge;
-use super::chunks::{Chunks, Pinning, Pins};
-use super::source::still_listed;
-use super::{Backing, Pinned, Region, Source, locked, mapped};
-use crate::base::error::{Kind, Result};
+use super::chunks;
+use super::region::{self, Region};
+use crate::base::backing::Backing;
+use crate::base::error::Result;
 use crate::base::units::MIB;
-use crate::driver::vmm::Reservation;
-use crate::os::touch::{Demand, Ground, Touch};
-use crate::os::{self, mapping::Mapping, numa};
+use crate::driver::{Driver, Reservation};
+use crate::os::{HUGE_PAGE, mapping::Mapping};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// Only whole pieces can be given back, and small ones cost twice as much to map. A growth is cut into about this many.
+/// A fill is split into about this many pieces. Only whole pieces can be released, but small ones cost twice as much to
+/// map.
 const PIECES: usize = 8;
 const LARGEST_PIECE: usize = 32 * MIB;
 
+/// The addresses stay reserved until every clone, and every region in them, is dropped.
 #[derive(Clone)]
-pub struct Space(Addresses);
+pub struct Space {
+    addresses: Addresses,
+    granule: usize,
+}
 
 #[derive(Clone)]
 enum Addresses {
+    /// For mapped memory.
     Driver(Arc<Reservation>),
+    /// For OS-locked and pageable memory.
     System(Arc<Mapping>),
 }
 
 impl Space {
+    /// Reserves `len` addresses from `driver`, or from the OS if there is none. `len` is a multiple of `granule`.
+    pub(super) fn reserve(
+        driver: Option<&'static Driver>,
+        len: usize,
+        alignment: usize,
+        granule: usize,
+    ) -> Result<Self> {
+        let addresses = match driver {
+            Some(driver) => Addresses::Driver(Arc::new(Reservation::new(driver, len, alignment.max(granule))?)),
+            None => Addresses::System(Arc::new(Mapping::reserve(len, alignment)?)),
+        };
+        Ok(Self { addresses, granule })
+    }
+
     pub fn range(&self) -> Range<usize> {
-        match &self.0 {
+        match &self.addresses {
             Addresses::Driver(reservation) => reservation.range(),
             Addresses::System(mapping) => mapping.range(),
         }
     }
-}
 
-impl Source {
-    /// Reserves `wanted` addresses, or as few as `needed` where they are scarce.
-    pub fn reserve(&self, needed: usize, wanted: usize, alignment: usize) -> Result<Space> {
-        let len = wanted.max(needed).next_multiple_of(self.granule);
-        let addresses = match self.driver {
-            Some(driver) => {
-                Reservation::new(driver, len, alignment.max(self.granule)).map(Arc::new).map(Addresses::Driver)
-            }
-            None => Mapping::reserve(len, alignment).map(Arc::new).map(Addresses::System),
-        };
-        match addresses {
-            Err(error) if error.kind() == Kind::OutOfMemory && wanted > needed => {
-                self.reserve(needed, wanted / 8, alignment)
-            }
-            other => other.map(Space),
-        }
-    }
-
-    /// Puts memory behind `range`, an empty part of `space`: all of it, or none.
-    pub fn fill(&self, space: &Space, range: Range<usize>) -> Result<Vec<Region>> {
-        // A piece that an earlier failure left mapped may be in the way.
-        crate::base::deferred::retry(false);
-        let mut charge = self.charge(range.len())?;
-        let piece = (range.len() / PIECES).clamp(os::HUGE_PAGE, LARGEST_PIECE);
-        let piece = piece.next_multiple_of(self.granule.max(os::HUGE_PAGE));
-        let parts = range.clone().step_by(piece).map(|start| start..range.end.min(start + piece));
-        let list = |pinned, charge: &mut Charge| Region::new(pinned, charge).map_err(|_| still_listed());
-        match &space.0 {
+    /// Allocates all of `range`, an empty part of the space, or none of it. Returns one region for each piece.
+    pub(super) fn fill(
+        &self,
+        request: &Request,
+        backing: Backing,
+        range: Range<usize>,
+        mut charge: Charge,
+    ) -> Result<Vec<Region>> {
+        let piece_len = (range.len() / PIECES).clamp(HUGE_PAGE, LARGEST_PIECE);
+        let piece_len = piece_len.next_multiple_of(self.granule.max(HUGE_PAGE));
+        let mut regions = Vec::new();
+        match &self.addresses {
             Addresses::Driver(reservation) => {
-                let map = |part: Range<usize>| {
-                    let region = list(self.map(reservation, part.clone())?, &mut charge)?;
-                    self.progress.advance(part.len()).map(|()| region)
-                };
-                parts.map(map).collect()
+                for piece in chunks::split(range, piece_len) {
+                    let len = piece.len();
+                    regions.push(into_region(mapped::allocate(request, reservation, piece)?, &mut charge)?);
+                    request.progress.advance(len)?;
+                }
             }
             Addresses::System(reservation) => {
-                let mut pieces = parts.map(|part| locked::commit(reservation, part)).collect::<Result<Vec<_>>>()?;
-                // SAFETY: the pages were just committed, and nobody has seen them.
-                unsafe { self.touch(&mut pieces, &range, &mut charge) }?;
-                if self.backing == Backing::OsLocked {
-                    self.lock(&mut pieces, &range)?;
+                let mut pieces = pageable::allocate_pieces(request, reservation, &range, piece_len, &mut charge)?;
+                if backing == Backing::OsLocked {
+                    os_locked::lock(request.spec, &mut pieces)?;
                 }
-                pieces.into_iter().map(|pinned| list(pinned, &mut charge)).collect()
+                for piece in pieces {
+                    regions.push(into_region(piece, &mut charge)?);
+                }
             }
         }
+        Ok(regions)
     }
+}
 
-    /// The driver has to be told a node, and takes from no other. So where any will do, the others are tried in turn.
-    fn map(&self, reservation: &Arc<Reservation>, part: Range<usize>) -> Result<Pinned> {
-        let site = self.site()?;
-        let first = site.map_or(numa::nodes()[0], |site| site.node);
-        let mut others = numa::nodes().iter().filter(|&&node| node != first && !site.is_some_and(|site| site.strict));
-        mapped::pin(reservation, part.clone(), first).or_else(|error| {
-            let elsewhere = |&node| mapped::pin(reservation, part.clone(), node).ok();
-            (error.kind() == Kind::OutOfMemory).then(|| others.find_map(elsewhere)).flatten().ok_or(error)
-        })
-    }
-
-    /// # Safety
-    /// `pieces` make up `range`, which is writable, holds nothing, and is used by nobody else.
-    unsafe fn touch(&self, pieces: &mut [Pinned], range: &Range<usize>, charge: &mut Charge) -> Result<()> {
-        let (first_touch, progress, chunks) = (self.bind(range, false)?, &self.progress, &Chunks::whole(range.clone()));
-        let (ground, demand, threads) = (Ground::Private, Demand::Prefer, progress.threads);
-        let touch = Touch { range: range.clone(), ground, demand, first_touch, threads };
-        let pinning = Pinning { chunks, touch, context: None, read_only: false, progress, charge };
-        // SAFETY: passed on to the caller, and nothing is registered.
-        let touched = unsafe { pinning.run(&mut Pins::default()) }?;
-        let node = first_touch.map_or(Ok(None), |first| first.outcome(range))?;
-        for Pinned { info, .. } in pieces {
-            (info.pages, info.numa_node) = (touched.pages(&info.range), node);
-        }
-        Ok(())
-    }
+fn into_region(piece: Allocation, charge: &mut Charge) -> Result<Region> {
+    Region::new(piece, charge).map_err(|_| region::address_collision())
 }

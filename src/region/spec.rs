@@ -1,11 +1,12 @@
-//! What a caller asks of memory.
+//! The properties that a caller asks of memory, and their validation.
 
-use super::Backing;
+use crate::base::backing::Backing;
 use crate::base::error::{Result, ensure};
 use crate::base::options;
 use crate::driver::{self, Device, Driver};
-use crate::os::numa::{self, Site};
+use crate::os::numa::{self, NodePolicy};
 
+/// The NUMA node on which to allocate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Numa {
     #[default]
@@ -16,11 +17,11 @@ pub enum Numa {
     Anywhere,
 }
 
-/// Which huge pages memory must have. Where it cannot have them, the request fails as out of memory.
+/// Which huge pages to use. If required ones are not available, the request fails as out of memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HugePages {
-    /// Transparent ones, as far as the system gives them.
+    /// Transparent ones, as far as the system has them.
     #[default]
     Prefer,
     /// Reserved ones if there are enough, and else transparent ones.
@@ -33,31 +34,35 @@ pub enum HugePages {
     Off,
 }
 
+/// The properties that a caller asks of memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemorySpec {
-    /// `None` lets us choose.
+    /// `None` lets the library choose.
     pub backing: Option<Backing>,
     /// `None` means the GPU that is current when memory is pinned.
     pub gpu: Option<Device>,
     pub numa: Numa,
     pub huge_pages: HugePages,
     pub write_combined: bool,
-    /// It has to answer every CUDA call as `cudaHostAlloc`'s memory does, which mapped memory does not.
+    /// Every CUDA call must treat it like `cudaHostAlloc`'s memory. That rules mapped memory out.
     pub device_map: bool,
+    /// If pinning fails, pageable memory is returned instead.
     pub allow_pageable: bool,
-    /// Where a limit would refuse it, [`Self::past_limits`] stands in.
+    /// If a limit refuses the request, memory of [`Self::past_limits`] is returned instead.
     pub pageable_at_limit: bool,
     /// The process's limit does not count it.
     pub unlimited: bool,
     pub require_cuda: bool,
+    /// Other processes can map it from a descriptor.
     pub shareable: bool,
     /// Forked children can read it.
     pub inherit: bool,
+    /// A transport, such as RDMA, registers its regions too.
     pub transport: bool,
 }
 
 impl MemorySpec {
-    /// Refuses what no machine could do.
+    /// Rejects combinations that no machine could satisfy.
     pub fn check(&self) -> Result<()> {
         ensure!(self.gpu.is_none_or(|gpu| gpu >= 0), InvalidArgument, "gpu is negative; ordinals start at 0");
         ensure!(
@@ -65,11 +70,11 @@ impl MemorySpec {
             InvalidArgument,
             "PINNED_PAGEABLE_AT_LIMIT would give blocks that other processes and transports cannot reach; drop it"
         );
-        if let Some(wish) = self.needs_own_mapping() {
+        if let Some(option) = self.needs_own_mapping() {
             ensure!(
                 !self.write_combined && !matches!(self.backing, Some(Backing::Mapped | Backing::HostAlloc)),
                 InvalidArgument,
-                "{wish} does not apply to mapped, host-alloc or write-combined memory, whose pages the driver makes; \
+                "{option} does not apply to mapped, host-alloc or write-combined memory, whose pages the driver makes; \
                  use PINNED_BACKING_REGISTERED or PINNED_BACKING_AUTO"
             );
         }
@@ -88,29 +93,32 @@ impl MemorySpec {
         Ok(())
     }
 
-    /// The memory that `PINNED_PAGEABLE_AT_LIMIT` gives.
+    /// Returns the spec of the memory that `PINNED_PAGEABLE_AT_LIMIT` falls back to.
     pub fn past_limits() -> Self {
         Self { backing: Some(Backing::Pageable), unlimited: true, ..Self::default() }
     }
 
-    /// Makes it pageable if `PINNED_BACKING` turns pinning off, and nothing that it asks for needs CUDA.
+    /// Switches to pageable memory if `PINNED_BACKING` turns pinning off and nothing in the spec needs CUDA.
     pub fn unless_pinning_is_off(self) -> Result<Self> {
         let allows = self.backing.is_none() && !self.require_cuda && !self.device_map && !self.write_combined;
         let off = options::get()?.backing == Some(Backing::Pageable);
         Ok(if allows && off { Self { backing: Some(Backing::Pageable), ..self } } else { self })
     }
 
-    /// Names a wish that only a region which is one mapping of our own can meet.
+    /// Returns the name of an option, if one is set, that needs each region to be a separate `mmap`.
     pub fn needs_own_mapping(&self) -> Option<&'static str> {
-        let wishes = [
-            (self.shareable, "PINNED_SHAREABLE"),
-            (self.transport, "PINNED_TRANSPORT"),
-            (self.huge_pages != HugePages::Prefer, "huge_pages"),
-        ];
-        wishes.into_iter().find_map(|(made, name)| made.then_some(name))
+        if self.shareable {
+            Some("PINNED_SHAREABLE")
+        } else if self.transport {
+            Some("PINNED_TRANSPORT")
+        } else if self.huge_pages != HugePages::Prefer {
+            Some("huge_pages")
+        } else {
+            None
+        }
     }
 
-    /// The driver that pins this memory, or `None` if the OS has to. It refuses a GPU or a node that is not there.
+    /// Returns the driver that pins this memory, or `None` if the OS does. Fails if the GPU or the node does not exist.
     pub fn driver(&self) -> Result<Option<&'static Driver>> {
         if let Numa::Only(node) = self.numa {
             let nodes = numa::nodes();
@@ -136,29 +144,30 @@ impl MemorySpec {
         Ok(driver)
     }
 
-    /// The driver, for work that the OS cannot stand in for. `need` says so, if there is no GPU.
+    /// Returns the driver, for work that is impossible without one. If there is none, `need` ends the error message.
     pub fn real_driver(&self, need: &str) -> Result<&'static Driver> {
         self.check()?;
         let driver = driver::get().map_err(|error| error.advise(need))?;
         self.driver().map(|_| driver)
     }
 
+    /// Returns the GPU that was named, or else the driver's default for this thread.
     pub fn device(&self, driver: &Driver) -> Device {
         self.gpu.unwrap_or_else(|| driver.default_device())
     }
 
-    /// Where its pages go at this moment, if there is a choice and a wish.
-    pub fn site(&self, driver: Option<&Driver>) -> Result<Option<Site>> {
+    /// Returns the node on which this thread should allocate, or `None` if there is only one or any will do.
+    pub fn node_policy(&self, driver: Option<&Driver>) -> Result<Option<NodePolicy>> {
         let node = match (self.numa, driver) {
             _ if numa::nodes().len() < 2 => None,
             (Numa::Near(node) | Numa::Only(node), _) => Some(node),
             (Numa::NearGpu, Some(driver)) => driver.nodes()?[self.device(driver) as usize],
             _ => None,
         };
-        Ok(node.map(|node| Site { node, strict: matches!(self.numa, Numa::Only(_)) }))
+        Ok(node.map(|node| NodePolicy { node, strict: matches!(self.numa, Numa::Only(_)) }))
     }
 
-    /// Names the node of this thread's GPU, where threads with other GPUs would get another.
+    /// Replaces [`Numa::NearGpu`] with the node of this thread's GPU, if the GPUs are on different nodes.
     pub fn for_this_thread(self) -> Result<Self> {
         if self.numa != Numa::NearGpu || self.gpu.is_some() || numa::nodes().len() < 2 {
             return Ok(self);

@@ -1,13 +1,13 @@
-//! Why a range cannot be registered or unregistered. The driver gives one code for most causes.
+//! Explains why a range cannot be registered or unregistered. The driver returns the same code for most causes.
 
 use crate::base::error::{Error, Result, ensure, error};
-use crate::driver::{Context, code};
+use crate::driver::{Context, Failure};
 use crate::os::inspect::{self, Obstacle};
 use crate::region::{Backing, RegionInfo};
 use std::ops::Range;
 
-/// Refuses a range that touches our `registered` ranges or our `regions`.
-pub fn check_ours(range: &Range<usize>, registered: &[RegionInfo], regions: &[RegionInfo]) -> Result<()> {
+/// Fails if `range` overlaps anything. `registered` and `regions` are what the library has within it.
+pub fn check_overlap(range: &Range<usize>, registered: &[RegionInfo], regions: &[RegionInfo]) -> Result<()> {
     let Some(first) = registered.iter().chain(regions).next() else { return Ok(()) };
     ensure!(
         regions.iter().all(|region| region.backing != Backing::Pageable),
@@ -26,7 +26,7 @@ pub fn check_ours(range: &Range<usize>, registered: &[RegionInfo], regions: &[Re
     })
 }
 
-/// Refuses a range whose protection does not allow the access that was asked for.
+/// Fails if the protection of `range` does not allow the access that was asked for.
 pub fn check_access(range: &Range<usize>, read_only: bool) -> Result<()> {
     match inspect::obstacle(range) {
         Some(Obstacle::Inaccessible) => {
@@ -39,31 +39,40 @@ pub fn check_access(range: &Range<usize>, read_only: bool) -> Result<()> {
     }
 }
 
-/// The cause behind the driver's `refusal`, if it lies in the range itself.
-pub fn explain(refusal: &Error, context: Context, range: &Range<usize>, read_only: bool) -> Option<Error> {
-    let (mut reached, locate) = (range.start, |address| context.locate(address).ok().flatten());
-    while let Some(known) = (reached < range.end).then(|| locate(reached)).flatten() {
+/// Returns the reason why the driver refused to register `range`, if the reason lies in the range itself.
+pub fn diagnose(refusal: &Error, context: Context, range: &Range<usize>, read_only: bool) -> Option<Error> {
+    let locate = |address| context.locate(address).ok().flatten();
+    // Find how far from its start the driver already knows the range.
+    let mut reached = range.start;
+    while reached < range.end {
+        let Some(known) = locate(reached) else { break };
         if known.device.is_some() {
             return Some(error!(InvalidArgument, "it is GPU memory; register host memory"));
         }
         reached = known.range.end;
     }
-    let partly = || reached > range.start || locate(range.end - 1).is_some_and(|known| known.device.is_none());
-    let error = if reached >= range.end {
-        error!(AlreadyPinned, "the program has pinned it already; use it as it is")
-    } else if refusal.cuda_code() == code::ALREADY_REGISTERED || partly() {
-        error!(Overlap, "the program has pinned part of it already; leave that part out")
-    } else if let Err(error) = check_access(range, read_only) {
-        error
-    } else if let Some(Obstacle::SharedFile(path)) = inspect::obstacle(range).filter(|_| !read_only) {
-        error!(InvalidArgument, "it is a shared mapping of {path}, which the GPU may not write; pass PINNED_READ_ONLY")
-    } else {
-        return None;
-    };
-    Some(error.with_cuda_code(refusal.cuda_code()))
+    if reached >= range.end {
+        return Some(error!(AlreadyPinned, "the program has pinned it already; use it as it is"));
+    }
+    if Failure::AlreadyRegistered.caused(refusal)
+        || reached > range.start
+        || locate(range.end - 1).is_some_and(|known| known.device.is_none())
+    {
+        return Some(error!(Overlap, "the program has pinned part of it already; leave that part out"));
+    }
+    if let Err(error) = check_access(range, read_only) {
+        return Some(error);
+    }
+    match inspect::obstacle(range) {
+        Some(Obstacle::SharedFile(path)) if !read_only => Some(error!(
+            InvalidArgument,
+            "it is a shared mapping of {path}, which the GPU may not write; pass PINNED_READ_ONLY"
+        )),
+        _ => None,
+    }
 }
 
-/// For an unregister of `address`, which may lie in the registration at `around`.
+/// Returns the error for unregistering `address`. `around` is the start of the registration that contains it, if any.
 pub fn not_a_start(address: usize, around: Option<usize>) -> Error {
     match around {
         Some(start) => error!(

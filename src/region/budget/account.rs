@@ -1,4 +1,4 @@
-//! The process's counts, and its claims in each scope, which follow them.
+//! The sum of all charges, and the claims that publish it to other processes.
 
 use crate::base::sync::Unpoisoned;
 use crate::os::claims::{Claims, Publisher};
@@ -11,7 +11,7 @@ pub struct Counts {
     pub charged: usize,
     /// Of that, pageable memory that the limit does not count.
     pub unlimited: usize,
-    /// Not yet touched, so the kernel's counts do not show it.
+    /// Admitted but not yet faulted in, so the kernel's counters do not show it.
     pub arriving: usize,
     /// Mapped memory, for which the kernel charges no cgroup.
     pub mapped: usize,
@@ -20,7 +20,7 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// The bytes that the limit counts.
+    /// Returns the bytes that count against the limit.
     pub fn limited(&self) -> usize {
         self.charged - self.unlimited
     }
@@ -28,7 +28,7 @@ impl Counts {
 
 pub struct Account {
     counts: Counts,
-    /// A scope has a publisher, which takes a descriptor, only while there is something to claim.
+    /// A publisher holds a descriptor, so a scope has one only while there is something to claim.
     scopes: Vec<(Scope, Option<Publisher>)>,
 }
 
@@ -50,7 +50,7 @@ impl Account {
         self.counts
     }
 
-    /// Changes one charge's `part` of the counts to `new`.
+    /// Changes `part`, the counts of one charge, to `new`, and updates the sum and the claims.
     pub fn replace(&mut self, part: &mut Counts, new: Counts) {
         let (sum, old) = (self.counts, std::mem::replace(part, new));
         self.counts = Counts {
@@ -63,8 +63,8 @@ impl Account {
         self.update_claims(false);
     }
 
-    /// Notes the scopes in which claims are to be published.
-    pub fn join(&mut self, measured: &[Headroom]) {
+    /// Adds the scopes of `measured` to those in which claims are published.
+    pub fn add_scopes(&mut self, measured: &[Headroom]) {
         for Headroom { scope, .. } in measured {
             if !self.scopes.iter().any(|(known, _)| known == scope) {
                 self.scopes.push((scope.clone(), None));
@@ -72,7 +72,7 @@ impl Account {
         }
     }
 
-    /// Publishes the arriving bytes until there are none. Mapped memory is always published.
+    /// Publishes the arriving bytes from now until none are left. Mapped memory is always published.
     pub fn publish_arriving(&mut self) {
         self.update_claims(true);
     }

@@ -1,11 +1,11 @@
-//! Pauses of random length, so that processes that are in each other's way try again at different times.
+//! Pauses of random length, so that competing processes retry at different times.
 
 use crate::os;
 use std::time::Duration;
 
 const FIRST: Duration = Duration::from_micros(250);
 const LONGEST: Duration = Duration::from_millis(16);
-/// These add up to about half a second. They are counted, so a process that was not scheduled loses none.
+/// These add up to about half a second. Pauses are counted, not timed, so a descheduled process loses no retries.
 const PAUSES: u32 = 64;
 
 pub struct Backoff {
@@ -29,7 +29,8 @@ impl Backoff {
             return false;
         }
         std::thread::sleep(Duration::from_micros(random_below(self.ceiling.as_micros() as u32).into()));
-        (self.left, self.ceiling) = (self.left - 1, LONGEST.min(2 * self.ceiling));
+        self.left -= 1;
+        self.ceiling = LONGEST.min(2 * self.ceiling);
         true
     }
 }

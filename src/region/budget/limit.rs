@@ -7,15 +7,17 @@ use crate::base::units::{Amount, Bytes};
 use crate::os::{headroom, procfs};
 use std::sync::{Mutex, OnceLock};
 
-/// It outranks the variable.
+/// Set by `pinned_set_limit`, which overrides the variable.
 static BY_CALL: Mutex<Option<usize>> = Mutex::new(None);
 
 pub struct Limit {
     pub bytes: usize,
+    /// The function or variable that set it, for messages.
     setting: &'static str,
 }
 
 impl Limit {
+    /// Fails if `more` bytes on top of `charged` would exceed the limit.
     pub fn check(&self, charged: usize, more: usize) -> Result<()> {
         let (taken, limit, setting) = (Bytes(charged), Bytes(self.bytes), self.setting);
         ensure!(
@@ -28,7 +30,7 @@ impl Limit {
     }
 }
 
-/// `None` goes back to the variable, or to the headroom alone.
+/// Sets the limit. `None` restores that of the variable, if it is set.
 pub fn set(limit: Option<usize>) {
     *BY_CALL.lock().unpoisoned() = limit;
 }

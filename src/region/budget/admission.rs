@@ -1,4 +1,4 @@
-//! How much of a scope's headroom a request may take.
+//! Decides from a measurement of the headroom whether a request fits.
 
 use super::account::Counts;
 use crate::base::error::{Error, error};
@@ -12,38 +12,40 @@ use std::fmt::Display;
 pub const MARGIN: usize = 16 * MIB;
 
 pub enum Verdict {
-    /// This much is left after it.
+    /// The request fits, and leaves this much in the tightest scope.
     Fits(usize),
-    /// It would fit but for memory that other requests have claimed. They may yet withdraw, or be counted twice.
+    /// Only other requests' claims are in its way. They may be withdrawn or counted twice, so a retry may succeed.
     Contended(Error),
     Refused(Error),
 }
 
-/// False with `PINNED_HEADROOM=0`.
+/// Returns false if `PINNED_HEADROOM=0` is set.
 pub fn checks_headroom() -> bool {
     !options::get().is_ok_and(|options| options.ignore_headroom)
 }
 
-/// What the kernel could supply at this moment, if we hold so much page cache.
+/// Returns what the kernel could supply, given that it cannot reclaim `pinned_page_cache`.
 pub fn reclaimable(headroom: &Headroom, pinned_page_cache: usize) -> usize {
     // A cgroup is not charged for page cache that another one brought in.
     headroom.free.saturating_sub(pinned_page_cache.min(headroom.page_cache))
 }
 
-/// What would be spare if no request were under way.
+/// Returns what would be spare if no request were under way.
 fn before_claims(headroom: &Headroom, own: &Counts) -> usize {
     let mapped = if headroom.scope.misses_mapped() { own.mapped.saturating_add(headroom.others.mapped) } else { 0 };
     reclaimable(headroom, own.page_cache).saturating_sub(mapped).saturating_sub(MARGIN)
 }
 
+/// Returns what is spare once all requests that are under way have their pages.
 pub fn after_claims(headroom: &Headroom, own: &Counts) -> usize {
     before_claims(headroom, own).saturating_sub(own.arriving).saturating_sub(headroom.others.arriving)
 }
 
-/// `own` is what the process has apart from this request.
-pub fn judge(measured: &[Headroom], own: &Counts, request: &Footprint) -> Verdict {
+/// Checks `request` against every scope. `own` holds the process's counts without this request.
+pub fn decide(measured: &[Headroom], own: &Counts, request: &Footprint) -> Verdict {
     let (mut left, mut contended) = (usize::MAX, None);
     for headroom in measured {
+        // Pinning cached pages allocates nothing, but takes them out of what is reclaimable.
         let page_cache = reclaimable(headroom, own.page_cache) - reclaimable(headroom, own.page_cache + request.cached);
         let (needed, spare) = (request.new_bytes() + page_cache, after_claims(headroom, own));
         let unclaimed = before_claims(headroom, own);
@@ -56,14 +58,18 @@ pub fn judge(measured: &[Headroom], own: &Counts, request: &Footprint) -> Verdic
             left = left.min(spare - needed);
         }
     }
-    contended.map_or(Verdict::Fits(left), Verdict::Contended)
+    match contended {
+        Some(error) => Verdict::Contended(error),
+        None => Verdict::Fits(left),
+    }
 }
 
-pub fn refusal(needed: usize, whose: impl Display, spare: usize) -> Error {
+/// Returns the error for a request that `scope` cannot supply.
+pub fn refusal(needed: usize, scope: impl Display, spare: usize) -> Error {
     let (needed, spare) = (Bytes(needed), Bytes(spare));
     error!(
         OutOfMemory,
-        "{needed} is needed, and {whose} has only {spare} to spare (PINNED_HEADROOM=0 skips this check)"
+        "{needed} is needed, and {scope} has only {spare} to spare (PINNED_HEADROOM=0 skips this check)"
     )
 }
 
@@ -95,14 +101,14 @@ mod tests {
         assert_eq!(after_claims(&cgroup(), &pinned(20)), 80);
         assert_eq!(after_claims(&cgroup(), &pinned(500)), 70);
         let request = Footprint { file: 500, cached: 500, ..Footprint::default() };
-        assert!(matches!(judge(&[cgroup()], &pinned(20), &request), Verdict::Fits(70)));
+        assert!(matches!(decide(&[cgroup()], &pinned(20), &request), Verdict::Fits(70)));
     }
 
     #[test]
-    fn only_a_request_that_claims_are_in_the_way_of_is_contended() {
+    fn a_request_is_contended_only_if_it_would_fit_without_the_claims() {
         let claimed = Headroom { others: Claims { arriving: 40, mapped: 0 }, ..cgroup() };
         let (measured, own) = ([with_100_spare(Scope::Machine), claimed], Counts { arriving: 10, ..Counts::default() });
-        let verdict = |private| judge(&measured, &own, &Footprint { private, ..Footprint::default() });
+        let verdict = |private| decide(&measured, &own, &Footprint { private, ..Footprint::default() });
         assert!(matches!(verdict(50), Verdict::Fits(0)));
         assert!(matches!((verdict(51), verdict(100)), (Verdict::Contended(_), Verdict::Contended(_))));
         assert!(matches!(verdict(101), Verdict::Refused(_)));

@@ -1,0 +1,26 @@
+// A device reset unpins every registration, so the program may unmap one without unregistering it.
+#include "support/gpu.hpp"
+
+#include <sys/mman.h>
+#include <utility>
+
+TEST(a_block_may_take_the_addresses_of_a_registration_from_before_a_reset, SIM) {
+  const size_t size = 4 * MiB;
+  char *memory = map_untouched(4 * size);
+  OK(pinned_register(memory, 4 * size, 0));
+  CHECK_EQ(cu::DevicePrimaryCtxReset(0), 0);
+  // The range is unmapped just as the library maps its region, so that nothing else takes the addresses.
+  os::on("mmap", [memory, first = true](long *with) mutable {
+    const bool is_the_region = size <= size_t(with[1]) && size_t(with[1]) <= 2 * size;
+    if (is_the_region && std::exchange(first, false)) CHECK(munmap(memory, 4 * size) == 0), with[0] = long(memory);
+    return std::nullopt;
+  });
+  char *block = allocate_with(size, [](auto &it) { it.block_size = MiB; });
+  CHECK(memory <= block && block < memory + size);
+  CHECK_EQ(query(block + 1).size, size);
+  OK(pinned_unregister(memory));
+  CHECK_EQ(query(block + 1).size, size);
+  OK(pinned_free(block));
+  OK(pinned_trim(0, nullptr));
+  check_nothing_is_held();
+}
