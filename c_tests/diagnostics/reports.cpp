@@ -8,19 +8,25 @@
 // Runs `read` on another thread. Midway, 2 MiB of the 4 MiB that are held move from the first of three pools to the
 // last.
 static void while_memory_moves(const std::function<void()> &read) {
+  // Answers for the kernel, so that the move also happens where there is no such call. One thread runs at a time.
+  std::function<void()> at_next_barrier;
+  os::on("membarrier", [&](long *) -> std::optional<long> {
+    if (at_next_barrier) std::exchange(at_next_barrier, nullptr)();
+    return 0;
+  });
   OK(pinned_set_limit(4 * MiB));
   const Pool first, middle, last;
   OK(pinned_pool_reserve(first, 2 * MiB));
   middle.release(middle.acquire(KiB));
-  // Another thread needs this call to look into our cache of the middle pool, by when it has read the first.
+  // The reader needs a barrier to look into our cache of the middle pool. By then it has read the first pool.
   bool moved = false;
-  os::on("membarrier", [&](long *) -> std::optional<long> {
-    if (!std::exchange(moved, true)) on_threads(1, [&](int) { first.trim(), OK(pinned_pool_reserve(last, 2 * MiB)); });
-    return {};
-  });
+  at_next_barrier = [&] {
+    on_threads(1, [&](int) { first.trim(), OK(pinned_pool_reserve(last, 2 * MiB)); });
+    moved = true;
+  };
   on_threads(1, [&](int) { read(); });
   os::on("membarrier", [](long *) { return std::optional<long>(); });
-  if (!moved) skip("this system has no membarrier");
+  CHECK(moved);
 }
 
 TEST(memory_that_moves_between_pools_is_not_counted_twice, SIM) {

@@ -213,12 +213,19 @@ TEST(every_system_call_can_fail_without_a_driver, NONE) {
 TEST(caches_stay_reachable_where_membarrier_is_refused, ANY) {
   for (uint64_t allowed : {0, 1})
     passes_in_child([&] {
+      // The one call that may be allowed is the registration. It succeeds even where the kernel lacks membarrier.
+      os::on("membarrier", [](long *) { return std::optional<long>(0); });
       os::fail("membarrier", sim::for_good, allowed);
       Pool pool([](auto &config) { config.block_size = KiB, config.max_blocks = 3; });
       on_threads(3, [&](int) {
         for (int i = 0; i < 20000; i++) pool.release(pool.acquire(1)), i % 1000 ? void() : void(pool.stats());
       });
       CHECK_EQ(pool.stats().hits + pool.stats().misses, 60000);
-      CHECK_LE(1 - allowed, os::heal());
+      pool.release(pool.acquire(1));
+      on_threads(1, [&](int) {
+        void *all[] = {pool.acquire(1), pool.acquire(1), pool.acquire(1)};
+        for (void *block : all) pool.release(block);
+      });
+      CHECK_LE(1, os::heal());
     });
 }

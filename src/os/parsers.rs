@@ -232,7 +232,7 @@ mod tests {
     #[test]
     fn lists_are_read_as_the_kernel_writes_them() {
         assert_eq!(id_list("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
-        assert_eq!(id_list("\n"), []);
+        assert!(id_list("\n").is_empty());
         assert_eq!(allowed_nodes("Mems_allowed:\t03\nMems_allowed_list:\t0-1\n"), [0, 1]);
     }
 
