@@ -1,11 +1,11 @@
-//! Register, import and unregister, and the queries of the process's one registry.
+//! Register, import and unregister.
 
+use super::global::{REGISTRY, timed};
 use super::pin::{self, Import, Options};
 use super::records::Resources;
-use super::registry::{Existing, Registry};
+use super::registry::Existing;
 use crate::base::bookkeeping;
 use crate::base::error::{Kind, Result, ensure};
-use crate::base::stats::Stats;
 use crate::base::units::Bytes;
 use crate::fence::{self, State, Uses};
 use crate::os::{inspect, mapping::Mapping, shared::Sealed};
@@ -13,11 +13,6 @@ use crate::pool;
 use crate::region::{Backing, RegionInfo, chunks};
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
-
-static REGISTRY: Registry = Registry::new();
-static DRIVER_NS: AtomicU64 = AtomicU64::new(0);
 
 /// Pins `size` bytes from `start`: all of them, or none.
 ///
@@ -151,40 +146,4 @@ fn wait_until_unused(mut uses: Uses) -> Result<()> {
         uses.keep_graphs();
     }
     uses.outlast()
-}
-
-fn timed<R>(work: impl FnOnce() -> R) -> R {
-    let start = Instant::now();
-    let result = work();
-    DRIVER_NS.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
-    result
-}
-
-/// Returns the time spent in pinning and unpinning registrations.
-pub fn driver_ns() -> u64 {
-    DRIVER_NS.load(Relaxed)
-}
-
-/// Describes the registration that contains `address`.
-pub fn info(address: usize) -> Option<RegionInfo> {
-    REGISTRY.read(address, RegionInfo::clone)
-}
-
-/// Returns the start of the registration that contains `address`.
-pub fn start_of(address: usize) -> Option<usize> {
-    REGISTRY.read(address, |info| info.range.start)
-}
-
-/// Runs `work` on the recorded uses of the registration at `start`, if there is one.
-pub fn with_uses<R>(start: usize, work: impl FnOnce(&mut Uses) -> R) -> Option<R> {
-    REGISTRY.with_uses(start, work)
-}
-
-pub fn stats() -> Stats {
-    REGISTRY.stats()
-}
-
-/// Returns the registrations by address, and the statistics of the same moment.
-pub fn list() -> (Vec<RegionInfo>, Stats) {
-    REGISTRY.list()
 }

@@ -4,10 +4,12 @@
 //! commits the result. Other calls on the same bytes wait for that.
 
 mod calls;
+mod global;
 mod pin;
 mod records;
 mod refusal;
 mod registry;
 
-pub use calls::{driver_ns, import, info, list, register, start_of, stats, unregister, with_uses};
+pub use calls::{import, register, unregister};
+pub use global::{driver_ns, info, list, start_of, stats, with_uses};
 pub use pin::Options;
