@@ -56,7 +56,7 @@ pub fn record_with(address: usize, stream: Option<Stream>, add: impl FnOnce(&Fen
     }
 }
 
-/// Records the work on `stream` as a use of `address`. Without a GPU there is no stream, and only the address is checked.
+/// Records the work on `stream` as a use of `address`. Without a stream, only the address is checked.
 pub fn record_use(address: usize, stream: Option<Stream>) -> Result<()> {
     let owner = Owner::of(address)?;
     record_with(address, stream, |fence| owner.add_use(fence))

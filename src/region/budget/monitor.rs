@@ -42,7 +42,8 @@ pub struct Monitor<'a> {
 }
 
 impl<'a> Monitor<'a> {
-    /// Monitors a prefault of `len` bytes. Unless `prefault_allocates`, only [`Self::shrink_claim_to`] shrinks the claim.
+    /// Monitors a prefault of `len` bytes. If the prefault itself allocates nothing, the claim shrinks only through
+    /// [`Self::shrink_claim_to`].
     pub fn new(charge: &'a mut Charge, len: usize, prefault_allocates: bool) -> Self {
         let headroom_left = charge.headroom_left();
         let allowance = (headroom_left.unwrap_or(0) / SHARES).max(SMALL);
@@ -64,7 +65,7 @@ impl<'a> Monitor<'a> {
         self.charge.lock().unpoisoned().shrink_claim_to(bytes);
     }
 
-    /// Renews an allowance that is half spent, if there is memory for that. The calling thread does this between chunks.
+    /// Renews the allowance if it is half spent. The calling thread does this between chunks.
     pub fn renew_early(&self) {
         let started = self.started.load(Relaxed);
         if !self.enabled || started < self.renew_at.load(Relaxed) || self.allowed.load(Relaxed) >= self.len {

@@ -48,7 +48,7 @@ pub fn could_ever_fit(bytes: usize) -> bool {
     bytes <= capacity()
 }
 
-/// Fails if `policy` is strict and its node cannot spare `bytes`. The kernel kills a process that overfills such a node.
+/// Fails if `policy` is strict and its node cannot spare `bytes`. Overfilling such a node kills the process.
 pub fn check_node(policy: NodePolicy, bytes: usize) -> Result<()> {
     if !policy.strict || !checks_headroom() {
         return Ok(());
