@@ -69,7 +69,8 @@ impl Prefault {
         observer: &dyn Observer,
         follow: impl FnOnce(&Prefaulting) -> Result<()>,
     ) -> Result<Prefaulted> {
-        let job = Prefaulting::new(self, observer);
+        let threads = self.thread_count();
+        let job = Prefaulting::new(self, observer, threads);
         // Starting a thread maps its stack, which would wait behind the other threads' page faults. Holding the lock
         // keeps them from faulting until all have started.
         let start_gate = job.state.lock().unpoisoned();
@@ -80,10 +81,8 @@ impl Prefault {
             job.state.lock().unpoisoned().next = usize::MAX;
             outcome
         };
-        parallel::with_helpers(self.thread_count() - 1, || job.work_until(usize::MAX), lead)?;
-        let mut huge_steps = job.state.into_inner().unpoisoned().huge_steps;
-        huge_steps.sort_unstable();
-        Ok(Prefaulted { step: job.step, huge_steps })
+        parallel::with_helpers(threads - 1, || job.work_until(usize::MAX), lead)?;
+        Ok(job.state.into_inner().unpoisoned().result)
     }
 
     fn thread_count(&self) -> usize {
@@ -110,8 +109,7 @@ struct State {
     next: usize,
     /// The starts of the steps that threads are working on.
     in_progress: Vec<usize>,
-    /// The starts of the steps that got a huge page.
-    huge_steps: Vec<usize>,
+    result: Prefaulted,
     /// The address that the caller is waiting for, or `usize::MAX`.
     awaited: usize,
     failure: Option<Error>,
@@ -125,15 +123,16 @@ impl State {
 }
 
 impl<'a> Prefaulting<'a> {
-    fn new(request: &'a Prefault, observer: &'a dyn Observer) -> Self {
+    fn new(request: &'a Prefault, observer: &'a dyn Observer, threads: usize) -> Self {
         let step = if let MemoryKind::Hugetlb(size) = request.memory { size } else { huge::transparent_size() };
         let collapse = match request.huge_pages {
             HugePagePolicy::Off => false,
             HugePagePolicy::Prefer => request.memory == MemoryKind::Shared && huge::transparent_allowed(),
             HugePagePolicy::Require => true,
         };
-        let next = request.range.start;
-        let state = State { next, in_progress: vec![], huge_steps: vec![], awaited: usize::MAX, failure: None };
+        // The lists get their full size here. If a helper grew one, glibc would reserve a 64 MiB arena for that thread.
+        let (in_progress, result) = (Vec::with_capacity(threads), Prefaulted::new(&request.range, step));
+        let state = State { next: request.range.start, in_progress, result, awaited: usize::MAX, failure: None };
         Self { request, observer, step, collapse, state: Mutex::new(state), advanced: Condvar::new() }
     }
 
@@ -170,7 +169,7 @@ impl<'a> Prefaulting<'a> {
             state = self.state.lock().unpoisoned();
             state.in_progress.retain(|&start| start != step.start);
             match outcome {
-                Ok(true) => state.huge_steps.push(step.start),
+                Ok(true) => state.result.set_huge(step.start),
                 Ok(false) => {}
                 Err(error) => {
                     state.failure.get_or_insert(error.during(format_args!("at offset {}", step.start - range.start)));
@@ -257,16 +256,35 @@ impl<'a> Prefaulting<'a> {
 /// The result of a prefault: which parts of the range got huge pages.
 pub struct Prefaulted {
     step: usize,
-    /// The starts of the steps that got a huge page, in ascending order.
-    huge_steps: Vec<usize>,
+    /// The start of the range, rounded down to a step.
+    base: usize,
+    /// For each step from `base` on, whether it got a huge page.
+    is_huge: Vec<bool>,
 }
 
 impl Prefaulted {
-    /// Returns the page sizes of `part` of the range.
+    fn new(range: &Range<usize>, step: usize) -> Self {
+        let base = round_down(range.start, step);
+        Self { step, base, is_huge: vec![false; (range.end - base).div_ceil(step)] }
+    }
+
+    fn index(&self, address: usize) -> usize {
+        (address - self.base) / self.step
+    }
+
+    fn set_huge(&mut self, address: usize) {
+        let index = self.index(address);
+        self.is_huge[index] = true;
+    }
+
+    /// Returns the page sizes of `part`, which lies within the range.
     pub fn pages(&self, part: &Range<usize>) -> Pages {
-        let first = self.huge_steps.partition_point(|&start| start + self.step <= part.start);
-        let overlapping = self.huge_steps[first..].iter().take_while(|&&start| start < part.end);
-        let huge_bytes = overlapping.map(|&start| part.end.min(start + self.step) - part.start.max(start)).sum();
+        let mut huge_bytes = 0;
+        for start in (round_down(part.start, self.step)..part.end).step_by(self.step) {
+            if self.is_huge[self.index(start)] {
+                huge_bytes += part.end.min(start + self.step) - part.start.max(start);
+            }
+        }
         Pages::new(part, self.step, huge_bytes)
     }
 }
@@ -310,6 +328,13 @@ mod tests {
         // SAFETY: the mapping is new.
         unsafe { request(&mapping, 4).run(&quota, follow) }.unwrap();
         assert_eq!((inspect::absent_bytes(&mapping.range()), quota.0.into_inner()), (Some(0), 0));
+    }
+
+    #[test]
+    fn a_part_counts_only_its_own_share_of_the_huge_pages() {
+        let mut result = Prefaulted::new(&(150..500), 100);
+        [200, 300].into_iter().for_each(|start| result.set_huge(start));
+        assert_eq!([150..500, 250..310, 400..500].map(|part| result.pages(&part).huge_bytes), [200, 60, 0]);
     }
 
     #[test]
