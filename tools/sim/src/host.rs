@@ -2,6 +2,7 @@
 
 use crate::codes::*;
 use crate::contexts::{is_confidential, registered_memory_keeps_its_address, setting, walks_host_page_tables};
+use crate::protection::protection;
 use crate::streams::drain;
 use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
@@ -129,21 +130,6 @@ fn free(mut world: Locked, kind: Kind, address: usize, unknown: i32) -> Result {
     };
     if waits { drain(world, None) } else { world }.remove_memory(address);
     Ok(())
-}
-
-/// Whether the driver could pin all of a readable range for writing; `None` if it is not all readable.
-fn protection(range: &Range<usize>) -> Option<bool> {
-    let (mut reached, mut writable) = (range.start, true);
-    for line in std::fs::read_to_string("/proc/self/maps").ok()?.lines() {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let bounds: Vec<_> = fields[0].split('-').map(|hex| usize::from_str_radix(hex, 16).unwrap()).collect();
-        if (bounds[0]..bounds[1]).contains(&reached) && reached < range.end && fields[1].starts_with('r') {
-            let on_disk = fields.get(5).is_some_and(|path| !path.starts_with("/memfd:") && !path.starts_with("/dev/"));
-            writable &= fields[1].contains('w') && !(on_disk && fields[1].ends_with('s'));
-            reached = bounds[1];
-        }
-    }
-    (reached >= range.end).then_some(writable)
 }
 
 driver_calls! {

@@ -43,6 +43,7 @@ mod host;
 #[cfg(feature = "modern")]
 mod mapped;
 mod memsets;
+mod protection;
 mod streams;
 mod work;
 mod world;
