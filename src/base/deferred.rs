@@ -24,10 +24,6 @@ pub fn run_or_defer(bytes: usize, waits_for_gpu: bool, mut run: impl FnMut() -> 
     }
 }
 
-// SHIM: use `run_or_defer`.
-#[allow(unused_imports)]
-pub use run_or_defer as undo;
-
 /// Retries the deferred clean-ups, and returns the bytes that were freed. Those that wait for the GPU are skipped unless
 /// `may_wait`. No lock is held while they run.
 pub fn retry(may_wait: bool) -> usize {

@@ -70,7 +70,6 @@ impl Error {
     }
 
     /// Marks this as the explanation of the driver's failure `cause`, whose code it takes over.
-    #[allow(dead_code)] // SHIM: the `allow` goes once it has a caller.
     pub(crate) fn caused_by(self, cause: &Self) -> Self {
         self.with_cuda_code(cause.0.cuda_code)
     }

@@ -13,12 +13,11 @@ const PORTABLE_AND_MAPPED: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMH
 /// Pinned host memory. Unpinning waits for every running kernel, so only [`Self::unpin`] does it, never a drop.
 pub struct Pin {
     context: Context,
-    // SHIM: use `base()`; the field becomes private.
-    pub base: usize,
+    base: usize,
     /// Whether the driver allocated the memory, so that unpinning frees it.
     allocated: bool,
-    // SHIM: use `mark_stale()`; the field becomes private.
-    pub stale: bool,
+    /// Set by [`Self::mark_stale`].
+    stale: bool,
 }
 
 impl Pin {
@@ -47,10 +46,6 @@ impl Pin {
         // SAFETY: the pointer is to a live pointer.
         unsafe { context.table().cuMemHostAlloc(&mut base, len, flags) }.check()?;
         Ok(Self { context, base: base as usize, allocated: true, stale: false })
-    }
-
-    pub fn context(&self) -> Context {
-        self.context
     }
 
     pub fn base(&self) -> usize {

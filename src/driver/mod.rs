@@ -24,7 +24,7 @@ mod drain;
 mod entered_stream;
 mod event;
 mod failure;
-pub mod host;
+mod host;
 mod instance;
 mod kernel;
 pub mod pointer;
@@ -32,7 +32,7 @@ mod shims;
 pub mod stream;
 mod table;
 mod transfer;
-pub mod vmm;
+mod vmm;
 
 // SHIM: the `allow` goes once every caller has moved to these names.
 #[allow(unused_imports)]

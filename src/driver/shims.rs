@@ -39,17 +39,8 @@ impl Driver {
         self.capabilities().has_batch_copies()
     }
 
-    #[inline]
-    pub fn registered_memory_keeps_its_address(&self) -> Result<bool> {
-        self.capabilities().registered_memory_keeps_its_address()
-    }
-
     pub fn reads_pageable_memory(&self, device: Device) -> Result<bool> {
         self.capabilities().walks_host_page_tables(device)
-    }
-
-    pub fn map_granule(&self) -> Result<usize> {
-        self.capabilities().mapped_granule()
     }
 }
 

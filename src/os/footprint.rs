@@ -24,12 +24,6 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    // SHIM: use `measure`.
-    #[allow(dead_code)]
-    pub fn of(range: &Range<usize>, by_driver: bool) -> Self {
-        measure(range, by_driver).footprint
-    }
-
     /// Returns the bytes that are not resident yet.
     pub fn new_bytes(&self) -> usize {
         self.private + self.shared

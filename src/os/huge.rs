@@ -113,7 +113,3 @@ pub fn scan(range: &Range<usize>) -> Option<Pages> {
     }
     Some(Pages::new(range, transparent_size(), huge_bytes))
 }
-
-// SHIM: use `scan`.
-#[allow(unused_imports)]
-pub use scan as survey;

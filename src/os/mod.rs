@@ -42,7 +42,6 @@ pub mod procfs;
 pub mod shared;
 pub mod system;
 pub mod thread;
-pub mod touch;
 
 pub use page::{HUGE_PAGE, page_size, pages_of};
 pub use system::{kernel_version, random};

@@ -93,10 +93,6 @@ pub struct NodePolicy {
     pub strict: bool,
 }
 
-// SHIM: use `NodePolicy`.
-#[allow(dead_code)]
-pub type Site = NodePolicy;
-
 impl NodePolicy {
     /// Applies the policy to `range`, a mapping of ours, with `mbind`, and returns `None`. Where `mbind` is refused, as
     /// it is by default under Docker, returns [`Self::first_touch`] instead.
