@@ -21,7 +21,10 @@ fn generate() -> String {
     let files = [
         "status",
         "constants",
-        "structs",
+        "callbacks",
+        "options",
+        "outputs",
+        "stats",
         "memory",
         "pool",
         "streams",

@@ -1,22 +1,21 @@
 //! A block of raw bytes, and giving it a type.
 
-use super::entry::{call, follow, give_back};
-use super::{Buffer, Memory, Refused, Source};
-use crate::base::error::{Result, ensure, error};
+use super::elements::start_of;
+use super::entry::{call, give_back, record_or_lose};
+use super::memory::{Memory, Source};
+use crate::base::error::Result;
 use crate::fence::Fence;
 use crate::heap::class;
-use crate::os::{fork, parallel};
+use crate::os::fork;
 use crate::pool::{self, After, Request};
 use crate::process::streams::Owner;
-use bytemuck::Pod;
 use cudarc::driver::CudaStream;
 use std::alloc::Layout;
-use std::any::type_name;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 /// Pinned bytes that are not initialised. It returns to its pool on drop.
 ///
-/// That never waits for the GPU, except for a dedicated region: see [`Memory`], and [`Buffer::release_after`].
+/// That never waits for the GPU, except for a dedicated region: see [`Memory`], and [`Self::release_after`].
 ///
 /// ```
 /// let block = pinned::Block::new(10)?;
@@ -35,18 +34,18 @@ pub struct Block {
 impl Block {
     /// `size` bytes of the default [`Memory`], aligned to 256 bytes, and from 4 KiB up to 4096.
     pub fn new(size: usize) -> Result<Self> {
-        Self::serve(&Memory::new(), Request { size, ..Request::default() })
+        Self::allocate(&Memory::new(), Request { size, ..Request::default() })
     }
 
     /// A block from a pool, or of a kind of memory, that has at least the layout's alignment.
     pub fn new_in(layout: Layout, source: &impl Source) -> Result<Self> {
-        Self::serve(source, request(layout.size(), layout.align()))
+        Self::allocate(source, request(layout.size(), layout.align()))
     }
 
     #[inline]
-    pub(super) fn serve(source: &impl Source, request: Request) -> Result<Self> {
+    pub(super) fn allocate(source: &impl Source, request: Request) -> Result<Self> {
         // The block is made within the call, so that a log callback that panics does not leak it.
-        call(|| source.serve(request).map(|address| Self { address, len: request.size }))
+        call(|| source.allocate(request).map(|address| Self { address, len: request.size }))
     }
 
     /// # Safety
@@ -61,9 +60,14 @@ impl Block {
     /// If it is a block, the caller owns it, and nothing else uses it from now on: no GPU, and no other process.
     pub unsafe fn from_raw(ptr: *mut u8) -> Result<Self> {
         let address = ptr as usize;
-        let found = || pool::block::around(address).filter(|found| found.range.start == address);
-        let len = || found().map(|found| found.range.len()).ok_or_else(|| pool::block::refusal(address, None));
-        Ok(Self { address, len: if address == 0 { 0 } else { call(len)? } })
+        if address == 0 {
+            return Ok(Self { address, len: 0 });
+        }
+        let len = call(|| match pool::block::around(address) {
+            Some(found) if found.range.start == address => Ok(found.range.len()),
+            _ => Err(pool::block::refusal(address, None)),
+        })?;
+        Ok(Self { address, len })
     }
 
     /// Gives it up, for a `pinned_free*` or [`Self::from_raw`]. An empty block gives NULL.
@@ -88,35 +92,6 @@ impl Block {
         unsafe { std::slice::from_raw_parts_mut(start_of(self.address), self.len) }
     }
 
-    /// Zeroes it, and makes it a buffer of `T`. That is refused unless it is aligned for `T` and holds whole ones.
-    pub fn into_zeroed<T: Pod>(self) -> Result<Buffer<T>, Refused<Self>> {
-        let (len, block) = self.fit::<T>()?;
-        // SAFETY: the bytes are this block's alone, and zeros make a `Pod`.
-        unsafe {
-            parallel::fill(block.address..block.address + block.len, 0);
-            Ok(block.into_buffer(len))
-        }
-    }
-
-    /// The same, with every element set to `value`.
-    pub fn into_filled<T: Pod>(self, value: T) -> Result<Buffer<T>, Refused<Self>> {
-        let (len, block) = self.fit::<T>()?;
-        // SAFETY: it holds `len` aligned elements, and all are written.
-        unsafe {
-            std::slice::from_raw_parts_mut(start_of(block.address), len).fill(MaybeUninit::new(value));
-            Ok(block.into_buffer(len))
-        }
-    }
-
-    /// The same, with the bytes as they are.
-    ///
-    /// # Safety
-    /// All of them have been written.
-    pub unsafe fn assume_init<T: Pod>(self) -> Result<Buffer<T>, Refused<Self>> {
-        // SAFETY: passed on to the caller.
-        self.fit::<T>().map(|(len, block)| unsafe { block.into_buffer(len) })
-    }
-
     /// The same as a drop, but it is reused only after what is queued on `stream`, and this never waits for the GPU.
     /// If that cannot be recorded, the block is quarantined.
     pub fn release_after(self, stream: &CudaStream) -> Result<()> {
@@ -126,21 +101,12 @@ impl Block {
         }
         let release = |stream| pool::release(address, None, After::Stream(stream));
         let quarantine = |lost: &Fence| {
-            pool::block::around(address).map(|found| Owner::Block(found).add_use(lost));
+            if let Some(found) = pool::block::around(address) {
+                Owner::Block(found).add_use(lost);
+            }
             give_back(|| release(None));
         };
-        follow(stream, |stream| release(Some(stream)), quarantine)
-    }
-
-    pub(super) fn fit<T>(self) -> Result<(usize, Self), Refused<Self>> {
-        Refused::unless(elements::<T>(self.address, self.len), self)
-    }
-
-    /// # Safety
-    /// It is `len` aligned elements, which are initialised, or will be once its recorded uses have ended.
-    pub(super) unsafe fn into_buffer<T: Pod>(self, len: usize) -> Buffer<T> {
-        // SAFETY: passed on to the caller, and the block keeps the memory.
-        unsafe { Buffer::over(self.address, len, self) }
+        record_or_lose(stream, |stream| release(Some(stream)), quarantine)
     }
 
     pub(super) fn address(&self) -> usize {
@@ -164,33 +130,4 @@ impl Drop for Block {
 /// An alignment that every block has is left out, so that the warm path takes the request.
 pub(super) fn request(size: usize, alignment: usize) -> Request {
     Request { size, alignment: if alignment <= class::UNIT { 0 } else { alignment }, ..Request::default() }
-}
-
-/// The pointer for a slice at `address`, where 0 stands for no bytes.
-pub(super) fn start_of<T>(address: usize) -> *mut T {
-    if address == 0 { std::ptr::dangling_mut() } else { address as *mut T }
-}
-
-pub(super) fn bytes_of<T>(len: usize) -> Result<usize> {
-    let overflow = || error!(TooLarge, "{len} of {} are more than any machine has", type_name::<T>());
-    len.checked_mul(size_of::<T>()).ok_or_else(overflow)
-}
-
-/// How many `T` the bytes at `address` are.
-pub(super) fn elements<T>(address: usize, bytes: usize) -> Result<usize> {
-    let (name, size, alignment) = (type_name::<T>(), size_of::<T>(), align_of::<T>());
-    if bytes == 0 {
-        return Ok(0);
-    }
-    ensure!(
-        bytes.is_multiple_of(size),
-        InvalidArgument,
-        "{bytes} bytes are no whole number of {name}, which has {size}"
-    );
-    ensure!(
-        address.is_multiple_of(alignment),
-        InvalidArgument,
-        "{address:#x} is not aligned to the {alignment} bytes that {name} needs"
-    );
-    Ok(bytes / size)
 }

@@ -1,11 +1,13 @@
 //! Typed copies between the host and a GPU.
 
-use super::block::{bytes_of, request};
-use super::device::Span;
+use super::block::{Block, request};
+use super::buffer::Buffer;
+use super::copy_events::PlannedCopy;
+use super::device::{DeviceSource, DeviceTarget, Span};
+use super::elements::bytes_of;
 use super::entry::{call, finish_or_abort, give_back, on_stream, refuse_capture};
-use super::marks::Copying;
-use super::memory::number;
-use super::{Block, Buffer, DeviceSource, DeviceTarget, Source, Storage, Writable};
+use super::memory::{Source, to_ordinal};
+use super::storage::{Storage, Writable};
 use crate::base::error::{Result, ensure, error};
 use crate::copy::{self, Config};
 use crate::driver::copy::Direction::{self, Down, Up};
@@ -75,7 +77,7 @@ impl Copier {
         to: &mut Buffer<T, impl Writable>,
         stream: &CudaStream,
     ) -> Result<()> {
-        to.tracker.note_write();
+        to.tracker_mut().note_write();
         self.copy_buffer(to, || from.read_on(stream), Down, None, stream)
     }
 
@@ -99,7 +101,7 @@ impl Copier {
         parts: &[Part],
         stream: &CudaStream,
     ) -> Result<()> {
-        to.tracker.note_write();
+        to.tracker_mut().note_write();
         self.copy_buffer(to, || from.read_on(stream), Down, Some(parts), stream)
     }
 
@@ -112,15 +114,17 @@ impl Copier {
         source: &impl Source,
         stream: &CudaStream,
     ) -> Result<Buffer<T>> {
-        let uncaptured = || on_stream(stream, |_, stream| refuse_capture(stream, "download into a zeroed one"));
-        uncaptured()?;
-        let block = Block::serve(source, request(bytes_of::<T>(from.count())?, align_of::<T>()))?;
+        let ensure_not_captured =
+            || on_stream(stream, |_, stream| refuse_capture(stream, "download into a zeroed one"));
+        ensure_not_captured()?;
+        let block = Block::allocate(source, request(bytes_of::<T>(from.count())?, align_of::<T>()))?;
         // SAFETY: it was made for these elements, and is seen only if a copy of all of them is queued and recorded.
-        let mut buffer = unsafe { block.into_buffer(from.count()) };
+        let mut buffer = unsafe { Buffer::from_block(block, from.count()) };
         self.download(from, &mut buffer, stream)?;
-        buffer.tracker.note_unfilled();
+        buffer.tracker_mut().note_unfilled();
         // Waiting for the source's last writer may have drawn the stream into a capture.
-        uncaptured().map(|()| buffer)
+        ensure_not_captured()?;
+        Ok(buffer)
     }
 
     /// Copies a slice, which is consumed before this returns. It waits for the stream if the slice is pinned, or else
@@ -171,7 +175,7 @@ impl Copier {
     ) -> Result<()> {
         let file = file.as_fd();
         on_stream(stream, |_, ours| {
-            let (Span { address, len }, _queued) = to.write_on(stream);
+            let (Span { address, len }, _device_guard) = to.write_on(stream);
             // SAFETY: the GPU's range is borrowed mutably, and its owner is told of the use.
             unsafe { self.0.upload_file(address, file.as_raw_fd(), offset, len * size_of::<T>(), ours) }
         })
@@ -187,12 +191,16 @@ impl Copier {
         stream: &CudaStream,
     ) -> Result<()> {
         on_stream(stream, |context, ours| {
-            let (host, (device, _queued)) = (Span { address: buffer.tracker.address(), len: buffer.len() }, device());
+            let host = Span { address: buffer.tracker().address(), len: buffer.len() };
+            let (device, _device_guard) = device();
             let (from, to) = if direction == Up { (host, device) } else { (device, host) };
-            parts.map_or_else(|| check_lengths(from.len, to.len), |parts| check_parts(parts, from.len, to.len))?;
+            match parts {
+                None => check_lengths(from.len, to.len)?,
+                Some(parts) => check_parts(parts, from.len, to.len)?,
+            }
             let event_pool = EventPool::of(context);
-            let copying = Copying { stream, event_pool: Some(&event_pool), writes: direction == Down };
-            let _marked = buffer.tracker.open(copying, ours, parts.is_none())?;
+            let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes: direction == Down };
+            let _host_guard = buffer.tracker().before_copier_copy(copy, ours, parts.is_none())?;
             let size = size_of::<T>();
             let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];
             // SAFETY: the ranges are checked, and both owners are told of the use. The CPU's access waits for it.
@@ -216,8 +224,11 @@ impl Copier {
         stream: &CudaStream,
     ) -> Result<()> {
         on_stream(stream, |_, stream| {
-            let (device, _queued) = device();
-            if direction == Up { check_lengths(len, device.len) } else { check_lengths(device.len, len) }?;
+            let (device, _device_guard) = device();
+            match direction {
+                Up => check_lengths(len, device.len)?,
+                Down => check_lengths(device.len, len)?,
+            }
             let copy = Move { direction, device: device.address, host: host as usize, len: len * size_of::<T>() };
             // SAFETY: passed on to the caller, and the owner of the GPU's range is told of the use.
             unsafe { self.0.copy_now(copy, stream, finish_or_abort) }
@@ -232,11 +243,14 @@ fn check_lengths(from: usize, to: usize) -> Result<()> {
 
 fn check_parts(parts: &[Part], sources: usize, targets: usize) -> Result<()> {
     let fits = |start: usize, len, all| start.checked_add(len).is_some_and(|end| end <= all);
-    let stray = parts.iter().position(|part| !fits(part.from, part.len, sources) || !fits(part.to, part.len, targets));
-    stray.map_or(Ok(()), |index| {
-        let ends = format!("the source has {sources} elements and the destination {targets}");
-        Err(error!(InvalidArgument, "parts[{index}] is {:?}, but {ends}", parts[index]))
-    })
+    for (index, part) in parts.iter().enumerate() {
+        ensure!(
+            fits(part.from, part.len, sources) && fits(part.to, part.len, targets),
+            InvalidArgument,
+            "parts[{index}] is {part:?}, but the source has {sources} elements and the destination {targets}"
+        );
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Copier {
@@ -255,7 +269,7 @@ impl Drop for Copier {
 impl CopierBuilder {
     /// The GPU that the staging is near, and that has the kernel.
     pub fn gpu(self, ordinal: usize) -> Self {
-        Self(Config { gpu: Some(number(ordinal)), ..self.0 })
+        Self(Config { gpu: Some(to_ordinal(ordinal)), ..self.0 })
     }
 
     /// The threads that work on one copy, the caller's among them.

@@ -1,7 +1,7 @@
 //! Typed buffers on a GPU, and views of them.
 
-use super::block::{bytes_of, elements};
-use super::entry::{follow, give_back, on_stream, refuse_capture};
+use super::elements::{bytes_of, element_count};
+use super::entry::{give_back, on_stream, record_or_lose, refuse_capture};
 use crate::base::error::{Result, ensure};
 use crate::device;
 use bytemuck::Pod;
@@ -78,7 +78,7 @@ impl Span {
     }
 
     fn cast<T, U>(self) -> Result<Self> {
-        Ok(Self { len: elements::<U>(self.address, self.len * size_of::<T>())?, ..self })
+        Ok(Self { len: element_count::<U>(self.address, self.len * size_of::<T>())?, ..self })
     }
 }
 
@@ -112,7 +112,7 @@ impl<T: Pod> DeviceBuffer<T> {
     pub fn record_use(&self, stream: &CudaStream) -> Result<()> {
         let address = self.span.address;
         let record = |stream| device::record_use(address, Some(stream));
-        if address == 0 { Ok(()) } else { follow(stream, record, |lost| _ = device::add_use(address, lost)) }
+        if address == 0 { Ok(()) } else { record_or_lose(stream, record, |lost| _ = device::add_use(address, lost)) }
     }
 }
 

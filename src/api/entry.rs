@@ -17,46 +17,52 @@ pub fn give_back(work: impl FnOnce() -> Result<()>) {
 }
 
 /// The result is for the length of the borrow.
-pub(super) fn our_stream(stream: &CudaStream) -> Result<Stream> {
+pub(super) fn wrap_stream(stream: &CudaStream) -> Result<Stream> {
     // SAFETY: a `CudaStream` is live while it is borrowed.
     Ok(unsafe { Stream::new(driver::get()?, stream.cu_stream().cast()) })
 }
 
 /// The stream's context, if it is a primary or a green one. Our events for both are the primary context's, which we
 /// retain for good. Safe code can destroy any other context just as we ask about its events.
-pub(super) fn lasting_context(stream: &CudaStream) -> Result<Option<Context>> {
+pub(super) fn retained_context(stream: &CudaStream) -> Result<Option<Context>> {
     let (driver, owner) = (driver::get()?, stream.context());
     if owner.is_primary() {
         return driver.primary(owner.cu_device()).map(Some);
     }
     // SAFETY: a `CudaStream` keeps its context alive.
-    let green = unsafe { our_stream(stream)?.green_context(owner.cu_ctx()) }?;
+    let green = unsafe { wrap_stream(stream)?.green_context(owner.cu_ctx()) }?;
     if green.is_some() {
         driver.primary(owner.cu_device())?;
     }
     Ok(green)
 }
 
-/// Runs `work` with the stream's [`lasting_context`] current, which the default streams need. It refuses any other.
+/// Runs `work` with the stream's [`retained_context`] current, which the default streams need. It refuses any other.
 pub fn on_stream<R>(stream: &CudaStream, work: impl FnOnce(Context, Stream) -> Result<R>) -> Result<R> {
     call(|| {
-        let Some(context) = lasting_context(stream)? else {
+        let Some(context) = retained_context(stream)? else {
             let cause = "the stream is not of a primary context, nor of a green one";
             return Err(error!(Unsupported, "{cause}; use CudaContext::new"));
         };
-        context.within(|| work(context, our_stream(stream)?))
+        context.within(|| work(context, wrap_stream(stream)?))
     })
 }
 
 /// Has `record` follow work that is already queued. If it cannot even be called, `lose` is given a use that cannot be
 /// followed, so that the memory does not pass for free.
-pub fn follow(stream: &CudaStream, record: impl FnOnce(Stream) -> Result<()>, lose: impl FnOnce(&Fence)) -> Result<()> {
-    on_stream(stream, |_, stream| Ok(record(stream))).unwrap_or_else(|error| {
-        if !fork::is_child() {
-            lose(&Fence::lost(error.clone()));
-        }
-        Err(error.during("the use cannot be recorded, so the memory is marked for quarantine"))
-    })
+pub fn record_or_lose(
+    stream: &CudaStream,
+    record: impl FnOnce(Stream) -> Result<()>,
+    on_lost: impl FnOnce(&Fence),
+) -> Result<()> {
+    let error = match on_stream(stream, |_, stream| Ok(record(stream))) {
+        Ok(recorded) => return recorded,
+        Err(error) => error,
+    };
+    if !fork::is_child() {
+        on_lost(&Fence::lost(error.clone()));
+    }
+    Err(error.during("the use cannot be recorded, so the memory is marked for quarantine"))
 }
 
 /// New memory is not initialised by work that a graph may never run, or may run again.
@@ -76,7 +82,9 @@ pub fn finish_or_abort(cause: &Error) {
         }
         _ => fence::drain(),
     };
-    outcome.unwrap_or_else(|error| abort_unless_faulted(&error));
+    if let Err(error) = outcome {
+        abort_unless_faulted(&error);
+    }
 }
 
 /// For when the GPU may still reach borrowed memory. One that has faulted for good reaches nothing.

@@ -9,11 +9,11 @@ use crate::region::{Backing, HugePages, MemorySpec, Numa, Progress};
 
 /// What blocks and buffers come from: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
 #[expect(private_bounds, reason = "it seals the trait")]
-pub trait Source: Serve {}
+pub trait Source: Allocate {}
 
-pub(super) trait Serve {
+pub(super) trait Allocate {
     /// The address of a new block, or 0 for an empty request.
-    fn serve(&self, request: Request) -> Result<usize>;
+    fn allocate(&self, request: Request) -> Result<usize>;
 }
 
 /// A kind of memory, and its place.
@@ -31,12 +31,12 @@ pub(super) trait Serve {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Memory {
-    pub(super) spec: MemorySpec,
+    spec: MemorySpec,
 }
 
 /// An ordinal or a node as CUDA counts it. One that is too large stays one that does not exist.
-pub(super) fn number(of: usize) -> i32 {
-    of.try_into().unwrap_or(i32::MAX)
+pub(super) fn to_ordinal(index: usize) -> i32 {
+    index.try_into().unwrap_or(i32::MAX)
 }
 
 impl Memory {
@@ -47,12 +47,12 @@ impl Memory {
 
     /// Pins it in this GPU's context, and near that GPU. Every GPU can use it.
     pub fn gpu(self, ordinal: usize) -> Self {
-        Self { spec: MemorySpec { gpu: Some(number(ordinal)), ..self.spec } }
+        Self { spec: MemorySpec { gpu: Some(to_ordinal(ordinal)), ..self.spec } }
     }
 
     /// Puts it on this NUMA node and no other.
     pub fn numa_node(self, node: usize) -> Self {
-        Self { spec: MemorySpec { numa: Numa::Only(number(node)), ..self.spec } }
+        Self { spec: MemorySpec { numa: Numa::Only(to_ordinal(node)), ..self.spec } }
     }
 
     /// Puts it wherever the system, or a policy such as numactl's, does.
@@ -96,12 +96,16 @@ impl Memory {
     pub fn require_cuda(self) -> Self {
         Self { spec: MemorySpec { require_cuda: true, ..self.spec } }
     }
+
+    pub(super) fn spec(self) -> MemorySpec {
+        self.spec
+    }
 }
 
 impl Source for Memory {}
 
-impl Serve for Memory {
-    fn serve(&self, request: Request) -> Result<usize> {
+impl Allocate for Memory {
+    fn allocate(&self, request: Request) -> Result<usize> {
         builtin::allocate(request, self.spec, None, Progress::default())
     }
 }

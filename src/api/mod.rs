@@ -4,27 +4,33 @@
 //! the CPU's access waits for them, and so does the reuse of its memory.
 
 mod acquire;
+mod acquire_queue;
 mod block;
+mod buffer;
 mod copier;
+mod copy_events;
 mod device;
+mod elements;
 mod entry;
-mod marks;
 mod memory;
 mod pool;
 mod process;
+mod proxy;
+pub(crate) mod raw;
 mod refused;
-mod registered;
+mod registrar;
+mod shared_pool;
+mod storage;
 mod tracker;
-mod typed;
 
-use crate::base::stats::Stats;
 pub use acquire::Acquire;
 pub use block::Block;
+pub use buffer::Buffer;
 pub use copier::{Copier, CopierBuilder, Part};
 pub use device::{DeviceBuffer, DeviceSource, DeviceTarget, DeviceView, DeviceViewMut};
 pub use memory::{Memory, Source};
 pub use pool::{Pool, PoolBuilder};
 pub use process::*;
 pub use refused::Refused;
-pub use registered::{Borrowed, Owned, ReadOnly, Registrar};
-pub use typed::{Buffer, Storage, Writable};
+pub use registrar::Registrar;
+pub use storage::{Borrowed, Owned, ReadOnly, Storage, Writable};

@@ -2,11 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-use super::acquire::{Acquire, Queue};
-use super::entry::{call, give_back};
-use super::memory::Serve;
-use super::{Block, Memory, Source, Stats};
+use super::acquire::Acquire;
+use super::block::Block;
+use super::entry::call;
+use super::memory::{Allocate, Memory, Source};
+use super::raw::pinned_pool;
+use super::shared_pool::SharedPool;
 use crate::base::error::Result;
+use crate::base::stats::Stats;
 use crate::pool::{self, Config, Keep, Request, SlotOptions};
 use crate::process::pools;
 use crate::region::Progress;
@@ -32,13 +35,7 @@ use std::time::Duration;
 /// # Ok::<(), pinned::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Pool(Arc<Handle>);
-
-struct Handle {
-    core: Arc<pool::Pool>,
-    /// One for each of the pool's lines.
-    queues: [Queue; 2],
-}
+pub struct Pool(Arc<SharedPool>);
 
 /// How to make a [`Pool`]. The names are those of [`pinned_pool_config_t`](crate::ffi::pinned_pool_config_t).
 #[derive(Clone, Debug, Default)]
@@ -62,17 +59,17 @@ impl Pool {
     /// Takes a block of `size` bytes. It blocks while the pool grows, and at the limit fails as exhausted.
     #[inline]
     pub fn acquire(&self, size: usize) -> Result<Block> {
-        Block::serve(self, Request { size, ..Request::default() })
+        Block::allocate(self, Request { size, ..Request::default() })
     }
 
     /// The same, but at the limit it waits in line, asleep. It fails at once if no release could end the wait.
     pub fn acquire_timeout(&self, size: usize, timeout: Duration) -> Result<Block> {
-        Block::serve(self, Request { size, timeout, ..Request::default() })
+        Block::allocate(self, Request { size, timeout, ..Request::default() })
     }
 
     /// The same without a deadline, and without blocking the thread. See [`Acquire`].
     pub fn acquire_async(&self, size: usize) -> Acquire {
-        Acquire::new(self.clone(), size)
+        Acquire::new(self.0.clone(), size)
     }
 
     /// Grows the pool until it holds `bytes`, counting what is in use.
@@ -115,42 +112,36 @@ impl Pool {
         })
     }
 
-    pub(crate) fn core_ptr(&self) -> *const pool::Pool {
-        Arc::as_ptr(&self.0.core)
+    /// Returns the pool's `pinned_pool_t *` for the C functions. It is valid while this pool or a clone exists, and must
+    /// not be passed to `pinned_pool_destroy`.
+    pub fn as_raw(&self) -> *mut pinned_pool {
+        Arc::as_ptr(self.0.core()).cast_mut().cast()
     }
 
     #[inline]
-    pub(super) fn core(&self) -> &pool::Pool {
-        &self.0.core
-    }
-
-    pub(super) fn queue_for(&self, size: usize) -> &Queue {
-        &self.0.queues[usize::from(self.core().waits_apart(size))]
+    fn core(&self) -> &pool::Pool {
+        self.0.core()
     }
 }
 
 impl Source for Pool {}
 
-impl Serve for Pool {
+impl Allocate for Pool {
     #[inline]
-    fn serve(&self, request: Request) -> Result<usize> {
-        let cached = (request.alignment == 0 && !request.zero).then(|| self.core().acquire_cached(request.size));
-        cached.flatten().map_or_else(|| self.core().acquire(request), Ok)
+    fn allocate(&self, request: Request) -> Result<usize> {
+        if request.alignment == 0
+            && !request.zero
+            && let Some(address) = self.core().acquire_cached(request.size)
+        {
+            return Ok(address);
+        }
+        self.core().acquire(request)
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self.core(), f)
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        give_back(|| {
-            pools::destroy(&self.core);
-            Ok(())
-        });
+        fmt::Debug::fmt(&self.0, f)
     }
 }
 
@@ -162,7 +153,7 @@ impl PoolBuilder {
 
     /// The kind of memory that it holds.
     pub fn memory(self, memory: Memory) -> Self {
-        Self { config: Config { spec: memory.spec, ..self.config }, ..self }
+        Self { config: Config { spec: memory.spec(), ..self.config }, ..self }
     }
 
     /// Pins this much at creation.
@@ -205,6 +196,6 @@ impl PoolBuilder {
     pub fn build(self) -> Result<Pool> {
         let config = Config { slots: self.slots.slots()?, ..self.config };
         let core = call(|| pools::create(config, Progress::default(), None))?;
-        Ok(Pool(Arc::new(Handle { core, queues: Default::default() })))
+        Ok(Pool(Arc::new(SharedPool::new(core))))
     }
 }

@@ -2,11 +2,11 @@
 
 #![forbid(unsafe_code)]
 
-use super::Stats;
 use super::entry::{call, configure};
-use super::memory::number;
+use super::memory::to_ordinal;
 use crate::base::error::Result;
 use crate::base::log::{self, Level as LogLevel, Sink};
+use crate::base::stats::Stats;
 use crate::process::pools;
 use crate::region::budget;
 use crate::{copy, device};
@@ -56,15 +56,15 @@ pub fn remove_log_callback() -> Result<()> {
 
 /// A snapshot of a GPU's [`DeviceBuffer`](crate::DeviceBuffer)s, which [`stats`] leaves out.
 pub fn device_stats(gpu: usize) -> Result<Stats> {
-    call(|| device::stats(number(gpu)))
+    call(|| device::stats(to_ordinal(gpu)))
 }
 
 /// [`trim`] for a GPU's device buffers. It waits for running kernels, if memory is given back.
 pub fn device_trim(gpu: usize, keep_bytes: usize) -> Result<usize> {
-    call(|| device::trim(number(gpu), keep_bytes)?.into_result())
+    call(|| device::trim(to_ordinal(gpu), keep_bytes)?.into_result())
 }
 
 /// Limits the bytes that a GPU's device buffers hold, and those that stay idle. Both act when a new one is made.
 pub fn device_set_limits(gpu: usize, max_bytes: Option<usize>, keep_bytes: Option<usize>) -> Result<()> {
-    call(|| device::set_limits(number(gpu), max_bytes, keep_bytes))
+    call(|| device::set_limits(to_ordinal(gpu), max_bytes, keep_bytes))
 }

@@ -16,16 +16,6 @@ pub struct Refused<T> {
     pub value: T,
 }
 
-impl<T> Refused<T> {
-    /// Passes `value` on with what a check has found, or refuses it.
-    pub(super) fn unless<F>(check: Result<F, Error>, value: T) -> Result<(F, T), Self> {
-        match check {
-            Ok(found) => Ok((found, value)),
-            Err(error) => Err(Self { error, value }),
-        }
-    }
-}
-
 impl<T> fmt::Debug for Refused<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()

@@ -1,7 +1,7 @@
 //! What the GPU is doing with one buffer, and the CPU's waits for it.
 
-use super::entry::{call, finish_or_abort, follow, give_back, lasting_context, our_stream};
-use super::marks::{Copying, Marks};
+use super::copy_events::{CopyEvents, PlannedCopy};
+use super::entry::{call, finish_or_abort, give_back, record_or_lose, retained_context, wrap_stream};
 use crate::base::error::{Error, Result, ensure};
 use crate::driver::stream::{Capture, Stream};
 use crate::fence::{Deadline, EventPool, Fence, Uses};
@@ -24,25 +24,27 @@ pub struct Tracker {
     /// Whether the pending write, if there is one, is its first.
     unfilled: bool,
     /// The latest copies. Those by cudarc join the recorded uses only at the end.
-    marks: Marks,
+    copies: CopyEvents,
 }
 
 impl Tracker {
     #[inline]
     pub fn new(address: usize, outlives_graphs: bool) -> Self {
-        let (used, written, unfilled, marks) = Default::default();
-        Self { address, outlives_graphs, used, written, unfilled, marks }
+        let (used, written, unfilled, copies) = Default::default();
+        Self { address, outlives_graphs, used, written, unfilled, copies }
     }
 
     pub fn address(&self) -> usize {
         self.address
     }
 
+    /// Notes that the GPU is about to write the buffer.
     pub fn note_write(&mut self) {
         let has_bytes = self.address != 0;
         self.unfilled &= *self.written.get_mut();
-        self.marks.prune();
-        (self.used, self.written) = (has_bytes.into(), has_bytes.into());
+        self.copies.prune();
+        *self.used.get_mut() = has_bytes;
+        *self.written.get_mut() = has_bytes;
     }
 
     /// Notes that its elements are not initialised before the uses so far have ended.
@@ -50,7 +52,7 @@ impl Tracker {
         self.unfilled = true;
     }
 
-    /// Keeps borrowed memory out of graphs. For any other, `captured` is not asked.
+    /// Sealed borrowed memory out of graphs. For any other, `captured` is not asked.
     fn check_borrow(&self, captured: impl FnOnce() -> bool) -> Result<()> {
         ensure!(
             self.outlives_graphs || !captured(),
@@ -61,9 +63,9 @@ impl Tracker {
     }
 
     /// Comes before a copy on `stream`. Gives whether that is being captured. `refuse` sees a copy that must not be.
-    fn admit(&self, stream: Stream, writes: bool, refuse: fn(Error) -> Error) -> Result<bool> {
+    fn begin_copy(&self, stream: Stream, writes: bool, on_refusal: fn(Error) -> Error) -> Result<bool> {
         let captured = stream.capture()? != Capture::None;
-        self.check_borrow(|| captured).map_err(refuse)?;
+        self.check_borrow(|| captured).map_err(on_refusal)?;
         // A graph that reads it cannot be ordered after the copy that fills it. For one that writes it, this wait would
         // clear the note of that very write.
         if captured && self.unfilled && !writes {
@@ -73,54 +75,63 @@ impl Tracker {
         Ok(captured)
     }
 
-    fn lose(&self, lost: &Fence) {
+    fn add_lost_use(&self, lost: &Fence) {
         self.used.store(true, Relaxed);
-        let _ = Owner::of(self.address).map(|owner| owner.add_use(lost));
+        if let Ok(owner) = Owner::of(self.address) {
+            owner.add_use(lost);
+        }
     }
 
+    /// Records the work queued on `stream` so far as a use.
     pub fn record(&self, stream: &CudaStream) -> Result<()> {
         let record = |stream: Stream| {
             self.check_borrow(|| stream.capture().is_ok_and(|capture| capture == Capture::Active))?;
             self.used.store(true, Relaxed);
             streams::record_use(self.address, Some(stream))
         };
-        if self.address == 0 { Ok(()) } else { follow(stream, record, |lost| self.lose(lost)) }
+        if self.address == 0 { Ok(()) } else { record_or_lose(stream, record, |lost| self.add_lost_use(lost)) }
     }
 
     /// Comes before a copy by a copier, which records it. The guard is dropped once that is queued. Copies of parts
     /// leave no mark, so that those on two streams can run at once.
-    pub fn open<'a>(&'a self, copying: Copying<'a, '_>, stream: Stream, whole: bool) -> Result<SyncOnDrop<'a>> {
-        if self.address == 0 || self.admit(stream, copying.writes, identity)? {
+    pub fn before_copier_copy<'a>(
+        &'a self,
+        copy: PlannedCopy<'a, '_>,
+        stream: Stream,
+        whole: bool,
+    ) -> Result<SyncOnDrop<'a>> {
+        if self.address == 0 || self.begin_copy(stream, copy.writes, identity)? {
             return Ok(SyncOnDrop::Sync(None));
         }
-        self.marks.order(copying)?;
-        if whole { self.marks.mark(copying, true) } else { Ok(SyncOnDrop::Sync(None)) }
+        self.copies.order(copy)?;
+        if whole { self.copies.guard(copy, true) } else { Ok(SyncOnDrop::Sync(None)) }
     }
 
     /// Gives what cudarc drops once it has queued a copy on `stream`. A copy that cannot be followed is a lost use.
-    pub fn lend<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
-        let lend = |ours: Stream, event_pool: Option<&Arc<EventPool>>| {
+    pub fn before_cudarc_copy<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
+        let prepare = |ours: Stream, event_pool: Option<&Arc<EventPool>>| {
             // cudarc would queue the copy after an error, so only a panic stops it.
-            if self.admit(ours, writes, |refusal| panic!("{refusal}"))? {
+            if self.begin_copy(ours, writes, |refusal| panic!("{refusal}"))? {
                 // This use is tied to the graph, so it can be recorded beforehand. A failure leaves a lost use.
                 let _ = streams::record_use(self.address, Some(ours));
                 return Ok(SyncOnDrop::Sync(None));
             }
-            let copying = Copying { stream, event_pool, writes };
-            self.marks.order(copying).and_then(|()| self.marks.mark(copying, false))
+            let copy = PlannedCopy { stream, event_pool, writes };
+            self.copies.order(copy)?;
+            self.copies.guard(copy, false)
         };
         if self.address == 0 {
             return SyncOnDrop::Sync(None);
         }
         self.used.store(true, Relaxed);
-        let guard = call(|| match lasting_context(stream)? {
-            Some(context) => context.within(|| lend(our_stream(stream)?, Some(&EventPool::of(context)))),
-            None => lend(our_stream(stream)?, None),
+        let guard = call(|| match retained_context(stream)? {
+            Some(context) => context.within(|| prepare(wrap_stream(stream)?, Some(&EventPool::of(context)))),
+            None => prepare(wrap_stream(stream)?, None),
         });
         guard.unwrap_or_else(|error| {
             give_back(|| {
-                self.lose(&Fence::lost(error.clone()));
-                Err(error.during("a copy cannot be followed, so its buffer is marked for quarantine"))
+                self.add_lost_use(&Fence::lost(error.clone()));
+                Err(error.during("a copy cannot be tracked, so its buffer is marked for quarantine"))
             });
             SyncOnDrop::sync_stream(stream)
         })
@@ -129,7 +140,9 @@ impl Tracker {
     /// Every use so far, but for a copy that another thread is just queuing.
     fn uses(&self) -> Result<Uses> {
         let mut uses = streams::uses(self.address)?;
-        self.marks.fences().into_iter().for_each(|fence| uses.add(fence));
+        for fence in self.copies.fences() {
+            uses.add(fence);
+        }
         Ok(uses)
     }
 
@@ -141,7 +154,7 @@ impl Tracker {
         Ok(())
     }
 
-    fn outlast(&self) -> Result<()> {
+    fn wait_for_uses(&self) -> Result<()> {
         let work = || format!("the buffer at {:#x} is not free for the CPU", self.address);
         call(|| self.uses()?.outlast()).map_err(|error| error.during(work()))
     }
@@ -150,7 +163,7 @@ impl Tracker {
     pub fn await_writes(&self) -> Result<()> {
         fork::check()?;
         if self.written.load(Acquire) {
-            self.outlast()?;
+            self.wait_for_uses()?;
             self.written.store(false, Release);
         }
         Ok(())
@@ -160,20 +173,22 @@ impl Tracker {
     pub fn await_all(&mut self) -> Result<()> {
         fork::check()?;
         if *self.used.get_mut() {
-            self.outlast()?;
-            (self.used, self.written, self.marks) = Default::default();
+            self.wait_for_uses()?;
+            (self.used, self.written, self.copies) = Default::default();
         }
         Ok(())
     }
 
     /// Leaves the uses to the block or the registration, or waits for them if its memory is only borrowed.
-    fn end(&self) {
+    fn hand_over_uses(&self) {
         give_back(|| {
             if !self.outlives_graphs {
                 return self.uses().and_then(|uses| uses.outlast()).inspect_err(finish_or_abort);
             }
             let owner = Owner::of(self.address)?;
-            self.marks.fences().iter().for_each(|fence| _ = owner.add_use(fence));
+            for fence in self.copies.fences() {
+                owner.add_use(&fence);
+            }
             Ok(())
         });
     }
@@ -183,7 +198,7 @@ impl Drop for Tracker {
     #[inline]
     fn drop(&mut self) {
         if *self.used.get_mut() {
-            self.end();
+            self.hand_over_uses();
         }
     }
 }

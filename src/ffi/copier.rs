@@ -1,9 +1,11 @@
 //! Calls on a copier.
 
-use super::flags::Flags;
+use super::constants::{PINNED_CACHED_STORES, PINNED_NO_KERNEL, PINNED_STREAMING_STORES};
+use super::extensible::{self, impl_extensible};
+use super::flags::{self, Flags, nonzero};
+use super::guard;
+use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
-use super::translate::set;
-use super::*;
 use crate::base::error::{Result, ensure, error};
 use crate::copy::{Config, Copier, Report, Route};
 use crate::driver::copy::Direction;
@@ -37,6 +39,25 @@ pub struct pinned_copier_config_t {
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,
+}
+
+impl_extensible!(pinned_copier_config_t, 32);
+
+impl pinned_copier_config_t {
+    fn translate(&self) -> Result<Config> {
+        let allowed = PINNED_NO_KERNEL | PINNED_CACHED_STORES | PINNED_STREAMING_STORES;
+        let flags = Flags::exactly(self.flags, allowed, "a copier")?;
+        let (cached, streaming) = (flags.has(PINNED_CACHED_STORES), flags.has(PINNED_STREAMING_STORES));
+        ensure!(!(cached && streaming), InvalidArgument, "flags names both kinds of stores; drop one");
+        let (gpu, threads) = (flags::gpu(self.gpu_kind, self.gpu)?, nonzero(self.threads as usize));
+        Ok(Config {
+            gpu,
+            threads,
+            staging_bytes: nonzero(self.staging_bytes),
+            kernel: !flags.has(PINNED_NO_KERNEL),
+            streaming: (cached || streaming).then_some(streaming),
+        })
+    }
 }
 
 /// One copy of a batch. It is an array element, so it has no `struct_size`.
@@ -86,41 +107,28 @@ pub struct pinned_copier_stats_t {
     pub reserved: u32,
 }
 
-impl pinned_copier_config_t {
-    fn translate(&self) -> Result<Config> {
-        let allowed = PINNED_NO_KERNEL | PINNED_CACHED_STORES | PINNED_STREAMING_STORES;
-        let flags = Flags::exactly(self.flags, allowed, "a copier")?;
-        let (cached, streaming) = (flags.has(PINNED_CACHED_STORES), flags.has(PINNED_STREAMING_STORES));
-        ensure!(!(cached && streaming), InvalidArgument, "flags names both kinds of stores; drop one");
-        let (gpu, threads) = (super::flags::gpu(self.gpu_kind, self.gpu)?, set(self.threads as usize));
-        Ok(Config {
-            gpu,
-            threads,
-            staging_bytes: set(self.staging_bytes),
-            kernel: !flags.has(PINNED_NO_KERNEL),
-            streaming: (cached || streaming).then_some(streaming),
-        })
-    }
-}
+impl_extensible!(pinned_copier_stats_t, 112);
 
-fn stats(report: Report) -> pinned_copier_stats_t {
-    pinned_copier_stats_t {
-        struct_size: size_of::<pinned_copier_stats_t>(),
-        staging_bytes: report.staging_bytes as u64,
-        staging_in_use_bytes: report.staging.in_use as u64,
-        staging_quarantined_bytes: report.staging.quarantined as u64,
-        peak_staging_bytes: report.staging.peak as u64,
-        direct_bytes: report.bytes[Route::Direct as usize],
-        batched_bytes: report.bytes[Route::Batched as usize],
-        gathered_bytes: report.bytes[Route::Gathered as usize],
-        staged_bytes: report.bytes[Route::Staged as usize],
-        pageable_bytes: report.bytes[Route::Pageable as usize],
-        file_bytes: report.file_bytes,
-        waits: report.waits,
-        threads: report.threads as u32,
-        flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
-        gpu: report.gpu,
-        reserved: 0,
+impl pinned_copier_stats_t {
+    fn new(report: Report) -> Self {
+        Self {
+            struct_size: size_of::<Self>(),
+            staging_bytes: report.staging_bytes as u64,
+            staging_in_use_bytes: report.staging.in_use as u64,
+            staging_quarantined_bytes: report.staging.quarantined as u64,
+            peak_staging_bytes: report.staging.peak as u64,
+            direct_bytes: report.bytes[Route::Direct as usize],
+            batched_bytes: report.bytes[Route::Batched as usize],
+            gathered_bytes: report.bytes[Route::Gathered as usize],
+            staged_bytes: report.bytes[Route::Staged as usize],
+            pageable_bytes: report.bytes[Route::Pageable as usize],
+            file_bytes: report.file_bytes,
+            waits: report.waits,
+            threads: report.threads as u32,
+            flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
+            gpu: report.gpu,
+            reserved: 0,
+        }
     }
 }
 
@@ -141,8 +149,12 @@ pub(super) unsafe fn on_stream(
     stream: pinned_stream_t,
     work: impl FnOnce(&Copier, Stream) -> Result<()>,
 ) -> pinned_status_t {
-    // SAFETY: passed on to the caller.
-    guard::call(|| unsafe { open(handle).and_then(|copier| work(copier, Stream::new(copier.driver, stream.cast()))) })
+    guard::call(|| {
+        // SAFETY: passed on to the caller.
+        let copier = unsafe { open(handle) }?;
+        // SAFETY: passed on to the caller.
+        work(copier, unsafe { Stream::new(copier.driver, stream.cast()) })
+    })
 }
 
 /// Makes a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
@@ -156,7 +168,9 @@ pub unsafe extern "C" fn pinned_copier_create(
 ) -> pinned_status_t {
     // SAFETY: `config` is NULL or as large as it says, and `out` is NULL or writable.
     unsafe {
-        guard::produce(out, || Ok(Box::into_raw(Box::new(Copier::new(guard::read(config)?.translate()?)?)) as usize))
+        guard::produce(out, || {
+            Ok(Box::into_raw(Box::new(Copier::new(extensible::read(config)?.translate()?)?)) as usize)
+        })
     }
 }
 
@@ -166,9 +180,13 @@ pub unsafe extern "C" fn pinned_copier_create(
 /// WAITS as `pinned_free_sync` does, and so for its copies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> pinned_status_t {
-    // SAFETY: a handle is a boxed `Copier`, and this is its last use.
-    let take = || (!copier.is_null()).then(|| unsafe { Box::from_raw(copier.cast::<Copier>()) });
-    guard::give_back(|| take().map_or(Ok(()), |copier| copier.destroy()))
+    guard::give_back(|| {
+        if copier.is_null() {
+            return Ok(());
+        }
+        // SAFETY: a handle is a boxed `Copier`, and this is its last use.
+        unsafe { Box::from_raw(copier.cast::<Copier>()) }.destroy()
+    })
 }
 
 /// Copies `size` bytes of any host memory to the GPU, in the order of `stream`.
@@ -195,7 +213,11 @@ pub unsafe extern "C" fn pinned_upload(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
-    unsafe { on_stream(copier, stream, |it, on| it.copy(device_dst as usize, src as usize, size, Direction::Up, on)) }
+    unsafe {
+        on_stream(copier, stream, |copier, stream| {
+            copier.copy(device_dst as usize, src as usize, size, Direction::Up, stream)
+        })
+    }
 }
 
 /// `pinned_upload` the other way. Pageable memory is filled before this returns.
@@ -210,7 +232,11 @@ pub unsafe extern "C" fn pinned_download(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
-    unsafe { on_stream(copier, stream, |it, on| it.copy(dst as usize, device_src as usize, size, Direction::Down, on)) }
+    unsafe {
+        on_stream(copier, stream, |copier, stream| {
+            copier.copy(dst as usize, device_src as usize, size, Direction::Down, stream)
+        })
+    }
 }
 
 /// Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
@@ -228,7 +254,9 @@ pub unsafe extern "C" fn pinned_upload_file(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     // SAFETY: the handles are NULL or live, and the caller leaves the range to the copy.
-    unsafe { on_stream(copier, stream, |it, on| it.upload_file(device_dst as usize, fd, offset, size, on)) }
+    unsafe {
+        on_stream(copier, stream, |copier, stream| copier.upload_file(device_dst as usize, fd, offset, size, stream))
+    }
 }
 
 /// Makes many copies, each of them an upload or a download of any size and alignment, as those calls would. They come
@@ -272,5 +300,5 @@ pub unsafe extern "C" fn pinned_copier_stats(
     out: *mut pinned_copier_stats_t,
 ) -> pinned_status_t {
     // SAFETY: `copier` is NULL or a live handle, and `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || Ok(stats(open(copier)?.report()))) })
+    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_copier_stats_t::new(open(copier)?.report()))) })
 }

@@ -1,9 +1,12 @@
 //! Calls on device buffers, for programs that have no device allocator of their own.
 
-use super::copier::on_stream;
-use super::streams::follow;
-use super::translate::{self, set};
-use super::{guard, pinned_copier_t, pinned_stats_t, pinned_status_t, pinned_stream_t};
+use super::copier::{on_stream, pinned_copier_t};
+use super::extensible::{self, impl_extensible};
+use super::flags::nonzero;
+use super::guard;
+use super::stats::pinned_stats_t;
+use super::status::pinned_status_t;
+use super::streams::{pinned_stream_t, wrap_stream};
 use crate::device::{self, Buffer};
 use crate::driver::copy::Direction;
 use std::ffi::c_void;
@@ -24,9 +27,12 @@ pub struct pinned_device_buffer_t {
     pub reserved: u32,
 }
 
-fn describe(Buffer { range, gpu }: Buffer) -> pinned_device_buffer_t {
-    let struct_size = size_of::<pinned_device_buffer_t>();
-    pinned_device_buffer_t { struct_size, ptr: range.start as *mut c_void, size: range.len(), gpu, reserved: 0 }
+impl_extensible!(pinned_device_buffer_t, 32);
+
+impl pinned_device_buffer_t {
+    fn new(Buffer { range, gpu }: Buffer) -> Self {
+        Self { ptr: range.start as *mut c_void, size: range.len(), gpu, ..Self::default() }
+    }
 }
 
 /// Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a
@@ -42,7 +48,7 @@ pub unsafe extern "C" fn pinned_device_alloc(
     out: *mut pinned_device_buffer_t,
 ) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || device::allocate(gpu, size).map(describe)) })
+    guard::call(|| unsafe { extensible::write(out, || device::allocate(gpu, size).map(pinned_device_buffer_t::new)) })
 }
 
 /// Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier; the
@@ -56,21 +62,25 @@ pub unsafe extern "C" fn pinned_device_free(ptr: *mut c_void) -> pinned_status_t
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     // SAFETY: the caller's stream is live.
-    guard::give_back(|| if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, unsafe { follow(stream) }?) })
+    guard::give_back(
+        || if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, unsafe { wrap_stream(stream) }?) },
+    )
 }
 
 /// `pinned_record_use` for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
     // SAFETY: the caller's stream is live.
-    guard::call(|| if ptr.is_null() { Ok(()) } else { device::record_use(ptr as usize, unsafe { follow(stream) }?) })
+    guard::call(
+        || if ptr.is_null() { Ok(()) } else { device::record_use(ptr as usize, unsafe { wrap_stream(stream) }?) },
+    )
 }
 
 /// Describes the device buffer that `ptr` points into. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_query(ptr: *const c_void, out: *mut pinned_device_buffer_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || device::query(ptr as usize).map(describe)) })
+    guard::call(|| unsafe { extensible::write(out, || device::query(ptr as usize).map(pinned_device_buffer_t::new)) })
 }
 
 /// `pinned_upload` into the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
@@ -87,7 +97,7 @@ pub unsafe extern "C" fn pinned_device_write(
 ) -> pinned_status_t {
     let to = || device::address_in(ptr as usize, offset, size);
     // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
-    unsafe { on_stream(copier, stream, |it, on| it.copy(to()?, src as usize, size, Direction::Up, on)) }
+    unsafe { on_stream(copier, stream, |copier, stream| copier.copy(to()?, src as usize, size, Direction::Up, stream)) }
 }
 
 /// `pinned_download` from the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
@@ -104,7 +114,9 @@ pub unsafe extern "C" fn pinned_device_read(
 ) -> pinned_status_t {
     let from = || device::address_in(ptr as usize, offset, size);
     // SAFETY: the handles are NULL or live, and the caller leaves both ranges to the copy.
-    unsafe { on_stream(copier, stream, |it, on| it.copy(dst as usize, from()?, size, Direction::Down, on)) }
+    unsafe {
+        on_stream(copier, stream, |copier, stream| copier.copy(dst as usize, from()?, size, Direction::Down, stream))
+    }
 }
 
 /// Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit, which is the default,
@@ -112,7 +124,7 @@ pub unsafe extern "C" fn pinned_device_read(
 /// to be made. At `max_bytes` that fails with `PINNED_ERR_EXHAUSTED`. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_device_set_limits(gpu: i32, max_bytes: usize, keep_bytes: usize) -> pinned_status_t {
-    guard::call(|| device::set_limits(gpu, set(max_bytes), set(keep_bytes)))
+    guard::call(|| device::set_limits(gpu, nonzero(max_bytes), nonzero(keep_bytes)))
 }
 
 /// `pinned_trim` for a GPU's device buffers, which that call leaves alone.
@@ -128,5 +140,5 @@ pub unsafe extern "C" fn pinned_device_trim(gpu: i32, keep_bytes: usize, release
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_stats(gpu: i32, out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || device::stats(gpu).map(translate::stats)) })
+    guard::call(|| unsafe { extensible::write(out, || device::stats(gpu).map(pinned_stats_t::new)) })
 }

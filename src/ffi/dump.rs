@@ -1,6 +1,7 @@
 //! Calls that write down what the process holds.
 
-use super::{guard, pinned_status_t};
+use super::guard;
+use super::status::pinned_status_t;
 use crate::base::error::ensure;
 use crate::dump;
 use std::ffi::{CStr, OsStr, c_char, c_int};

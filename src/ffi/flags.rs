@@ -1,11 +1,11 @@
 //! Flags and enumerations, checked against the call that they were given to.
 
-use super::*;
-use crate::base::error::{Error, Result, ensure, error};
+use super::constants::*;
+use crate::base::error::{Error, Result, error};
 use crate::pool::Request;
 use crate::region::{Backing, HugePages, MemorySpec, Numa};
 
-pub const BACKINGS: [(u32, Backing); 5] = [
+const BACKINGS: [(u32, Backing); 5] = [
     (PINNED_BACKING_MAPPED, Backing::Mapped),
     (PINNED_BACKING_REGISTERED, Backing::Registered),
     (PINNED_BACKING_HOST_ALLOC, Backing::HostAlloc),
@@ -13,7 +13,9 @@ pub const BACKINGS: [(u32, Backing); 5] = [
     (PINNED_BACKING_PAGEABLE, Backing::Pageable),
 ];
 
+/// The flags that hold for all memory that CUDA pins, and so are accepted by every call that pins.
 pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
+/// The flags that say what to do if the memory cannot be pinned.
 pub const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
 /// The flags that say what kind of memory to make.
 pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | PINNED_PAGEABLE_AT_LIMIT | FALLBACKS;
@@ -23,16 +25,17 @@ pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT
 pub struct Flags(u32);
 
 impl Flags {
+    /// Accepts `allowed` and [`ALWAYS`]. `call` names the operation in the error.
     #[inline]
-    pub fn new(flags: u32, allowed: u32, work: &str) -> Result<Self> {
-        Self::exactly(flags, allowed | ALWAYS, work)
+    pub fn new(flags: u32, allowed: u32, call: &str) -> Result<Self> {
+        Self::exactly(flags, allowed | ALWAYS, call)
     }
 
-    /// For a call that makes no memory of the caller's.
+    /// Accepts only `allowed`. It is for a call that pins no memory for the caller.
     #[inline]
-    pub fn exactly(flags: u32, allowed: u32, work: &str) -> Result<Self> {
-        let stray = flags & !allowed;
-        if stray == 0 { Ok(Self(flags)) } else { Err(stray_flags(stray, work)) }
+    pub fn exactly(flags: u32, allowed: u32, call: &str) -> Result<Self> {
+        let unexpected = flags & !allowed;
+        if unexpected == 0 { Ok(Self(flags)) } else { Err(unexpected_flags(unexpected, call)) }
     }
 
     #[inline]
@@ -66,14 +69,22 @@ impl Flags {
     }
 }
 
+/// Returns `None` for 0, which in a struct's field means the default.
+pub fn nonzero(value: usize) -> Option<usize> {
+    (value != 0).then_some(value)
+}
+
 pub fn backing(number: u32) -> Result<Option<Backing>> {
-    let named = BACKINGS.iter().find(|(known, _)| *known == number).map(|&(_, backing)| backing);
-    ensure!(
-        named.is_some() || number == PINNED_BACKING_AUTO,
-        InvalidArgument,
-        "backing is {number:#x}; it must be a PINNED_BACKING_* value"
-    );
-    Ok(named)
+    match BACKINGS.iter().find(|(known, _)| *known == number) {
+        Some(&(_, backing)) => Ok(Some(backing)),
+        None if number == PINNED_BACKING_AUTO => Ok(None),
+        None => Err(error!(InvalidArgument, "backing is {number:#x}; it must be a PINNED_BACKING_* value")),
+    }
+}
+
+/// Returns the `PINNED_BACKING_*` value of a backing.
+pub fn backing_constant(backing: Backing) -> u32 {
+    BACKINGS.iter().find(|(_, known)| *known == backing).expect("every backing is listed").0
 }
 
 pub fn gpu(kind: u32, gpu: i32) -> Result<Option<i32>> {
@@ -111,7 +122,7 @@ pub fn huge_pages(number: u32) -> Result<HugePages> {
 }
 
 #[cold]
-fn stray_flags(stray: u32, work: &str) -> Error {
+fn unexpected_flags(unexpected: u32, call: &str) -> Error {
     let names = [
         (PINNED_PORTABLE, "PINNED_PORTABLE"),
         (PINNED_DEVICE_MAP, "PINNED_DEVICE_MAP"),
@@ -129,11 +140,11 @@ fn stray_flags(stray: u32, work: &str) -> Error {
         (PINNED_STREAMING_STORES, "PINNED_STREAMING_STORES"),
         (PINNED_PAGEABLE_AT_LIMIT, "PINNED_PAGEABLE_AT_LIMIT"),
     ];
-    match names.iter().find(|(flag, _)| stray & flag != 0) {
-        Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {work}; drop it from flags"),
-        None if BACKINGS.iter().any(|(backing, _)| *backing == stray) => {
+    match names.iter().find(|(flag, _)| unexpected & flag != 0) {
+        Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {call}; drop it from flags"),
+        None if BACKINGS.iter().any(|(backing, _)| *backing == unexpected) => {
             error!(InvalidArgument, "flags holds a PINNED_BACKING_* value; put it in the backing field")
         }
-        None => error!(InvalidArgument, "flags holds the unknown bits {stray:#x}; drop them"),
+        None => error!(InvalidArgument, "flags holds the unknown bits {unexpected:#x}; drop them"),
     }
 }

@@ -1,6 +1,10 @@
 //! Calls about the library as a whole.
 
-use super::{PINNED_LOG_INFO, PINNED_LOG_WARNING, guard, pinned_stats_t, pinned_status_t, translate};
+use super::constants::{PINNED_LOG_INFO, PINNED_LOG_WARNING};
+use super::flags::nonzero;
+use super::stats::pinned_stats_t;
+use super::status::pinned_status_t;
+use super::{extensible, guard};
 use crate::base::log::{self, Level, Sink};
 use crate::copy;
 use crate::process::pools;
@@ -52,7 +56,7 @@ pub unsafe extern "C" fn pinned_set_log_callback(
 /// Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_set_limit(bytes: usize) -> pinned_status_t {
-    guard::configure(|| budget::set_limit(translate::set(bytes)))
+    guard::configure(|| budget::set_limit(nonzero(bytes)))
 }
 
 /// `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.
@@ -83,5 +87,5 @@ pub unsafe extern "C" fn pinned_trim(keep_bytes: usize, released: *mut usize) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_stats(out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || pools::stats().map(translate::stats)) })
+    guard::call(|| unsafe { extensible::write(out, || pools::stats().map(pinned_stats_t::new)) })
 }

@@ -1,9 +1,10 @@
 //! Calls on blocks and ranges that need no pool handle.
 
 use super::flags::{ALWAYS, Flags};
-use super::{
-    PINNED_OK, guard, pinned_alloc_options_t, pinned_info_t, pinned_register_options_t, pinned_status_t, translate,
-};
+use super::options::{pinned_alloc_options_t, pinned_register_options_t};
+use super::outputs::pinned_info_t;
+use super::status::{PINNED_OK, pinned_status_t};
+use super::{extensible, guard};
 use crate::base::error::{Result, ensure};
 use crate::base::log;
 use crate::process::{builtin, query, registrations};
@@ -24,8 +25,8 @@ use std::ffi::{c_int, c_void};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
-        Flags::for_allocation(flags)
-            .and_then(|it| builtin::allocate(it.request(size, 0), it.spec(), None, Progress::default()))
+        let flags = Flags::for_allocation(flags)?;
+        builtin::allocate(flags.request(size, 0), flags.spec(), None, Progress::default())
     };
     let plain = flags & !ALWAYS == 0;
     // SAFETY: `out` is NULL or writable.
@@ -50,7 +51,7 @@ pub unsafe extern "C" fn pinned_alloc_with(
     out: *mut *mut c_void,
 ) -> pinned_status_t {
     // SAFETY: `options` is NULL or as large as it says, with a valid callback, and `out` is NULL or writable.
-    unsafe { guard::produce(out, || guard::read(options)?.allocate(size)) }
+    unsafe { guard::produce(out, || extensible::read(options)?.allocate(size)) }
 }
 
 /// Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
@@ -74,11 +75,9 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags: u32) -> pinned_status_t {
     guard::call(|| {
+        let options = pinned_register_options_t { flags, ..Default::default() };
         // SAFETY: there is no callback, and the caller keeps the range mapped.
-        unsafe {
-            let options = pinned_register_options_t { flags, ..Default::default() };
-            registrations::register(ptr as usize, size, options.translate(false)?)
-        }
+        unsafe { registrations::register(ptr as usize, size, options.translate(false)?) }
     })
 }
 
@@ -93,7 +92,7 @@ pub unsafe extern "C" fn pinned_register_with(
     options: *const pinned_register_options_t,
 ) -> pinned_status_t {
     // SAFETY: `options` is NULL or as large as it says, with a valid callback, and the caller keeps the range mapped.
-    guard::call(|| unsafe { registrations::register(ptr as usize, size, guard::read(options)?.translate(false)?) })
+    guard::call(|| unsafe { registrations::register(ptr as usize, size, extensible::read(options)?.translate(false)?) })
 }
 
 /// Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
@@ -110,7 +109,7 @@ pub unsafe extern "C" fn pinned_unregister(ptr: *const c_void) -> pinned_status_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_query(ptr: *const c_void, out: *mut pinned_info_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || translate::info(query::query(inner(ptr)?)?, ptr as usize)) })
+    guard::call(|| unsafe { extensible::write(out, || pinned_info_t::new(find(ptr)?, ptr as usize)) })
 }
 
 /// Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
@@ -124,13 +123,13 @@ pub unsafe extern "C" fn pinned_chunks(
     count: *mut usize,
 ) -> pinned_status_t {
     // SAFETY: `ends` is NULL or has room for `capacity`, and `count` is NULL or writable.
-    unsafe { guard::list(ends, capacity, count, || Ok(query::query(inner(ptr)?)?.chunk_ends())) }
+    unsafe { guard::list(ends, capacity, count, || Ok(find(ptr)?.chunk_ends())) }
 }
 
-/// The address of a pointer that has to lie in a block or a registration.
-pub(super) fn inner(ptr: *const c_void) -> Result<usize> {
+/// Looks up the block or registration that `ptr` points into.
+pub(super) fn find(ptr: *const c_void) -> Result<query::Info> {
     ensure!(!ptr.is_null(), InvalidArgument, "ptr is NULL; pass a pointer into a block or a registration");
-    Ok(ptr as usize)
+    query::query(ptr as usize)
 }
 
 /// `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses

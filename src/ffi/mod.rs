@@ -7,29 +7,35 @@
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+mod callbacks;
 mod constants;
 mod copier;
 mod device;
 mod dump;
+mod extensible;
 mod flags;
 mod guard;
 mod library;
 mod memory;
+mod options;
+mod outputs;
 mod pool;
 mod sharing;
+mod stats;
 mod status;
 mod streams;
-mod structs;
-mod translate;
 
+pub use callbacks::*;
 pub use constants::*;
 pub use copier::*;
 pub use device::*;
 pub use dump::*;
 pub use library::*;
 pub use memory::*;
+pub use options::*;
+pub use outputs::*;
 pub use pool::*;
 pub use sharing::*;
+pub use stats::*;
 pub use status::*;
 pub use streams::*;
-pub use structs::*;

@@ -1,15 +1,19 @@
 //! Calls on a pool.
 
-use super::{
-    PINNED_OK, guard, pinned_acquire_options_t, pinned_pool_config_t, pinned_pool_t, pinned_stats_t, pinned_status_t,
-    translate,
-};
-use crate::api;
+use super::options::{pinned_acquire_options_t, pinned_pool_config_t};
+use super::stats::pinned_stats_t;
+use super::status::{PINNED_OK, pinned_status_t};
+use super::{extensible, guard};
 use crate::base::error::{Error, Result, error};
 use crate::pool::{Pool, Request};
 use crate::process::pools;
 use std::ffi::c_void;
 use std::sync::Arc;
+
+pub use crate::api::raw::pinned_pool;
+
+/// A pool of pinned blocks. It is always handled by pointer.
+pub type pinned_pool_t = pinned_pool;
 
 /// # Safety
 /// `handle` is NULL, or from `pinned_pool_create` and not destroyed.
@@ -17,13 +21,6 @@ use std::sync::Arc;
 pub(super) unsafe fn open<'a>(handle: *const pinned_pool_t) -> Result<&'a Pool> {
     // SAFETY: a handle is a counted reference to a `Pool`.
     unsafe { handle.cast::<Pool>().as_ref() }.ok_or_else(no_pool)
-}
-
-impl api::Pool {
-    /// Its handle for the C functions. That lasts as long as this pool's clones do, and is not to be destroyed.
-    pub fn as_raw(&self) -> *mut pinned_pool_t {
-        self.core_ptr().cast_mut().cast()
-    }
 }
 
 fn no_pool() -> Error {
@@ -51,8 +48,8 @@ pub unsafe extern "C" fn pinned_pool_create(
     // SAFETY: `config` is NULL or as large as it says, with a valid name and callbacks, and `out` is NULL or writable.
     unsafe {
         guard::produce(out, || {
-            let (config, progress, watcher) = guard::read(config)?.translate()?;
-            Ok(Arc::into_raw(pools::create(config, progress, watcher)?) as usize)
+            let (config, progress, region_callback) = extensible::read(config)?.translate()?;
+            Ok(Arc::into_raw(pools::create(config, progress, region_callback)?) as usize)
         })
     }
 }
@@ -117,7 +114,7 @@ pub unsafe extern "C" fn pinned_pool_acquire_with(
     out: *mut *mut c_void,
 ) -> pinned_status_t {
     // SAFETY: as in `pinned_pool_acquire`, and `options` is NULL or as large as it says.
-    unsafe { guard::produce(out, || open(pool)?.acquire(guard::read(options)?.translate(size)?)) }
+    unsafe { guard::produce(out, || open(pool)?.acquire(extensible::read(options)?.translate(size)?)) }
 }
 
 /// `pinned_free` that also checks that the block is from this pool. Never waits for the GPU.
@@ -172,7 +169,7 @@ pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pin
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_stats(pool: *const pinned_pool_t, out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || Ok(translate::stats(open(pool)?.stats()))) })
+    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_stats_t::new(open(pool)?.stats()))) })
 }
 
 /// Sets the pool's two peaks to their present values. Never waits for the GPU.

@@ -1,12 +1,13 @@
 //! Calls that make memory known to other processes and to transports.
 
-use super::memory::inner;
-use super::pool::open;
-use super::{
-    guard, pinned_descriptor_t, pinned_export_t, pinned_pool_t, pinned_register_options_t, pinned_status_t, translate,
-};
+use super::memory::find;
+use super::options::pinned_register_options_t;
+use super::outputs::{pinned_descriptor_t, pinned_export_t};
+use super::pool::{open, pinned_pool_t};
+use super::status::pinned_status_t;
+use super::{extensible, guard};
 use crate::base::error::ensure;
-use crate::process::{query, registrations};
+use crate::process::registrations;
 use std::ffi::{c_int, c_void};
 
 /// Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another
@@ -15,7 +16,7 @@ use std::ffi::{c_int, c_void};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_export(ptr: *const c_void, out: *mut pinned_export_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { guard::write(out, || query::query(inner(ptr)?)?.export().map(translate::export)) })
+    guard::call(|| unsafe { extensible::write(out, || find(ptr)?.export().map(pinned_export_t::new)) })
 }
 
 /// Maps all of the file from a `pinned_export`, and pins it as `pinned_register_with` does. `options` and `size` may be
@@ -34,7 +35,7 @@ pub unsafe extern "C" fn pinned_import(
     // SAFETY: `options` is NULL or as large as it says, with a valid callback, and the others are NULL or writable.
     unsafe {
         let status = guard::produce(out, || {
-            let range = registrations::import(fd, guard::read(options)?.translate(true)?)?;
+            let range = registrations::import(fd, extensible::read(options)?.translate(true)?)?;
             len = range.len();
             Ok(range.start)
         });
@@ -48,8 +49,10 @@ pub unsafe extern "C" fn pinned_import(
 pub unsafe extern "C" fn pinned_describe(ptr: *const c_void, out: *mut pinned_descriptor_t) -> pinned_status_t {
     guard::call(|| {
         ensure!(!out.is_null(), InvalidArgument, "out is NULL; pass the address of a pinned_descriptor_t to fill");
+        let descriptor = pinned_descriptor_t::new(find(ptr)?.range);
         // SAFETY: `out` is writable.
-        query::query(inner(ptr)?).map(|info| unsafe { out.write(translate::descriptor(info.range)) })
+        unsafe { out.write(descriptor) };
+        Ok(())
     })
 }
 
@@ -67,7 +70,7 @@ pub unsafe extern "C" fn pinned_pool_regions(
     // writable.
     unsafe {
         guard::list(regions, capacity, count, || {
-            Ok(open(pool)?.regions().into_iter().map(translate::descriptor).collect())
+            Ok(open(pool)?.regions().into_iter().map(pinned_descriptor_t::new).collect())
         })
     }
 }

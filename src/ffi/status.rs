@@ -1,7 +1,7 @@
 //! Statuses. A number is never reused.
 
-use super::guard;
-use crate::base::error::Kind;
+use crate::base::error::{Error, Kind};
+use std::cell::Cell;
 use std::ffi::c_char;
 
 /// `PINNED_OK` or a `PINNED_ERR_*` value. Later releases may add more.
@@ -46,7 +46,30 @@ pub const PINNED_ERR_CANCELLED: pinned_status_t = 17;
 /// A bug of ours.
 pub const PINNED_ERR_INTERNAL: pinned_status_t = 18;
 
-pub(super) fn of(kind: Kind) -> pinned_status_t {
+const MESSAGE_BYTES: usize = 1024;
+
+thread_local! {
+    // Neither has a destructor, so both work in `atexit` handlers and while a thread ends.
+    static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
+    static CUDA_CODE: Cell<i32> = const { Cell::new(0) };
+}
+
+/// Stores `error` as this thread's last error, and returns its status. A long message is truncated.
+#[cold]
+pub(super) fn report(error: Error) -> pinned_status_t {
+    let text = error.to_string();
+    let mut len = text.len().min(MESSAGE_BYTES - 1);
+    while !text.is_char_boundary(len) {
+        len -= 1;
+    }
+    let mut message = [0; MESSAGE_BYTES];
+    message[..len].copy_from_slice(&text.as_bytes()[..len]);
+    MESSAGE.set(message);
+    CUDA_CODE.set(error.cuda_code());
+    status_of(error.kind())
+}
+
+fn status_of(kind: Kind) -> pinned_status_t {
     match kind {
         Kind::InvalidArgument => PINNED_ERR_INVALID_ARGUMENT,
         Kind::OutOfMemory => PINNED_ERR_OUT_OF_MEMORY,
@@ -93,11 +116,11 @@ pub extern "C" fn pinned_status_name(status: pinned_status_t) -> *const c_char {
 /// and a success does not clear it. The string is ours, and lasts until this thread's next failure. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_last_error() -> *const c_char {
-    guard::last_message()
+    MESSAGE.with(|message| message.as_ptr().cast_const().cast())
 }
 
 /// The `CUresult` behind this thread's latest failure, or 0 if the driver had no part in it. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_last_cuda_error() -> i32 {
-    guard::last_cuda_code()
+    CUDA_CODE.get()
 }

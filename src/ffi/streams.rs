@@ -1,7 +1,8 @@
 //! Calls that follow the GPU's use of a block.
 
-use super::pool::open;
-use super::{guard, pinned_pool_t, pinned_status_t};
+use super::guard;
+use super::pool::{open, pinned_pool_t};
+use super::status::{PINNED_OK, pinned_status_t};
 use crate::base::error::Result;
 use crate::driver::{self, stream::Stream};
 use crate::fence::Deadline;
@@ -20,10 +21,12 @@ pub struct CUstream_st {
 /// context. With no GPU a stream is ignored.
 pub type pinned_stream_t = *mut CUstream_st;
 
+/// Wraps the caller's stream. Returns `None` if there is no GPU.
+///
 /// # Safety
 /// `stream` is live, or a default stream's handle.
 #[inline]
-pub(super) unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
+pub(super) unsafe fn wrap_stream(stream: pinned_stream_t) -> Result<Option<Stream>> {
     // SAFETY: passed on to the caller.
     Ok(driver::if_present()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
 }
@@ -39,7 +42,9 @@ pub(super) unsafe fn follow(stream: pinned_stream_t) -> Result<Option<Stream>> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
     // SAFETY: the caller's stream is live.
-    guard::call(|| if ptr.is_null() { Ok(()) } else { streams::record_use(ptr as usize, unsafe { follow(stream) }?) })
+    guard::call(
+        || if ptr.is_null() { Ok(()) } else { streams::record_use(ptr as usize, unsafe { wrap_stream(stream) }?) },
+    )
 }
 
 /// Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
@@ -62,10 +67,10 @@ pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pin
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     if ptr.is_null() {
-        return super::PINNED_OK;
+        return PINNED_OK;
     }
     // SAFETY: the caller's stream is live.
-    guard::give_back(|| pool::release(ptr as usize, None, After::Stream(unsafe { follow(stream) }?)))
+    guard::give_back(|| pool::release(ptr as usize, None, After::Stream(unsafe { wrap_stream(stream) }?)))
 }
 
 /// `pinned_free_after` that also checks that the block is from this pool. Never waits for the GPU.
@@ -76,7 +81,7 @@ pub unsafe extern "C" fn pinned_pool_release_after(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and the caller's stream is live.
-    guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(follow(stream)?)) })
+    guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(wrap_stream(stream)?)) })
 }
 
 /// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. It works when the

@@ -1,41 +1,28 @@
-//! The structs. Each starts with its size, has no hidden padding, and grows only at its end.
+//! The input structs of pools, allocations and registrations, and their translation to the library's own types.
 
-use std::ffi::{c_char, c_void};
+use super::callbacks::{self, pinned_progress_callback_t, pinned_region_callback_t};
+use super::constants::*;
+use super::extensible::impl_extensible;
+use super::flags::{self, FALLBACKS, Flags, KINDS, nonzero};
+use crate::base::error::{Result, ensure};
+use crate::pool::{Config, Keep, Request, SlotOptions};
+use crate::process::{builtin, registrations};
+use crate::region::{MemorySpec, Progress, Watcher};
+use std::ffi::{CStr, c_char, c_void};
+use std::time::Duration;
 
-/// What a [`pinned_pool_t`] is.
-pub struct pinned_pool {
-    _opaque: (),
+/// The recipe of a struct that has the fields which choose memory.
+macro_rules! memory_spec {
+    ($options:expr, $flags:expr) => {
+        MemorySpec {
+            backing: flags::backing($options.backing)?,
+            gpu: flags::gpu($options.gpu_kind, $options.gpu)?,
+            numa: flags::numa($options.numa_kind, $options.numa_node)?,
+            huge_pages: flags::huge_pages($options.huge_pages)?,
+            ..$flags.spec()
+        }
+    };
 }
-
-/// A pool of pinned blocks. It is always handled by pointer.
-pub type pinned_pool_t = pinned_pool;
-
-/// A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
-/// has no `struct_size`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct pinned_descriptor_t {
-    pub address: usize,
-    pub length: usize,
-    /// 0, as for all host memory.
-    pub device_id: u64,
-    /// `PINNED_MEMORY_DRAM`.
-    pub memory_type: u32,
-    /// 0 in this release.
-    pub reserved: u32,
-}
-
-/// Is told how many of `total_bytes` are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
-/// runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
-/// running kernels, and fails with `PINNED_ERR_CANCELLED`.
-pub type pinned_progress_callback_t =
-    Option<unsafe extern "C" fn(done_bytes: u64, total_bytes: u64, user_data: *mut c_void) -> i32>;
-
-/// Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
-/// refuse a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may
-/// call the library, but cannot make its own pool grow.
-pub type pinned_region_callback_t =
-    Option<unsafe extern "C" fn(event: u32, region: *const pinned_descriptor_t, user_data: *mut c_void) -> i32>;
 
 /// How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
 #[repr(C)]
@@ -93,6 +80,42 @@ pub struct pinned_pool_config_t {
     pub region_data: *mut c_void,
 }
 
+impl_extensible!(pinned_pool_config_t, 128);
+
+impl pinned_pool_config_t {
+    /// # Safety
+    /// `name` is NULL or a C string, and the callbacks can be called.
+    pub(super) unsafe fn translate(&self) -> Result<(Config, Progress, Option<Watcher>)> {
+        let flags = Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?;
+        ensure!(
+            self.region_callback.is_none() || flags.has(PINNED_TRANSPORT),
+            InvalidArgument,
+            "region_callback is set, but a block of this pool may span regions; add PINNED_TRANSPORT to flags"
+        );
+        let slots = SlotOptions {
+            block_size: nonzero(self.block_size),
+            initial_blocks: nonzero(self.initial_blocks),
+            max_blocks: nonzero(self.max_blocks),
+            no_oversize: flags.has(PINNED_NO_OVERSIZE),
+        };
+        let config = Config {
+            // SAFETY: passed on to the caller.
+            name: (!self.name.is_null()).then(|| unsafe { CStr::from_ptr(self.name) }.to_string_lossy().into()),
+            spec: memory_spec!(self, flags),
+            initial_bytes: self.initial_bytes,
+            max_bytes: nonzero(self.max_bytes),
+            keep: nonzero(self.keep_bytes).map_or(Keep::Everything, Keep::Bytes),
+            slots: slots.slots()?,
+            ..Config::default()
+        };
+        // SAFETY: passed on to the caller.
+        let progress = unsafe { callbacks::progress(self.threads, self.progress, self.progress_data) };
+        // SAFETY: passed on to the caller.
+        let region_callback = unsafe { callbacks::region(self.region_callback, self.region_data) };
+        Ok((config, progress, region_callback))
+    }
+}
+
 /// Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -129,6 +152,24 @@ pub struct pinned_alloc_options_t {
     pub progress_data: *mut c_void,
 }
 
+impl_extensible!(pinned_alloc_options_t, 72);
+
+impl pinned_alloc_options_t {
+    /// # Safety
+    /// The callback can be called.
+    pub(super) unsafe fn allocate(&self, size: usize) -> Result<usize> {
+        let flags = Flags::for_allocation(self.flags)?;
+        // SAFETY: passed on to the caller.
+        let progress = unsafe { callbacks::progress(self.threads, self.progress, self.progress_data) };
+        builtin::allocate(
+            flags.request(size, self.alignment),
+            memory_spec!(self, flags),
+            nonzero(self.block_size),
+            progress,
+        )
+    }
+}
+
 /// Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -157,22 +198,23 @@ pub struct pinned_register_options_t {
     pub progress_data: *mut c_void,
 }
 
-/// What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct pinned_export_t {
-    pub struct_size: usize,
-    /// Where the block starts in the file.
-    pub offset: usize,
-    /// The bytes of the file: all of the region that the block lies in.
-    pub size: usize,
-    /// The `block_size` with which an import can copy each block of the region in one call.
-    pub block_size: usize,
-    /// A new descriptor with `FD_CLOEXEC`, which the caller closes.
-    pub fd: i32,
-    /// 0 in this release.
-    pub reserved: u32,
+impl_extensible!(pinned_register_options_t, 56);
+
+impl pinned_register_options_t {
+    /// # Safety
+    /// The callback can be called.
+    pub(super) unsafe fn translate(&self, import: bool) -> Result<registrations::Options> {
+        let (extra_flags, call) = if import { (PINNED_INHERIT, "an import") } else { (0, "a registration") };
+        let flags = Flags::new(self.flags, PINNED_READ_ONLY | FALLBACKS | extra_flags, call)?;
+        let (gpu, numa) = (flags::gpu(self.gpu_kind, self.gpu)?, flags::numa(self.numa_kind, self.numa_node)?);
+        Ok(registrations::Options {
+            read_only: flags.has(PINNED_READ_ONLY),
+            spec: MemorySpec { gpu, numa, ..flags.spec() },
+            block_size: nonzero(self.block_size),
+            // SAFETY: passed on to the caller.
+            progress: unsafe { callbacks::progress(self.threads, self.progress, self.progress_data) },
+        })
+    }
 }
 
 /// Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
@@ -191,87 +233,12 @@ pub struct pinned_acquire_options_t {
     pub reserved: u32,
 }
 
-/// What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct pinned_info_t {
-    pub struct_size: usize,
-    /// Its start.
-    pub base: *mut c_void,
-    /// The bytes that were asked for, or a slot's `block_size`.
-    pub size: usize,
-    /// The address of `base` for kernels, or NULL if CUDA has not pinned it.
-    pub device_ptr: *mut c_void,
-    /// The start of the range around the queried address that one copy may span. It holds the whole block, unless that
-    /// was given a `block_size`.
-    pub region_base: *mut c_void,
-    /// The bytes of that range.
-    pub region_size: usize,
-    /// Which of `PINNED_PORTABLE`, `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED` and `PINNED_READ_ONLY` hold.
-    pub flags: u32,
-    /// What it is now, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
-    pub backing: u32,
-    /// The NUMA node of its first page, or -1 if the system does not tell.
-    pub numa_node: i32,
-    /// The share of its region that is on huge pages, rounded down. 0 where `page_size` is.
-    pub huge_page_percent: u32,
-    /// The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
-    /// not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
-    pub page_size: usize,
-    /// A `PINNED_KIND_*` value, which tells the call that ends it.
-    pub kind: u32,
-    /// 0 in this release.
-    pub reserved: u32,
-}
+impl_extensible!(pinned_acquire_options_t, 32);
 
-/// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct pinned_stats_t {
-    pub struct_size: usize,
-    /// All the memory held. It is the sum of the next four.
-    pub held_bytes: u64,
-    /// In blocks that callers have.
-    pub in_use_bytes: u64,
-    /// Idle, in any thread's cache or in a heap.
-    pub cached_bytes: u64,
-    /// Released, but the GPU may still use it.
-    pub pending_bytes: u64,
-    /// Released, but not reused because a use by the GPU cannot be followed. `pinned_pool_invalidate` recovers it.
-    pub quarantined_bytes: u64,
-    /// The highest `held_bytes`.
-    pub peak_held_bytes: u64,
-    /// The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
-    pub peak_in_use_bytes: u64,
-    /// For a pool, its `max_bytes`, or 0. For the process, the limit that was set, or else the most that it could hold
-    /// and register now.
-    pub limit_bytes: u64,
-    /// What callers asked for, of `in_use_bytes`. The rest is rounding.
-    pub requested_bytes: u64,
-    /// The caller's own memory in `pinned_register`. It is not part of `held_bytes`, and is 0 for a pool.
-    pub registered_bytes: u64,
-    /// Of `held_bytes` and `registered_bytes`, what is not pinned at all.
-    pub pageable_bytes: u64,
-    /// Of `pending_bytes`, what waits for a CUDA graph to be destroyed.
-    pub graph_bytes: u64,
-    /// The largest block to be had without growing.
-    pub largest_free_bytes: u64,
-    /// Blocks that callers have.
-    pub in_use_blocks: u64,
-    /// Separate free ranges; in a fixed-slot pool, the slots to be had without growing.
-    pub free_blocks: u64,
-    /// Requests served from memory already held. This and the following only rise.
-    pub hits: u64,
-    /// Requests for which the pool grew.
-    pub misses: u64,
-    /// Well-formed requests that failed.
-    pub failures: u64,
-    /// Requests that waited at a limit.
-    pub waits: u64,
-    /// The bytes of all requests served.
-    pub served_bytes: u64,
-    /// Nanoseconds spent getting, pinning and returning memory.
-    pub driver_ns: u64,
+impl pinned_acquire_options_t {
+    pub(super) fn translate(&self, size: usize) -> Result<Request> {
+        ensure!(self.reserved == 0, InvalidArgument, "reserved is {}; it must be 0", self.reserved);
+        let request = Flags::new(self.flags, PINNED_ZERO, "an acquire")?.request(size, self.alignment);
+        Ok(Request { timeout: Duration::from_micros(self.timeout_us), ..request })
+    }
 }

@@ -1,10 +1,14 @@
 //! Typed buffers of pinned memory.
 
-use super::block::{bytes_of, elements, request, start_of};
+use super::block::{Block, request};
+use super::elements::{bytes_of, element_count, start_of};
 use super::entry::call;
+use super::memory::{Memory, Source};
+use super::refused::Refused;
+use super::storage::{Owned, ReadOnly, Storage, Writable};
 use super::tracker::Tracker;
-use super::{Block, Memory, Refused, Source};
 use crate::base::error::Result;
+use crate::os::parallel;
 use crate::pool::Request;
 use crate::process::query;
 use crate::region::Backing;
@@ -13,24 +17,8 @@ use bytes::Bytes;
 use cudarc::driver::{CudaStream, HostSlice, SyncOnDrop};
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::time::Duration;
-
-/// What keeps a [`Buffer`]'s memory: a [`Block`], or a registration.
-#[expect(private_bounds, reason = "it seals the trait")]
-pub trait Storage: Keeps {}
-
-/// A [`Storage`] whose memory may be written.
-pub trait Writable: Storage {}
-
-pub(super) trait Keeps {
-    const WRITABLE: bool = true;
-    /// Whether the memory can stay for as long as a graph needs it.
-    const OUTLIVES_GRAPHS: bool = true;
-}
-
-impl Storage for Block {}
-impl Writable for Block {}
-impl Keeps for Block {}
 
 /// Pinned, initialised elements, which know what the GPU is doing with them.
 ///
@@ -52,8 +40,8 @@ impl Keeps for Block {}
 /// ```
 pub struct Buffer<T, S: Storage = Block> {
     /// It is dropped first, so that the storage finds every use recorded.
-    pub(super) tracker: Tracker,
-    pub(super) storage: S,
+    tracker: Tracker,
+    storage: S,
     len: usize,
     element: PhantomData<T>,
 }
@@ -66,9 +54,9 @@ impl<T: Pod> Buffer<T> {
 
     /// `len` zeroed elements from a pool, or of a kind of memory.
     pub fn zeroed_in(len: usize, source: &impl Source) -> Result<Self> {
-        let block = Block::serve(source, Request { zero: true, ..request(bytes_of::<T>(len)?, align_of::<T>()) })?;
+        let block = Block::allocate(source, Request { zero: true, ..request(bytes_of::<T>(len)?, align_of::<T>()) })?;
         // SAFETY: it was made for these elements, and zeros make a `Pod`.
-        Ok(unsafe { block.into_buffer(len) })
+        Ok(unsafe { Self::from_block(block, len) })
     }
 
     /// A copy of `elements` in the default [`Memory`].
@@ -78,12 +66,19 @@ impl<T: Pod> Buffer<T> {
 
     /// A copy of `elements` in a pool, or in a kind of memory.
     pub fn from_slice_in(elements: &[T], source: &impl Source) -> Result<Self> {
-        let block = Block::serve(source, request(size_of_val(elements), align_of::<T>()))?;
+        let block = Block::allocate(source, request(size_of_val(elements), align_of::<T>()))?;
         // SAFETY: it was made for these elements, and all are written.
         unsafe {
             start_of::<T>(block.address()).copy_from_nonoverlapping(elements.as_ptr(), elements.len());
-            Ok(block.into_buffer(elements.len()))
+            Ok(Self::from_block(block, elements.len()))
         }
+    }
+
+    /// # Safety
+    /// The block holds `len` aligned elements. They are initialised, or will be once its recorded uses have ended.
+    pub(super) unsafe fn from_block(block: Block, len: usize) -> Self {
+        // SAFETY: passed on to the caller, and the block owns the memory.
+        unsafe { Self::from_parts(block.address(), len, block) }
     }
 
     /// The same as a drop, but the memory is reused only after what is queued on `stream` too, and this never waits
@@ -98,8 +93,20 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
     /// # Safety
     /// `storage` keeps `len` aligned elements at `address`, which is 0 if they have no bytes. They are a block or a
     /// registration, are initialised, and are this buffer's as a slice's are: alone, or to read.
-    pub(super) unsafe fn over(address: usize, len: usize, storage: S) -> Self {
+    pub(super) unsafe fn from_parts(address: usize, len: usize, storage: S) -> Self {
         Self { tracker: Tracker::new(address, S::OUTLIVES_GRAPHS), storage, len, element: PhantomData }
+    }
+
+    fn map_storage<N: Storage>(self, map: impl FnOnce(S) -> N) -> Buffer<T, N> {
+        Buffer { tracker: self.tracker, storage: map(self.storage), len: self.len, element: PhantomData }
+    }
+
+    pub(super) fn tracker(&self) -> &Tracker {
+        &self.tracker
+    }
+
+    pub(super) fn tracker_mut(&mut self) -> &mut Tracker {
+        &mut self.tracker
     }
 
     /// Its elements.
@@ -137,8 +144,8 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
 
     /// Its address for kernels, if CUDA has pinned it.
     pub fn device_ptr(&self) -> Result<Option<u64>> {
-        let found = self.query()?.map_or(Ok(None), |info| info.device_address())?;
-        Ok(found.map(|address| address as u64))
+        let Some(info) = self.query()? else { return Ok(None) };
+        Ok(info.device_address()?.map(|address| address as u64))
     }
 
     /// How it is pinned now, if it has any bytes.
@@ -147,15 +154,18 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
     }
 
     fn query(&self) -> Result<Option<query::Info>> {
-        let address = self.tracker.address();
-        (address != 0).then(|| call(|| query::query(address))).transpose()
+        match self.tracker.address() {
+            0 => Ok(None),
+            address => call(|| query::query(address)).map(Some),
+        }
     }
 
     /// The same bytes as elements of another type. That is refused unless they are aligned for it, and are whole ones.
     pub fn cast<U: Pod>(self) -> Result<Buffer<U, S>, Refused<Self>> {
-        let fit = elements::<U>(self.tracker.address(), self.len * size_of::<T>());
-        let (len, Self { tracker, storage, .. }) = Refused::unless(fit, self)?;
-        Ok(Buffer { tracker, storage, len, element: PhantomData })
+        match element_count::<U>(self.tracker.address(), self.len * size_of::<T>()) {
+            Ok(len) => Ok(Buffer { tracker: self.tracker, storage: self.storage, len, element: PhantomData }),
+            Err(error) => Err(Refused { error, value: self }),
+        }
     }
 
     /// Its bytes, with no copy. The drop of the last clone is the buffer's. It waits as [`Self::as_slice`] does.
@@ -163,7 +173,10 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
     where
         Self: Send + 'static,
     {
-        Refused::unless(self.tracker.await_writes(), self).map(|((), buffer)| Bytes::from_owner(Frozen(buffer)))
+        match self.tracker.await_writes() {
+            Ok(()) => Ok(Bytes::from_owner(Frozen(self))),
+            Err(error) => Err(Refused { error, value: self }),
+        }
     }
 }
 
@@ -189,6 +202,68 @@ impl<T: Pod, S: Writable> Buffer<T, S> {
     }
 }
 
+impl<T: Pod, O> Buffer<T, Owned<O>> {
+    /// Unpins the memory, and returns its owner. Waits for the recorded uses and for running kernels, and fails while a
+    /// graph that uses the buffer exists.
+    pub fn into_inner(mut self) -> Result<O, Refused<Self>> {
+        if let Err(error) = self.tracker.await_all().and_then(|()| self.storage.unpin()) {
+            return Err(Refused { error, value: self });
+        }
+        // SAFETY: the memory is unpinned, and the buffer is consumed.
+        Ok(unsafe { self.storage.into_owner() })
+    }
+}
+
+impl<T: Pod, O> Buffer<T, ReadOnly<O>> {
+    /// Unpins the memory, and returns its owner. Waits and fails as it does for writable memory.
+    pub fn into_inner(self) -> Result<O, Refused<Self>> {
+        match self.map_storage(|ReadOnly(owned)| owned).into_inner() {
+            Ok(owner) => Ok(owner),
+            Err(Refused { error, value }) => Err(Refused { error, value: value.map_storage(ReadOnly) }),
+        }
+    }
+}
+
+// These construct a `Buffer`. They are in this file because a buffer depends on its block, and not the reverse.
+impl Block {
+    /// Zeroes the block, and converts it to a buffer of `T`. Fails unless the block is aligned for `T` and holds a whole
+    /// number of elements.
+    pub fn into_zeroed<T: Pod>(self) -> Result<Buffer<T>, Refused<Self>> {
+        let (block, len) = check_fit::<T>(self)?;
+        // SAFETY: the block owns these bytes.
+        unsafe { parallel::fill(block.address()..block.address() + block.len(), 0) };
+        // SAFETY: it holds `len` aligned elements, and zeros are a valid `Pod`.
+        Ok(unsafe { Buffer::from_block(block, len) })
+    }
+
+    /// Like [`Self::into_zeroed`], but sets every element to `value`.
+    pub fn into_filled<T: Pod>(self, value: T) -> Result<Buffer<T>, Refused<Self>> {
+        let (block, len) = check_fit::<T>(self)?;
+        // SAFETY: the block owns `len` aligned elements.
+        unsafe { std::slice::from_raw_parts_mut(start_of(block.address()), len) }.fill(MaybeUninit::new(value));
+        // SAFETY: all of them are now initialised.
+        Ok(unsafe { Buffer::from_block(block, len) })
+    }
+
+    /// Like [`Self::into_zeroed`], but leaves the bytes unchanged.
+    ///
+    /// # Safety
+    /// All the bytes have been written.
+    pub unsafe fn assume_init<T: Pod>(self) -> Result<Buffer<T>, Refused<Self>> {
+        let (block, len) = check_fit::<T>(self)?;
+        // SAFETY: it holds `len` aligned elements, which the caller has initialised.
+        Ok(unsafe { Buffer::from_block(block, len) })
+    }
+}
+
+/// Returns the block, and the number of `T` that it holds.
+fn check_fit<T>(block: Block) -> Result<(Block, usize), Refused<Block>> {
+    match element_count::<T>(block.address(), block.len()) {
+        Ok(len) => Ok((block, len)),
+        Err(error) => Err(Refused { error, value: block }),
+    }
+}
+
 /// A buffer that the GPU has finished writing, and that nothing can write again.
 struct Frozen<T, S: Storage>(Buffer<T, S>);
 
@@ -211,7 +286,7 @@ impl<T: Pod, S: Storage> HostSlice<T> for Buffer<T, S> {
     }
 
     unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        let guard = self.tracker.lend(stream, false);
+        let guard = self.tracker.before_cudarc_copy(stream, false);
         // SAFETY: the caller gives the slice to the stream and to nothing else.
         (unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }, guard)
     }
@@ -219,7 +294,7 @@ impl<T: Pod, S: Storage> HostSlice<T> for Buffer<T, S> {
     unsafe fn stream_synced_mut_slice<'a>(&'a mut self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
         assert!(S::WRITABLE, "the buffer is registered as read-only, so the GPU cannot write to it");
         self.tracker.note_write();
-        let guard = self.tracker.lend(stream, true);
+        let guard = self.tracker.before_cudarc_copy(stream, true);
         // SAFETY: as above, and the memory is writable.
         (unsafe { std::slice::from_raw_parts_mut(self.as_ptr().cast_mut(), self.len) }, guard)
     }
