@@ -182,7 +182,7 @@ mod tests {
         assert_eq!(give_back(&[10, 100], 5, usize::MAX), [10]);
         assert_eq!(give_back(&[10, 100], 20, usize::MAX), [100]);
         assert_eq!(give_back(&[10, 100], usize::MAX, usize::MAX), [100, 10]);
-        assert_eq!(give_back(&[10, 100], 0, usize::MAX), []);
+        assert!(give_back(&[10, 100], 0, usize::MAX).is_empty());
     }
 
     #[test]
