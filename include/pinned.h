@@ -5,16 +5,16 @@
  * LINKING    find_package(pinned), then pinned::pinned or pinned::static; or `pkg-config pinned`. No CUDA header or
  *            library is needed: the driver is loaded at first use. With no GPU, memory is locked by the OS instead.
  *
- * ERRORS     On failure an out pointer is NULL, nothing else has changed, and pinned_last_error() tells why.
+ * ERRORS     On failure an out pointer is NULL, nothing else has changed, and pinned_last_error() returns the cause.
  *            But a release consumes a valid block even if it fails, and the calls that can fail halfway, such as a
  *            trim or a copy, say what they leave.
  *
- * STRUCTS    Start each from PINNED_INIT(type). Zero in a field, or a NULL input struct, means the default. Structs
- *            grow only at their end: a program built against any release works with every later one. A newer program
- *            works too while the fields that this release lacks are zero. An output struct's struct_size is set to the
- *            bytes that were filled.
+ * STRUCTS    Initialise each with PINNED_INIT(type). Zero in a field, or a NULL input struct, means the default.
+ *            Structs grow only at their end: a program built against any release works with every later one. A newer
+ *            program works too, provided that the fields which this release lacks are zero. An output struct's
+ *            struct_size is set to the number of bytes that were filled.
  *
- * BLOCKS     Sizes are in bytes. Size 0 succeeds and gives NULL, and releasing NULL, recording its use
+ * BLOCKS     Sizes are in bytes. Size 0 succeeds and returns NULL, and releasing NULL, recording its use
  *            or waiting for it succeeds. Blocks are aligned to 256 bytes, and from 4 KiB up to 4096, so direct I/O works.
  *            Those of pinned_alloc, and of a PINNED_DEVICE_MAP pool of mixed sizes, are aligned to 512, as textures need.
  *            One copy can span a whole block, unless the caller asked for chunks with a block_size.
@@ -23,29 +23,29 @@
  *            may release what another acquired. The thread's CUDA context and capture mode are left as they were.
  *
  * RELEASING                                                  the block is reused                       the caller waits
- *            pinned_free, pinned_pool_release                after its recorded uses; for any other    no
- *                                                            use we take the caller's word
+ *            pinned_free, pinned_pool_release                after its recorded uses; any other use    no
+ *                                                            must already have ended
  *            pinned_free_after, pinned_pool_release_after    after those, and after what is queued     no
  *                                                            on this stream
  *            pinned_free_sync: THE DROP-IN FOR cudaFreeHost  after all work on every GPU in use        yes
  *
- * WAITING    Only calls marked WAITS ever wait for the GPU; pinned_free is one, for a dedicated region alone. Every call
+ * WAITING    Only calls marked WAITS ever wait for the GPU. pinned_free does so only for a dedicated region. Every call
  *            is safe while any thread captures a graph, but one that names a stream must not race with the start of
- *            that stream's capture. On a GPU that walks the host's page tables, such as Grace, a wait for every GPU ruins
- *            the captures that are open.
+ *            that stream's capture. On a GPU that walks the host's page tables, such as Grace, a wait for every GPU
+ *            invalidates the captures that are open.
  *
- * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so a release never does it. What a
- * MEMORY     pool holds of it beyond what it keeps goes back in the next call that WAITS for running kernels anyway,
- *            whichever pool that call is for. But a pool that has max_bytes and lacks PINNED_DEVICE_MAP gives it back only
- *            in a trim. Mapped memory goes back at the release.
+ * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so a release never does it. Such
+ * MEMORY     memory, beyond what its pool keeps, is freed by the next call that WAITS for running kernels anyway,
+ *            whichever pool that call is for. But a pool that has max_bytes and lacks PINNED_DEVICE_MAP frees it only
+ *            in a trim. Mapped memory is freed at the release.
  *
- * CONTEXTS   Destroying a context, or resetting a device, must not race with our calls while uses on its streams are
- *            uncollected. To collect them, synchronize and call pinned_stats. Nor may it race with a call that WAITS
- *            for every GPU, or with a thread's first use of a stream. After a reset, call pinned_invalidate.
+ * CONTEXTS   Destroying a context, or resetting a device, must not race with calls to this library while uses on its
+ *            streams are uncollected. To collect them, synchronize and call pinned_stats. Nor may it race with a call
+ *            that WAITS for every GPU, or with a thread's first use of a stream. After a reset, call pinned_invalidate.
  *
  * FORK       In a child forked after first use, calls fail with PINNED_ERR_FORKED, but releases succeed and do nothing.
  *
- * VERSIONS   Later releases may add statuses, flags and other constants, also to what an output or a callback is given,
+ * VERSIONS   Later releases may add statuses, flags and other constants, including values of outputs and callbacks,
  *            and may give a reserved field a meaning. They may reword messages, and tune what the library chooses by
  *            itself: the default backing, the sizes of caches and staging, thresholds, and numbers of threads.
  */
@@ -83,7 +83,7 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 
 /**
  * Flag: kernels may use the memory, at `device_ptr`. That always holds for memory that CUDA pins. A pool that is made
- * with this flag also answers every CUDA call as `cudaHostAlloc`'s memory does: see `pinned_pool_create`.
+ * with this flag also behaves like `cudaHostAlloc`'s memory in every CUDA call: see `pinned_pool_create`.
  */
 #define PINNED_DEVICE_MAP 2
 
@@ -103,13 +103,13 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_ZERO 16
 
 /**
- * Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, give pageable memory instead of
- * an error. Limits still hold, and count that memory. To go past them, see `PINNED_PAGEABLE_AT_LIMIT`.
+ * Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, return pageable memory instead
+ * of an error. Limits still apply, and count that memory. To exceed them, see `PINNED_PAGEABLE_AT_LIMIT`.
  */
 #define PINNED_ALLOW_PAGEABLE 32
 
 /**
- * Flag, for allocation, registration and pools: with no GPU, fail instead of giving OS-locked or pageable memory.
+ * Flag, for allocation, registration and pools: with no GPU, fail instead of returning OS-locked or pageable memory.
  */
 #define PINNED_REQUIRE_CUDA 64
 
@@ -124,16 +124,15 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_SHAREABLE 256
 
 /**
- * Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
- * for dedicated regions, the initial memory of a fixed-slot pool, and memory that is registered because the request
- * says so. As with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the
- * other's writes.
+ * Flag, for allocation, pools and imports: forked children can read the memory. The flag is needed only for dedicated
+ * regions, the initial memory of a fixed-slot pool, and memory whose options or flags ask for it to be registered. As
+ * with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the other's writes.
  */
 #define PINNED_INHERIT 512
 
 /**
  * Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
- * block lies in one, and only a trim, an invalidate or a destroy takes one away.
+ * block lies within one region. Only a trim, an invalidate or a destroy removes a region.
  */
 #define PINNED_TRANSPORT 1024
 
@@ -143,8 +142,8 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_NO_KERNEL 2048
 
 /**
- * Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times this and the next on its own
- * copies of 64 MiB and more, and takes the faster.
+ * Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times cached and streaming stores on its
+ * own copies of 64 MiB and more, and uses the faster.
  */
 #define PINNED_CACHED_STORES 4096
 
@@ -154,32 +153,33 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_STREAMING_STORES 8192
 
 /**
- * Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
- * timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Kernels and
- * memsets cannot use such a block, whatever the other flags say. It is released like any other, and shows in
- * `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`.
+ * Flag, for allocation and pools: implies `PINNED_ALLOW_PAGEABLE`. In addition, if a limit would refuse the request
+ * after any timeout, return pageable memory that no limit counts. It must still fit in the machine and the cgroup.
+ * Kernels and memsets cannot use such a block, whatever the other flags say. It is released like any other, and counts
+ * in `pinned_stats` but not in its pool's statistics. It cannot be combined with `PINNED_SHAREABLE` or
+ * `PINNED_TRANSPORT`.
  */
 #define PINNED_PAGEABLE_AT_LIMIT 16384
 
 /**
  * Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
- * refuses it, the next one stands in: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
+ * refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
  */
 #define PINNED_BACKING_AUTO 0
 
 /**
- * Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread, but
- * some CUDA calls mistake or refuse it: see `pinned_pool_create`.
+ * Backing: allocated by `cuMemCreate` and mapped into one growing range. Allocating and freeing it stalls no other
+ * thread, but some CUDA calls mishandle or refuse it: see `pinned_pool_create`.
  */
 #define PINNED_BACKING_MAPPED 16777216
 
 /**
- * Backing: huge pages given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
+ * Backing: huge pages pinned by `cuMemHostRegister`. The fastest to allocate; freeing it waits for running kernels.
  */
 #define PINNED_BACKING_REGISTERED 33554432
 
 /**
- * Backing: from `cuMemHostAlloc`. The only one that can be write-combined; returning it waits for running kernels.
+ * Backing: from `cuMemHostAlloc`. The only one that can be write-combined; freeing it waits for running kernels.
  */
 #define PINNED_BACKING_HOST_ALLOC 50331648
 
@@ -219,14 +219,14 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_NUMA_ANYWHERE 2
 
 /**
- * Huge pages: transparent ones, as far as the system gives them. Every other value needs memory whose pages the driver
- * does not make, so it turns `PINNED_BACKING_AUTO` into registered memory.
+ * Huge pages: transparent ones, as far as the system provides them. Every other value needs pages that the library
+ * allocates itself, so it turns `PINNED_BACKING_AUTO` into registered memory.
  */
 #define PINNED_HUGE_PAGES_PREFER 0
 
 /**
- * Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. As with the
- * next two, regions are rounded up to whole huge pages.
+ * Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. With this and
+ * the next two values, regions are rounded up to whole huge pages.
  */
 #define PINNED_HUGE_PAGES_REQUIRE 1
 
@@ -246,17 +246,17 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_HUGE_PAGES_OFF 4
 
 /**
- * Kind of memory: a block, for a `pinned_free*`.
+ * Kind of memory: a block, which a `pinned_free*` releases.
  */
 #define PINNED_KIND_BLOCK 1
 
 /**
- * Kind of memory: a registration or an import, for `pinned_unregister`.
+ * Kind of memory: a registration or an import, which `pinned_unregister` releases.
  */
 #define PINNED_KIND_REGISTRATION 2
 
 /**
- * Region event: the region is pinned, and no block has been cut from it yet.
+ * Region event: the region is pinned, and no block has been allocated from it yet.
  */
 #define PINNED_REGION_ADDED 1
 
@@ -281,7 +281,7 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_WAIT_FOREVER UINT64_MAX
 
 /**
- * Log level: memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
+ * Log level: the library fell back to other memory or could not free some, or `PINNED_CHECK` found a bug.
  */
 #define PINNED_LOG_WARNING 1
 
@@ -296,25 +296,26 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 typedef int32_t pinned_status_t;
 
 /**
- * Is told how many of `total_bytes` are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
+ * Receives the number of bytes that are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
  * runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
  * running kernels, and fails with `PINNED_ERR_CANCELLED`.
  */
 typedef int32_t (*pinned_progress_callback_t)(uint64_t done_bytes, uint64_t total_bytes, void *user_data);
 
 /**
- * Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
+ * Options of `pinned_alloc_with`. Initialise it with `PINNED_INIT(pinned_alloc_options_t)`.
  */
 typedef struct pinned_alloc_options_t {
   size_t struct_size;
   /**
-   * A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+   * A power of two, up to 1 GiB. Default and minimum: 256 bytes, or 4096 for a block of 4 KiB and more.
    */
   size_t alignment;
   /**
-   * The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-   * Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches
-   * up for milliseconds at a time. At most the size. Default: one copy can span the whole block.
+   * The unit in which the caller copies: the memory is divided into units of this many bytes from its start, and
+   * each can be copied in one call. Above 64 MiB the memory is then registered in chunks, which is twice as fast,
+   * and delays other threads' launches for milliseconds at a time. It must not exceed the size. Default: one copy
+   * can span the whole block.
    */
   size_t block_size;
   /**
@@ -347,12 +348,12 @@ typedef struct pinned_alloc_options_t {
    */
   uint32_t huge_pages;
   /**
-   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-   * Default: that many, but three quarters of the CPUs while chunks are registered.
+   * The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+   * Default: that cap, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**
-   * Follows the pinning. Default: none.
+   * Called while the memory is pinned. Default: none.
    */
   pinned_progress_callback_t progress;
   /**
@@ -362,7 +363,7 @@ typedef struct pinned_alloc_options_t {
 } pinned_alloc_options_t;
 
 /**
- * Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
+ * Options of `pinned_register_with` and `pinned_import`. Initialise it with `PINNED_INIT(pinned_register_options_t)`.
  */
 typedef struct pinned_register_options_t {
   size_t struct_size;
@@ -383,8 +384,8 @@ typedef struct pinned_register_options_t {
    */
   int32_t gpu;
   /**
-   * A `PINNED_NUMA_*` value: on whose CPUs the pages that are not in memory yet are first touched. The others stay
-   * where they are. Default: near the GPU.
+   * A `PINNED_NUMA_*` value: the node whose CPUs prefault the pages that are not yet resident. Resident pages are
+   * not moved. Default: near the GPU.
    */
   uint32_t numa_kind;
   /**
@@ -392,12 +393,12 @@ typedef struct pinned_register_options_t {
    */
   int32_t numa_node;
   /**
-   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-   * Default: that many, but three quarters of the CPUs while chunks are registered.
+   * The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+   * Default: that cap, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**
-   * Follows the pinning. Default: none.
+   * Called while the memory is pinned. Default: none.
    */
   pinned_progress_callback_t progress;
   /**
@@ -407,16 +408,16 @@ typedef struct pinned_register_options_t {
 } pinned_register_options_t;
 
 /**
- * What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
+ * A block or a registration, as `pinned_query` describes it. Initialise it with `PINNED_INIT(pinned_info_t)`.
  */
 typedef struct pinned_info_t {
   size_t struct_size;
   /**
-   * Its start.
+   * Its start address.
    */
   void *base;
   /**
-   * The bytes that were asked for, or a slot's `block_size`.
+   * The size that was requested, or a slot's `block_size`.
    */
   size_t size;
   /**
@@ -429,7 +430,7 @@ typedef struct pinned_info_t {
    */
   void *region_base;
   /**
-   * The bytes of that range.
+   * The size of that range.
    */
   size_t region_size;
   /**
@@ -437,24 +438,24 @@ typedef struct pinned_info_t {
    */
   uint32_t flags;
   /**
-   * What it is now, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
+   * Its current backing, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
    */
   uint32_t backing;
   /**
-   * The NUMA node of its first page, or -1 if the system does not tell.
+   * The NUMA node of its first page, or -1 if the system does not report it.
    */
   int32_t numa_node;
   /**
-   * The share of its region that is on huge pages, rounded down. 0 where `page_size` is.
+   * The percentage of its region that is on huge pages, rounded down. It is 0 if `page_size` is 0.
    */
   uint32_t huge_page_percent;
   /**
-   * The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
-   * not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
+   * The smallest page size in its region, ignoring ends that are too short for a huge page. It is 0 if the system
+   * does not report it: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
    */
   size_t page_size;
   /**
-   * A `PINNED_KIND_*` value, which tells the call that ends it.
+   * A `PINNED_KIND_*` value, which determines the call that releases it.
    */
   uint32_t kind;
   /**
@@ -464,8 +465,8 @@ typedef struct pinned_info_t {
 } pinned_info_t;
 
 /**
- * A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
- * has no `struct_size`.
+ * A range of memory, described for a transport. Its fields are those of a NIXL descriptor. It is an array element, so
+ * it has no `struct_size`.
  */
 typedef struct pinned_descriptor_t {
   size_t address;
@@ -485,14 +486,14 @@ typedef struct pinned_descriptor_t {
 } pinned_descriptor_t;
 
 /**
- * Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
+ * Receives a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
  * refuse a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may
- * call the library, but cannot make its own pool grow.
+ * call the library, but cannot make its own pool grow. See `pinned_pool_acquire` for waits that would deadlock.
  */
 typedef int32_t (*pinned_region_callback_t)(uint32_t event, const struct pinned_descriptor_t *region, void *user_data);
 
 /**
- * How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
+ * Options of `pinned_pool_create`. Initialise it with `PINNED_INIT(pinned_pool_config_t)`.
  */
 typedef struct pinned_pool_config_t {
   size_t struct_size;
@@ -501,20 +502,20 @@ typedef struct pinned_pool_config_t {
    */
   size_t initial_bytes;
   /**
-   * The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge, so
-   * a pool of them can be full of idle memory that a larger block cannot use until a trim. With
-   * `PINNED_DEVICE_MAP`, an acquire gives that back itself. Default: no limit of its own.
+   * The maximum number of bytes that the pool holds, rounded down to whole pages. Registered and host-alloc regions
+   * never merge, so a pool of them can be full of idle memory that a larger block cannot use until a trim. With
+   * `PINNED_DEVICE_MAP`, an acquire frees that memory itself. Default: no limit of its own.
    */
   size_t max_bytes;
   /**
-   * Idle memory beyond this is given back, as IDLE MEMORY above says. Each thread's cache may hold a quarter as much
-   * again, up to 16 MiB, and memory goes in regions, or mapped pieces of 2 to 32 MiB, that have to be wholly idle.
+   * Idle memory beyond this is freed; see IDLE MEMORY above. Each thread's cache may hold a further quarter of it,
+   * up to 16 MiB. Memory is freed in whole regions, or mapped pieces of 2 to 32 MiB, which have to be entirely idle.
    * Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
    */
   size_t keep_bytes;
   /**
-   * Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
-   * outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
+   * Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger request gets a
+   * one-off block outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
    */
   size_t block_size;
   /**
@@ -522,11 +523,11 @@ typedef struct pinned_pool_config_t {
    */
   size_t initial_blocks;
   /**
-   * The most slots that are out at once. Default: no limit.
+   * The maximum number of slots in use at once. Default: no limit.
    */
   size_t max_blocks;
   /**
-   * For messages. It is copied. Default: none.
+   * The pool's name in messages and in the dump. The string is copied. Default: none.
    */
   const char *name;
   /**
@@ -536,7 +537,7 @@ typedef struct pinned_pool_config_t {
   uint32_t flags;
   /**
    * A `PINNED_BACKING_*` value. Default: registered with `PINNED_DEVICE_MAP`, for initial slots, and for later ones
-   * unless `keep_bytes` is set. Else mapped, whose quirks `pinned_pool_create` lists.
+   * unless `keep_bytes` is set. Otherwise mapped, whose quirks `pinned_pool_create` lists.
    */
   uint32_t backing;
   /**
@@ -560,12 +561,12 @@ typedef struct pinned_pool_config_t {
    */
   uint32_t huge_pages;
   /**
-   * The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-   * Default: that many, but three quarters of the CPUs while chunks are registered.
+   * The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+   * Default: that cap, but three quarters of the CPUs while chunks are registered.
    */
   uint32_t threads;
   /**
-   * Follows the pinning of the initial memory. Default: none.
+   * Called while the initial memory is pinned. Default: none.
    */
   pinned_progress_callback_t progress;
   /**
@@ -573,13 +574,13 @@ typedef struct pinned_pool_config_t {
    */
   void *progress_data;
   /**
-   * Follows the regions of a pool with `PINNED_TRANSPORT`, the initial ones too. Default: none.
+   * Called when a pool with `PINNED_TRANSPORT` adds or removes a region, including the initial ones. Default: none.
    */
   pinned_region_callback_t region_callback;
   /**
-   * Passed to `region_callback`. Keep it alive until the last region is removed, which is in
-   * `pinned_pool_destroy`. Under blocks that are then out, quarantined or in a graph, it is in a later
-   * `pinned_trim`.
+   * Passed to `region_callback`. Keep it alive until the last region is removed, which happens in
+   * `pinned_pool_destroy`. A region whose blocks are then still in use, quarantined or in a graph is removed in a
+   * later `pinned_trim`.
    */
   void *region_data;
 } pinned_pool_config_t;
@@ -590,16 +591,17 @@ typedef struct pinned_pool_config_t {
 typedef struct pinned_pool pinned_pool_t;
 
 /**
- * Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
+ * Options of `pinned_pool_acquire_with`. Initialise it with `PINNED_INIT(pinned_acquire_options_t)`.
  */
 typedef struct pinned_acquire_options_t {
   size_t struct_size;
   /**
-   * A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+   * A power of two, up to 1 GiB. Default and minimum: 256 bytes, or 4096 for a block of 4 KiB and more.
    */
   size_t alignment;
   /**
-   * How many microseconds to wait at the pool's limit, or `PINNED_WAIT_FOREVER`. Default: do not wait.
+   * How many microseconds to wait at the pool's limit or for another thread's growth of the pool, or
+   * `PINNED_WAIT_FOREVER`. Default: do not wait at the limit.
    */
   uint64_t timeout_us;
   /**
@@ -613,7 +615,7 @@ typedef struct pinned_acquire_options_t {
 } pinned_acquire_options_t;
 
 /**
- * Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
+ * Statistics of a pool or of the process. Initialise it with `PINNED_INIT(pinned_stats_t)`.
  */
 typedef struct pinned_stats_t {
   size_t struct_size;
@@ -622,7 +624,7 @@ typedef struct pinned_stats_t {
    */
   uint64_t held_bytes;
   /**
-   * In blocks that callers have.
+   * In blocks that callers own.
    */
   uint64_t in_use_bytes;
   /**
@@ -634,7 +636,7 @@ typedef struct pinned_stats_t {
    */
   uint64_t pending_bytes;
   /**
-   * Released, but not reused because a use by the GPU cannot be followed. `pinned_pool_invalidate` recovers it.
+   * Released, but not reused because a use by the GPU cannot be tracked. `pinned_pool_invalidate` recovers it.
    */
   uint64_t quarantined_bytes;
   /**
@@ -642,7 +644,8 @@ typedef struct pinned_stats_t {
    */
   uint64_t peak_held_bytes;
   /**
-   * The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
+   * The highest `in_use_bytes`. It is exact for one thread on one pool. Otherwise it may include what other threads'
+   * caches held at the time.
    */
   uint64_t peak_in_use_bytes;
   /**
@@ -651,35 +654,35 @@ typedef struct pinned_stats_t {
    */
   uint64_t limit_bytes;
   /**
-   * What callers asked for, of `in_use_bytes`. The rest is rounding.
+   * The part of `in_use_bytes` that callers requested. The rest is rounding.
    */
   uint64_t requested_bytes;
   /**
-   * The caller's own memory in `pinned_register`. It is not part of `held_bytes`, and is 0 for a pool.
+   * The caller's own memory that `pinned_register` has pinned. It is not part of `held_bytes`, and is 0 for a pool.
    */
   uint64_t registered_bytes;
   /**
-   * Of `held_bytes` and `registered_bytes`, what is not pinned at all.
+   * The part of `held_bytes` and `registered_bytes` that is not pinned at all.
    */
   uint64_t pageable_bytes;
   /**
-   * Of `pending_bytes`, what waits for a CUDA graph to be destroyed.
+   * The part of `pending_bytes` that waits for a CUDA graph to be destroyed.
    */
   uint64_t graph_bytes;
   /**
-   * The largest block to be had without growing.
+   * The largest block that is available without growing.
    */
   uint64_t largest_free_bytes;
   /**
-   * Blocks that callers have.
+   * The number of blocks that callers own.
    */
   uint64_t in_use_blocks;
   /**
-   * Separate free ranges; in a fixed-slot pool, the slots to be had without growing.
+   * The number of free ranges. In a fixed-slot pool, the number of slots that are available without growing.
    */
   uint64_t free_blocks;
   /**
-   * Requests served from memory already held. This and the following only rise.
+   * Requests served from memory already held. This and the following counters never decrease.
    */
   uint64_t hits;
   /**
@@ -695,11 +698,11 @@ typedef struct pinned_stats_t {
    */
   uint64_t waits;
   /**
-   * The bytes of all requests served.
+   * The total size of all requests served.
    */
   uint64_t served_bytes;
   /**
-   * Nanoseconds spent getting, pinning and returning memory.
+   * Nanoseconds spent allocating, pinning and freeing memory.
    */
   uint64_t driver_ns;
 } pinned_stats_t;
@@ -712,7 +715,7 @@ typedef struct pinned_stats_t {
 typedef struct CUstream_st *pinned_stream_t;
 
 /**
- * What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
+ * What another process needs to map a block. Initialise it with `PINNED_INIT(pinned_export_t)`.
  */
 typedef struct pinned_export_t {
   size_t struct_size;
@@ -721,7 +724,7 @@ typedef struct pinned_export_t {
    */
   size_t offset;
   /**
-   * The bytes of the file: all of the region that the block lies in.
+   * The size of the file, which holds the whole region that the block lies in.
    */
   size_t size;
   /**
@@ -739,18 +742,18 @@ typedef struct pinned_export_t {
 } pinned_export_t;
 
 /**
- * How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
+ * Options of `pinned_copier_create`. Initialise it with `PINNED_INIT(pinned_copier_config_t)`.
  */
 typedef struct pinned_copier_config_t {
   size_t struct_size;
   /**
-   * The pinned memory that pageable memory and files pass through: 1 MiB at least. One call takes half of it at
-   * most. Default: 64 MiB.
+   * The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it.
+   * Default: 64 MiB.
    */
   size_t staging_bytes;
   /**
-   * The threads that work on one copy, the caller's among them, so 1 starts none. Default: 16, or as many as the
-   * affinity mask and the CPU quota allow.
+   * The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
+   * as the affinity mask and the CPU quota allow.
    */
   uint32_t threads;
   /**
@@ -783,7 +786,7 @@ typedef struct pinned_copy_t {
 } pinned_copy_t;
 
 /**
- * A copier's limits and use. Start from `PINNED_INIT(pinned_copier_stats_t)`.
+ * A copier's limits and use. Initialise it with `PINNED_INIT(pinned_copier_stats_t)`.
  */
 typedef struct pinned_copier_stats_t {
   size_t struct_size;
@@ -792,19 +795,20 @@ typedef struct pinned_copier_stats_t {
    */
   uint64_t staging_bytes;
   /**
-   * Of that, what calls have, or the GPU may still use.
+   * The part of the staging that calls are using, or that the GPU may still use.
    */
   uint64_t staging_in_use_bytes;
   /**
-   * Of that, what is not reused because a use by the GPU cannot be followed. `pinned_invalidate` recovers it.
+   * The part of the staging that is not reused because a use by the GPU cannot be tracked. `pinned_invalidate`
+   * recovers it.
    */
   uint64_t staging_quarantined_bytes;
   /**
-   * The most that was taken at once, counting what the GPU had finished with but was not yet asked about.
+   * The most staging that was in use at once, including parts whose copies had ended but were not yet polled.
    */
   uint64_t peak_staging_bytes;
   /**
-   * Pinned bytes that were copied by one call to the driver each. This and the next six only rise.
+   * Pinned bytes that were copied by one call to the driver each. This and the next six counters never decrease.
    */
   uint64_t direct_bytes;
   /**
@@ -820,11 +824,11 @@ typedef struct pinned_copier_stats_t {
    */
   uint64_t staged_bytes;
   /**
-   * Bytes that were left to the driver's pageable copy: small ones, and those for which there was no staging.
+   * Bytes that were left to the driver's pageable copy: small copies, and those for which there was no staging.
    */
   uint64_t pageable_bytes;
   /**
-   * Of the last two, the bytes of files.
+   * The part of `staged_bytes` and `pageable_bytes` that was read from files.
    */
   uint64_t file_bytes;
   /**
@@ -832,11 +836,11 @@ typedef struct pinned_copier_stats_t {
    */
   uint64_t waits;
   /**
-   * The threads that work on one copy, the caller's among them.
+   * The number of threads that work on one copy, including the caller's.
    */
   uint32_t threads;
   /**
-   * It has `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it.
+   * `PINNED_NO_KERNEL` is set if the kernel is forbidden or the driver could not load it.
    */
   uint32_t flags;
   /**
@@ -850,7 +854,7 @@ typedef struct pinned_copier_stats_t {
 } pinned_copier_stats_t;
 
 /**
- * A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.
+ * A buffer on a GPU. Initialise it with `PINNED_INIT(pinned_device_buffer_t)`.
  */
 typedef struct pinned_device_buffer_t {
   size_t struct_size;
@@ -859,7 +863,7 @@ typedef struct pinned_device_buffer_t {
    */
   void *ptr;
   /**
-   * The bytes that were asked for.
+   * The size that was requested.
    */
   size_t size;
   /**
@@ -873,7 +877,7 @@ typedef struct pinned_device_buffer_t {
 } pinned_device_buffer_t;
 
 /**
- * Receives a `PINNED_LOG_*` level and one line, without a newline, that lasts for the call.
+ * Receives a `PINNED_LOG_*` level and one line, without a newline. The string is valid only during the call.
  */
 typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void *user_data);
 
@@ -883,12 +887,13 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_OK 0
 
 /**
- * A NULL, flag, alignment, range, struct size or `PINNED_*` variable that cannot be right.
+ * A pointer is NULL, or a flag, alignment, range, struct size or `PINNED_*` variable is invalid. Also returned instead
+ * of a deadlock inside a callback: see `pinned_pool_acquire`.
  */
 #define PINNED_ERR_INVALID_ARGUMENT 1
 
 /**
- * The system, the cgroup, the process's budget or the driver has no more.
+ * The system, the cgroup, the process's limit or the driver has no more memory.
  */
 #define PINNED_ERR_OUT_OF_MEMORY 2
 
@@ -908,7 +913,7 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_ERR_TOO_LARGE 5
 
 /**
- * The pointer is not one of ours.
+ * The pointer is not in any memory that the library knows.
  */
 #define PINNED_ERR_UNKNOWN_POINTER 6
 
@@ -918,7 +923,7 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_ERR_INNER_POINTER 7
 
 /**
- * The block was already released. This is caught until its address is handed out again.
+ * The block was already released. This is detected until its address is reused.
  */
 #define PINNED_ERR_DOUBLE_FREE 8
 
@@ -928,7 +933,7 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_ERR_WRONG_POOL 9
 
 /**
- * The whole range is pinned already, by us or by anyone.
+ * The whole range is pinned already, by this library or by other code.
  */
 #define PINNED_ERR_ALREADY_PINNED 10
 
@@ -958,17 +963,17 @@ typedef void (*pinned_log_callback_t)(uint32_t level, const char *message, void 
 #define PINNED_ERR_FORKED 15
 
 /**
- * A file failed.
+ * Reading or writing a file failed.
  */
 #define PINNED_ERR_IO 16
 
 /**
- * The pool is closed, or a callback said stop.
+ * The pool is closed, or a callback cancelled the call.
  */
 #define PINNED_ERR_CANCELLED 17
 
 /**
- * A bug of ours.
+ * A bug in the library.
  */
 #define PINNED_ERR_INTERNAL 18
 
@@ -977,51 +982,54 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The name of a status, such as "PINNED_ERR_EXHAUSTED", or "unknown status". The string is static. Never blocks.
+ * Returns the name of a status, such as "PINNED_ERR_EXHAUSTED", or "unknown status". The string is static. Never
+ * blocks.
  */
 const char *pinned_status_name(pinned_status_t status);
 
 /**
- * One sentence about this thread's latest failure: the cause, the numbers and the remedy. It is "" before the first,
- * and a success does not clear it. The string is ours, and lasts until this thread's next failure. Never blocks.
+ * Returns a sentence about this thread's latest failure: the cause, the numbers and the remedy. It is "" before the
+ * first failure, and a success does not clear it. The library owns the string, which is valid until this thread's next
+ * failure. Never blocks.
  */
 const char *pinned_last_error(void);
 
 /**
- * The `CUresult` behind this thread's latest failure, or 0 if the driver had no part in it. Never blocks.
+ * Returns the `CUresult` that caused this thread's latest failure, or 0 if the driver did not cause it. Never blocks.
  */
 int32_t pinned_last_cuda_error(void);
 
 /**
- * Allocates `size` bytes, which one copy can always span, and which answer every CUDA call as `cudaHostAlloc`'s do. The
+ * Allocates `size` bytes that behave like `cudaHostAlloc`'s in every CUDA call. One copy can always span them. The
  * caller owns the block until a `pinned_free*`. Linux 6.11 cannot pin more than 2 GiB at once, so there a larger block
  * is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
  *
  * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
  * `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
- * which keeps idle the larger of 256 MiB and what is in use, and up to 32 MiB more in whole regions; see IDLE MEMORY
- * above. A larger one, or a shareable one, gets a dedicated region.
+ * which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in whole regions; see
+ * IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
  *
  * It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
- * kernels only where it would otherwise run out of memory, to give back the pools' idle regions.
+ * kernels only where it would otherwise run out of memory, to free the pools' idle regions.
  */
 pinned_status_t pinned_alloc(size_t size, uint32_t flags, void **out);
 
 /**
- * `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
+ * Like `pinned_alloc`, with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
  * `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
- * nothing, except that progress is told of the start and the end.
+ * nothing, except that `progress` is called at the start and at the end.
  *
  * It blocks, and WAITS, as `pinned_alloc` does. If it fails midway, it also WAITS to undo what it has registered.
  */
 pinned_status_t pinned_alloc_with(size_t size, const struct pinned_alloc_options_t *options, void **out);
 
 /**
- * Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
- * others. It may be called from a stream callback, since the driver refuses the calls that it might make there, as
- * version 580 does. CUDA does not promise that, so keep a dedicated region, whose unpinning waits, out of one.
+ * Releases any block of this library, including a pool's. It is reused after its recorded uses; the caller must ensure
+ * that any other use has ended. It may be called from a stream callback, because the driver (as of version 580)
+ * rejects the CUDA calls that it might make there. CUDA does not guarantee that, so do not free a dedicated region in
+ * a callback: unpinning it waits.
  *
- * Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
+ * Never waits for the GPU, except that it WAITS for running kernels to free a dedicated region.
  */
 pinned_status_t pinned_free(void *ptr);
 
@@ -1030,15 +1038,16 @@ pinned_status_t pinned_free(void *ptr);
  * `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
  *
  * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
- * already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
+ * already, by any code, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
  *
  * It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
- * would otherwise run out of memory, to give back the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
+ * would otherwise run out of memory, to free the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
  */
 pinned_status_t pinned_register(const void *ptr, size_t size, uint32_t flags);
 
 /**
- * `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
+ * Like `pinned_register`, with chunks, a placement or progress. `options` may be NULL. It pins all of the range or
+ * none.
  *
  * It blocks, and WAITS, as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk
  * at a time. If it fails midway, it also WAITS to undo what it has registered.
@@ -1047,8 +1056,9 @@ pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct 
 
 /**
  * Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
- * is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
- * range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot report it.
+ * is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph that
+ * uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot
+ * report it.
  *
  * WAITS for its recorded uses, and for running kernels.
  */
@@ -1060,30 +1070,30 @@ pinned_status_t pinned_unregister(const void *ptr);
 pinned_status_t pinned_query(const void *ptr, struct pinned_info_t *out);
 
 /**
- * Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
- * at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never
- * waits for the GPU.
+ * Lists the parts of the block or registration at `ptr` that one copy may span. `ends` receives the end offset of each
+ * part, so the last entry is the total size. `*count` receives the number of parts, of which up to `capacity` are
+ * written. Never waits for the GPU.
  */
 pinned_status_t pinned_chunks(const void *ptr, size_t *ends, size_t capacity, size_t *count);
 
 /**
- * `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses
- * several threads from 32 MiB. Never waits for the GPU.
+ * Like `memset` on the CPU, but refuses to run past the end of the block or registration that `ptr` points into. It
+ * uses several threads from 32 MiB. Never waits for the GPU.
  */
 pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 
 /**
- * Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
+ * Creates a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
  *
- * GIVE `PINNED_DEVICE_MAP` TO A POOL WHOSE BLOCKS OTHER CODE WILL SEE. They then answer every CUDA call as
- * `cudaHostAlloc`'s do. Without it a pool may be of mapped memory, which merges across growth and goes back without a
- * wait. Copies and kernels can use that, but it has these quirks:
+ * SET `PINNED_DEVICE_MAP` IF OTHER CODE WILL SEE THE POOL'S BLOCKS. They then behave like `cudaHostAlloc`'s in every
+ * CUDA call. Without it a pool may use mapped memory, whose free ranges merge as the pool grows, and which is freed
+ * without a wait. Copies and kernels can use mapped memory, but it has these quirks:
  *
  * - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
  * - A memset fails with `cudaErrorInvalidValue` if it crosses a multiple of 2 MiB at which a piece ends.
  * - An executable graph's copy node cannot be moved between it and `cudaHostAlloc`'s memory.
- * - `cuMemGetAddressRange` gives a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no context,
- *   and their ids and mappings are those of a piece.
+ * - `cuMemGetAddressRange` returns a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no
+ *   context, and their ids and mappings are those of a piece.
  *
  * It blocks while the initial memory is pinned, and WAITS as `pinned_pool_reserve` does.
  */
@@ -1096,32 +1106,36 @@ pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pi
 pinned_status_t pinned_pool_close(pinned_pool_t *pool);
 
 /**
- * Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
- * this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
- * the memory under them then goes back as IDLE MEMORY above says.
+ * Destroys the handle, which may be NULL, and frees the pool's idle memory. It must not race with another call on this
+ * handle. Blocks that are in use stay valid until a `pinned_free*`, and pending ones until the GPU is done. Their
+ * memory is then freed; see IDLE MEMORY above.
  *
  * WAITS for running kernels, if the pool holds registered or host-alloc memory.
  */
 pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
 
 /**
- * Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
- * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
- * also fails while other requests are waiting.
+ * Acquires a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
+ * `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It also
+ * fails while other requests are waiting.
+ *
+ * Inside a region or progress callback, it fails with `PINNED_ERR_INVALID_ARGUMENT` if its wait for another thread's
+ * growth of the pool would deadlock, as when the callbacks of two pools acquire from each other.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
  * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
- * them where it would otherwise fail, to give back idle regions that are in the way.
+ * them where it would otherwise fail, to free idle regions that stand in the way of growth.
  */
 pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
 
 /**
- * `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
+ * Like `pinned_pool_acquire`, with an alignment, zeroing or a timeout. `options` may be NULL.
  *
- * With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
- * Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
- * `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
- * `PINNED_ERR_CUDA`. In a pool with `PINNED_DEVICE_MAP`, giving back idle regions can outlast the deadline.
+ * With a timeout it WAITS, asleep, at the pool's limit, or at the process's limit if this pool holds enough memory to
+ * serve the request. Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
+ * `PINNED_ERR_EXHAUSTED` before the deadline if no release could satisfy the request. The timeout also ends a wait for
+ * another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. In
+ * a pool with `PINNED_DEVICE_MAP`, freeing idle regions can outlast the deadline.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,
@@ -1129,31 +1143,34 @@ pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          void **out);
 
 /**
- * `pinned_free` that also checks that the block is from this pool. Never waits for the GPU.
+ * Like `pinned_free`, but also checks that the block is from this pool. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
 
 /**
- * Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
- * trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
+ * Grows the pool until it holds `bytes`, counting what is in use. After that only a trim shrinks it below `bytes`;
+ * `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
+ * the last 2 MiB.
+ *
+ * Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
  * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
- * them where it would otherwise run out of memory, to give back the pools' idle regions.
+ * them where it would otherwise run out of memory, to free the pools' idle regions.
  */
 pinned_status_t pinned_pool_reserve(pinned_pool_t *pool, size_t bytes);
 
 /**
- * `pinned_trim` for one pool.
+ * Like `pinned_trim`, for one pool.
  *
- * WAITS for running kernels, if registered or host-alloc memory is given back.
+ * WAITS for running kernels, if registered or host-alloc memory is freed.
  */
 pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t *released);
 
 /**
- * Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from
- * new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
- * that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
+ * Starts a new generation, as is needed after a device reset: idle memory is freed, and later blocks come from new
+ * memory. Blocks that are in use are released as usual but not pooled again. Until then they, and the regions that
+ * they lie in, count toward the pool's limits. Quarantined blocks are recovered, unless a graph may still use them.
  *
  * WAITS as `pinned_pool_destroy` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
  * older than CUDA 12.
@@ -1161,18 +1178,18 @@ pinned_status_t pinned_pool_trim(pinned_pool_t *pool, size_t keep_bytes, size_t 
 pinned_status_t pinned_pool_invalidate(pinned_pool_t *pool);
 
 /**
- * Fills `out` with an exact snapshot of the pool, the caches of all threads included. It takes some microseconds, and
- * never waits for the GPU.
+ * Fills `out` with an exact snapshot of the pool, including the caches of all threads. It takes a few microseconds,
+ * and never waits for the GPU.
  */
 pinned_status_t pinned_pool_stats(const pinned_pool_t *pool, struct pinned_stats_t *out);
 
 /**
- * Sets the pool's two peaks to their present values. Never waits for the GPU.
+ * Sets the pool's two peaks to their current values. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_reset_peaks(pinned_pool_t *pool);
 
 /**
- * Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
+ * Records that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
  * after enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be
  * destroyed. This orders nothing between streams.
  *
@@ -1185,31 +1202,31 @@ pinned_status_t pinned_record_use(const void *ptr, pinned_stream_t stream);
 
 /**
  * Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
- * graph ends only with the graph. A use that cannot be followed fails the call at once.
+ * graph ends only with the graph. A use that cannot be tracked fails the call at once.
  *
- * WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
+ * WAITS, asleep, for up to `timeout_us` microseconds, and then returns `PINNED_ERR_TIMEOUT`. 0 only polls.
  */
 pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
 
 /**
- * Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
- * `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
- * safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
- * not be called, use `pinned_free`.
+ * Releases any block of this library, to be reused after its recorded uses and what is queued on `stream`, as if by
+ * `pinned_record_use`. A valid block is always consumed: if the call fails, the block is quarantined, so it is not
+ * reused under the GPU. On a stream that is being captured, this covers the captured work only. In a stream callback,
+ * where CUDA may not be called, use `pinned_free`.
  *
  * Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
- * meanwhile, unless it is shareable, or was made for another `block_size` or over twice the size.
+ * meanwhile, unless it is shareable, has another `block_size`, or is more than twice the requested size.
  */
 pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 
 /**
- * `pinned_free_after` that also checks that the block is from this pool. Never waits for the GPU.
+ * Like `pinned_free_after`, but also checks that the block is from this pool. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned_stream_t stream);
 
 /**
- * The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. It works when the
- * driver can pin no more. If the wait fails, the block is consumed and quarantined.
+ * The drop-in for `cudaFreeHost`: releases any block of this library, whatever was or was not recorded. It works when
+ * the driver can pin no more. If the wait fails, the block is consumed and quarantined.
  *
  * In a stream callback, where ONNX Runtime frees its buffers, call `pinned_free` instead. CUDA may not be called
  * there, so this call would fail. The work before the callback on its stream has ended, and needs no wait.
@@ -1218,21 +1235,21 @@ pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned
  * host's page tables, with a driver whose frees do not wait, or when pinned and GPU memory have both run out.
  *
  * WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
- * with a primary context, or with another context that we have seen, and the default GPU if there is none.
+ * with a primary context, or with another context that the library has seen, and the default GPU if there is none.
  */
 pinned_status_t pinned_free_sync(void *ptr);
 
 /**
- * Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another
- * process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last
- * descriptor and mapping of it do, however their processes end. Never waits for the GPU.
+ * Returns a file descriptor for the region that holds the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to
+ * another process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name. It is deleted with
+ * its last descriptor and mapping, however their processes end. Never waits for the GPU.
  */
 pinned_status_t pinned_export(const void *ptr, struct pinned_export_t *out);
 
 /**
  * Maps all of the file from a `pinned_export`, and pins it as `pinned_register_with` does. `options` and `size` may be
- * NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. It outlasts the exporter's
- * block and process. Each process follows only its own GPU's uses, so they have to agree on who writes when.
+ * NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. The mapping outlives the
+ * exporter's block and process. Each process tracks only its own GPU's uses, so they have to agree on who writes when.
  *
  * It blocks, and WAITS, as `pinned_register_with` does.
  */
@@ -1244,9 +1261,9 @@ pinned_status_t pinned_import(int fd, const struct pinned_register_options_t *op
 pinned_status_t pinned_describe(const void *ptr, struct pinned_descriptor_t *out);
 
 /**
- * Lists the pool's regions by address. `*count` gets their number, and up to `capacity` are written. Only with
- * `PINNED_TRANSPORT` does every block lie in one of them, and the list stay true until the pool grows or is trimmed.
- * Never waits for the GPU.
+ * Lists the pool's regions by address. `*count` receives their number, and up to `capacity` are written. With
+ * `PINNED_TRANSPORT`, every block lies within one region, and the list stays valid until the pool grows or is trimmed.
+ * Other pools guarantee neither. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_regions(const pinned_pool_t *pool,
                                     struct pinned_descriptor_t *regions,
@@ -1254,37 +1271,37 @@ pinned_status_t pinned_pool_regions(const pinned_pool_t *pool,
                                     size_t *count);
 
 /**
- * Makes a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
- * any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, make a new one.
+ * Creates a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
+ * any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, create a new one.
  *
- * WAITS for running kernels, to load its own.
+ * WAITS for running kernels, to load its own kernel.
  */
 pinned_status_t pinned_copier_create(const struct pinned_copier_config_t *config, pinned_copier_t **out);
 
 /**
- * Ends the handle, which may be NULL, even if it fails. It must not race with another call on this handle. Graphs that
- * captured its copies stay valid.
+ * Destroys the handle, which may be NULL. The handle is destroyed even if the call fails. It must not race with
+ * another call on this handle. Graphs that captured its copies stay valid.
  *
- * WAITS as `pinned_free_sync` does, and so for its copies.
+ * WAITS as `pinned_free_sync` does, and therefore for its own copies.
  */
 pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
 
 /**
  * Copies `size` bytes of any host memory to the GPU, in the order of `stream`.
  *
- * Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
- * registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
- * is partly pinned, or spans chunks, is split.
+ * Pinned memory is copied asynchronously, and must not be changed until the stream has finished the copy. For this
+ * library's blocks, registrations and device buffers that use is recorded. Pageable memory is consumed before this
+ * returns. A range that is partly pinned, or spans chunks, is split.
  *
  * Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
- * `stream`. With confidential computing, our own blocks are managed memory.
+ * `stream`. With confidential computing, this library's blocks are managed memory.
  *
  * Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
  * with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
  *
- * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it can get no more
- * staging: at half of it, or sooner if others hold the rest. Up to 1 MiB, or with no staging at all, it waits as
- * `cudaMemcpyAsync` would.
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
+ * which is once it uses half, or sooner if other calls hold the rest. For up to 1 MiB, or with no staging at all, it
+ * waits as `cudaMemcpyAsync` would.
  */
 pinned_status_t pinned_upload(pinned_copier_t *copier,
                               void *device_dst,
@@ -1293,7 +1310,7 @@ pinned_status_t pinned_upload(pinned_copier_t *copier,
                               pinned_stream_t stream);
 
 /**
- * `pinned_upload` the other way. Pageable memory is filled before this returns.
+ * Like `pinned_upload`, but copies from the GPU to the host. Pageable memory is filled before this returns.
  *
  * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream`.
  */
@@ -1305,8 +1322,9 @@ pinned_status_t pinned_download(pinned_copier_t *copier,
 
 /**
  * Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
- * `fd` has `O_DIRECT`, have ended when this returns, and leave its position as it is. A short file or a failed read
- * gives `PINNED_ERR_IO`, and the message has the offset. It is refused on a stream that is being captured.
+ * `fd` has `O_DIRECT`. They have ended when this returns, and do not change the file position. A short file or a
+ * failed read returns `PINNED_ERR_IO`, with the offset in the message. It is refused on a stream that is being
+ * captured.
  *
  * WAITS as `pinned_upload` does for pageable memory.
  */
@@ -1318,18 +1336,19 @@ pinned_status_t pinned_upload_file(pinned_copier_t *copier,
                                    pinned_stream_t stream);
 
 /**
- * Makes many copies, each of them an upload or a download of any size and alignment, as those calls would. They come
- * in the order of `stream`, but in no order among themselves, so no destination may overlap another range of the
- * batch. The array is consumed before this returns. If one copy is refused, none is queued.
+ * Queues many copies. Each is a `pinned_upload` or a `pinned_download`, of any size and alignment. The batch is
+ * ordered on `stream`, but its copies are not ordered among themselves, so no destination may overlap another range of
+ * the batch. The array is consumed before this returns. If one copy is refused, none is queued.
  *
- * Neighbours in the array that are neighbours in memory are merged. Small pinned copies go by a kernel, which takes
- * four multiprocessors while it runs, and the rest by the driver's batch call or one by one.
+ * Consecutive entries that are contiguous in memory are merged. Small pinned copies use a kernel, which occupies four
+ * multiprocessors while it runs. The rest use the driver's batch call, or one call each.
  *
  * The driver's batch call can fail another thread's `cuGraphLaunch` on the same stream, if the graph holds a user
- * object. So it is not used if any graph holds memory of ours. Do not launch on `stream`, during this call, a graph
- * with someone else's user object, or one that was captured after this call began.
+ * object. So it is not used if any graph holds memory of this library. Do not launch on `stream`, during this call, a
+ * graph with someone else's user object, or one that was captured after this call began.
  *
- * For pinned memory it never waits for the GPU. For pageable memory it WAITS as those calls do.
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS as `pinned_upload` and `pinned_download`
+ * do.
  */
 pinned_status_t pinned_copy_batch(pinned_copier_t *copier,
                                   const struct pinned_copy_t *copies,
@@ -1343,27 +1362,27 @@ pinned_status_t pinned_copier_stats(const pinned_copier_t *copier, struct pinned
 
 /**
  * Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a
- * `pinned_device_free*` or a device reset. It is the closest idle one of up to twice the size, or else a new one. On
- * failure `out` is as it was.
+ * `pinned_device_free*` or a device reset. The smallest idle buffer of up to twice the size is reused; otherwise a new
+ * one is allocated. On failure `out` is unchanged.
  *
- * WAITS for running kernels only to give idle buffers back: under the limits of `pinned_device_set_limits`, or when
- * the GPU is out of memory.
+ * WAITS for running kernels only to free idle buffers: under the limits of `pinned_device_set_limits`, or when the GPU
+ * is out of memory.
  */
 pinned_status_t pinned_device_alloc(int32_t gpu, size_t size, struct pinned_device_buffer_t *out);
 
 /**
- * Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier; the
- * caller vouches for any others. Never waits for the GPU.
+ * Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier. The
+ * caller must ensure that any other use has ended. Never waits for the GPU.
  */
 pinned_status_t pinned_device_free(void *ptr);
 
 /**
- * `pinned_free_after` for a device buffer. Never waits for the GPU.
+ * Like `pinned_free_after`, for a device buffer. Never waits for the GPU.
  */
 pinned_status_t pinned_device_free_after(void *ptr, pinned_stream_t stream);
 
 /**
- * `pinned_record_use` for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
+ * Like `pinned_record_use`, for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
  */
 pinned_status_t pinned_device_record_use(const void *ptr, pinned_stream_t stream);
 
@@ -1373,7 +1392,7 @@ pinned_status_t pinned_device_record_use(const void *ptr, pinned_stream_t stream
 pinned_status_t pinned_device_query(const void *ptr, struct pinned_device_buffer_t *out);
 
 /**
- * `pinned_upload` into the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+ * Like `pinned_upload`, into the device buffer at `ptr`, starting at `offset`. A range that passes its end is refused.
  *
  * WAITS as `pinned_upload` does.
  */
@@ -1385,7 +1404,8 @@ pinned_status_t pinned_device_write(pinned_copier_t *copier,
                                     pinned_stream_t stream);
 
 /**
- * `pinned_download` from the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+ * Like `pinned_download`, from the device buffer at `ptr`, starting at `offset`. A range that passes its end is
+ * refused.
  *
  * WAITS as `pinned_download` does.
  */
@@ -1398,78 +1418,79 @@ pinned_status_t pinned_device_read(pinned_copier_t *copier,
 
 /**
  * Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit, which is the default,
- * and `PINNED_KEEP_NONE` keeps nothing. Giving memory back would make a free wait, so both act when a new buffer has
- * to be made. At `max_bytes` that fails with `PINNED_ERR_EXHAUSTED`. Never waits for the GPU.
+ * and `PINNED_KEEP_NONE` keeps nothing. Enforcing them in a free would make it wait, so both are enforced when a new
+ * buffer has to be allocated. At `max_bytes` that allocation fails with `PINNED_ERR_EXHAUSTED`. Never waits for the
+ * GPU.
  */
 pinned_status_t pinned_device_set_limits(int32_t gpu, size_t max_bytes, size_t keep_bytes);
 
 /**
- * `pinned_trim` for a GPU's device buffers, which that call leaves alone.
+ * Like `pinned_trim`, for a GPU's device buffers. `pinned_trim` does not free those.
  *
- * WAITS for running kernels, if memory is given back.
+ * WAITS for running kernels, if memory is freed.
  */
 pinned_status_t pinned_device_trim(int32_t gpu, size_t keep_bytes, size_t *released);
 
 /**
- * Fills `out` for a GPU's device buffers, as for a pool. They are no part of `pinned_stats`. Never waits for the GPU.
+ * Fills `out` for a GPU's device buffers, as for a pool. `pinned_stats` does not count them. Never waits for the GPU.
  */
 pinned_status_t pinned_device_stats(int32_t gpu, struct pinned_stats_t *out);
 
 /**
- * The version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.
+ * Returns the version of the library that is loaded, to compare with the header's `PINNED_VERSION`. Never blocks.
  */
 uint32_t pinned_version(void);
 
 /**
- * The same as text, such as "1.2.3". The string is static. Never blocks.
+ * Returns the library's version as text, such as "1.2.3". The string is static. Never blocks.
  */
 const char *pinned_version_string(void);
 
 /**
- * Sends the log to `callback`. With NULL, the default, it goes nowhere unless `PINNED_LOG` is set. The callback runs on
- * the thread that caused the line, just before that call returns, and may call the library. One that was replaced may
- * still be running on another thread, so keep its `user_data` alive. Never blocks.
+ * Sends the log to `callback`. With NULL, the default, it goes nowhere unless `PINNED_LOG` is set. The callback runs
+ * on the thread that caused the line, just before that call returns, and may call the library. A callback that was
+ * replaced may still be running on another thread, so keep its `user_data` alive. Never blocks.
  */
 pinned_status_t pinned_set_log_callback(pinned_log_callback_t callback, void *user_data);
 
 /**
- * Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 goes back to that
- * variable. What is held already stays. With or without a limit, a request beyond what the machine, a cgroup or the
- * NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is 0. A request that only
- * other requests are in the way of first tries again for about half a second.
+ * Limits the bytes that all pools and registrations hold together, in place of `PINNED_LIMIT`. 0 restores that
+ * variable's limit. Memory that is already held is not freed. With or without a limit, a request beyond what the
+ * machine, a cgroup or the NUMA nodes that the process is bound to can spare is refused, unless `PINNED_HEADROOM` is
+ * 0. A request that would fit but for other requests in progress is first retried for about half a second.
  *
  * Never blocks.
  */
 pinned_status_t pinned_set_limit(size_t bytes);
 
 /**
- * `pinned_pool_invalidate` for every pool, those behind `pinned_alloc` too. Call it after a device reset.
+ * Like `pinned_pool_invalidate`, for every pool, including those behind `pinned_alloc`. Call it after a device reset.
  *
  * WAITS as `pinned_pool_invalidate` does.
  */
 pinned_status_t pinned_invalidate(void);
 
 /**
- * Gives idle memory back to the system until at most `keep_bytes` of it is left in all pools together. Memory goes in
- * whole pieces, so one that a live block lies in stays. `released` may be NULL; it gets the bytes given back, even if
- * others failed.
+ * Frees idle memory until at most `keep_bytes` of it is left in all pools together. Memory is freed in whole pieces,
+ * so a piece that holds a live block stays. `released` may be NULL; it receives the number of bytes freed, even if the
+ * call partly fails.
  *
- * WAITS for running kernels, if registered or host-alloc memory is given back.
+ * WAITS for running kernels, if registered or host-alloc memory is freed.
  */
 pinned_status_t pinned_trim(size_t keep_bytes, size_t *released);
 
 /**
  * Fills `out` for the whole process: every pool, `pinned_alloc` and the registrations. The pools are read one after
- * another, so under other threads' calls the sum is not of one moment. It takes some microseconds for each pool, and
- * never waits for the GPU.
+ * another, so the sum is not an atomic snapshot while other threads make calls. It takes a few microseconds for each
+ * pool, and never waits for the GPU.
  */
 pinned_status_t pinned_stats(struct pinned_stats_t *out);
 
 /**
  * Writes every pool, region, block and registration, with their statistics and those of the device buffers, to a file
- * as versioned JSON. `pinnedctl report` draws it. A file that is there is replaced in one step, or stays as it was if
- * this fails, so its folder has to be writable. A pipe or a device is appended to, and a name such as /dev/stderr
- * stands for its descriptor.
+ * as versioned JSON. `pinnedctl report` draws it. An existing file is replaced atomically, and is unchanged if this
+ * fails. Its directory has to be writable. A pipe or a device is appended to, and a name such as /dev/stderr stands
+ * for its descriptor.
  *
  * Other threads' calls on a pool wait while its blocks are listed, but not while the file is written. It blocks for
  * the file, and never waits for the GPU.
@@ -1477,8 +1498,8 @@ pinned_status_t pinned_stats(struct pinned_stats_t *out);
 pinned_status_t pinned_dump(const char *path);
 
 /**
- * `pinned_dump` to a descriptor, from its position on. It stays open. After a failure part of the dump may have been
- * written. A closed pipe gives `PINNED_ERR_IO`, and no SIGPIPE.
+ * Like `pinned_dump`, but writes to a descriptor from its current position. The descriptor stays open. After a failure
+ * part of the dump may have been written. A closed pipe fails with `PINNED_ERR_IO`, and raises no SIGPIPE.
  *
  * It blocks until all is written, even if the descriptor is non-blocking, and never waits for the GPU.
  */

@@ -4,12 +4,12 @@
 // NAMES      A method does what the C call of its name does, and WAITS for the GPU only if that does.
 //
 // OWNERS     buffer, device_buffer, registration, pool and copier are move-only, and empty once moved from. `adopt`
-//            takes over what a C call made, and `detach` hands it back.
+//            takes ownership of what a C call returned, and `detach` releases that ownership.
 //
-// OPTIONS    They are the C structs. Start each from {} or PINNED_INIT.
+// OPTIONS    They are the C structs. Initialise each with {} or PINNED_INIT.
 //
 // ERRORS     A call that can fail throws, unless its last argument points to a pinned::error. It then stores the
-//            outcome there, and gives an empty result if it failed. With neither that argument nor exceptions, it
+//            outcome there, and returns an empty result if it failed. With neither that argument nor exceptions, it
 //            prints the message and aborts.
 //
 // DESTROYING A destructor, or an assignment to an owner, makes the call that its class names and ignores the status.

@@ -1,8 +1,8 @@
 // Pinned memory for the standard containers.
 //
 // Both classes take blocks from pinned_alloc, or from a pool. At a pool's limit they throw out_of_memory and do not
-// wait. They free by pinned_free, so the GPU's uses must have been recorded or have ended, and freeing WAITS for
-// running kernels only to give back a dedicated region. A container may be destroyed after its pool, but not grow.
+// wait. They free with pinned_free, so the GPU's uses must have been recorded or have ended, and freeing WAITS for
+// running kernels only to free a dedicated region. A container may be destroyed after its pool, but not grow.
 #ifndef PINNED_ALLOCATOR_HPP
 #define PINNED_ALLOCATOR_HPP
 
@@ -13,8 +13,8 @@
 namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 
-/// Two are equal if they use the same pool. A container that is moved or swapped takes its pool along, so its elements
-/// stay where a copy in flight expects them. One that is assigned a copy keeps its own.
+/// Two allocators are equal if they use the same pool. A container that is moved or swapped takes its pool along, so
+/// its elements stay where a copy in flight expects them. Copy assignment keeps the destination's pool.
 template <class T> class allocator {
 public:
   using value_type = T;

@@ -12,13 +12,13 @@ inline namespace PINNED_DETAIL_NAMESPACE {
 /// contiguous range, so under C++20 it converts to std::span. See `owned_array` for data, size, size_bytes, empty and
 /// detach.
 ///
-/// Its destructor is `free`: the block is reused after its recorded uses, and for any other we take the caller's word.
-/// That never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
+/// Its destructor is `free`: the block is reused after its recorded uses, and any other use must have ended. That never
+/// waits for the GPU, except that it WAITS for running kernels to free a dedicated region.
 template <class T> class buffer : public detail::owned_array<T, pinned_free> {
 public:
   buffer() noexcept = default;
 
-  /// By pinned_alloc.
+  /// Allocates with pinned_alloc.
   explicit buffer(size_t count) { allocate(detail::source(), count); }
   buffer(size_t count, pinned_alloc_options_t options, error *outcome = nullptr) {
     void *block = nullptr;
@@ -27,7 +27,7 @@ public:
       this->own(block, count);
   }
 
-  /// By pinned_pool_acquire. With `timeout_us` it WAITS at the pool's limit.
+  /// Allocates with pinned_pool_acquire. With `timeout_us` it WAITS at the pool's limit.
   buffer(pool_ref from, size_t count) { allocate(detail::source(from), count); }
   buffer(pool_ref from, size_t count, pinned_acquire_options_t options, error *outcome = nullptr) {
     void *block = nullptr;
@@ -59,12 +59,12 @@ public:
   void record_use(pinned_stream_t stream, error *outcome = nullptr) const {
     pinned::record_use(begin(), stream, outcome);
   }
-  /// WAITS for the recorded uses, and gives whether they have ended.
+  /// WAITS for the recorded uses, and returns whether they have ended.
   bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(begin(), timeout, outcome);
   }
 
-  /// This and the next two leave it empty, even if they fail.
+  /// `free`, `free_after` and `free_sync` leave it empty, even if they fail.
   void free(error *outcome = nullptr) { check(pinned_free(this->detach()), outcome); }
   /// The block is also not reused before what is queued on `stream` has ended. Never waits for the GPU.
   void free_after(pinned_stream_t stream, error *outcome = nullptr) {
@@ -81,7 +81,7 @@ private:
   }
 
   template <class Options> static Options for_elements(Options options) noexcept {
-    // One that is no power of two stays, to be refused.
+    // An alignment that is not a power of two is passed on unchanged, so that the C call refuses it.
     const bool is_valid = (options.alignment & (options.alignment - 1)) == 0;
     if (is_valid && options.alignment < alignof(T)) options.alignment = alignof(T);
     return detail::sized(options);

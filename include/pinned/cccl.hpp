@@ -16,14 +16,14 @@ inline namespace PINNED_DETAIL_NAMESPACE {
 
 /// Takes blocks from pinned_alloc, or from a pool, which must outlive every allocation call. Copies are equal, as are
 /// all that use the same pool. Every block is usable by the CPU and by kernels at one address: memory that is not, as
-/// with no GPU or from a pool that fell back to pageable memory, is refused. Make a pool with PINNED_DEVICE_MAP,
-/// so that its blocks answer every CUDA call as cudaHostAlloc's do.
+/// with no GPU or from a pool that fell back to pageable memory, is refused. Create a pool with PINNED_DEVICE_MAP, so
+/// that its blocks behave like cudaHostAlloc's in every CUDA call.
 class cccl_resource {
 public:
   cccl_resource() noexcept = default;
   explicit cccl_resource(pool_ref from) noexcept : source_(from) {}
 
-  /// No bytes give null. At a pool's limit it throws out_of_memory and does not wait.
+  /// Returns null for 0 bytes. At a pool's limit it throws out_of_memory and does not wait.
   [[nodiscard]] void *allocate_sync(size_t bytes, size_t alignment = default_alignment) const {
     detail::owned<void, pinned_free> block(
         source_.allocate(bytes, alignment, PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP, nullptr));
@@ -34,20 +34,20 @@ public:
                      bytes);
     return block.detach();
   }
-  /// By pinned_free. As CCCL asks, the GPU's uses have ended; or else they were recorded.
+  /// Calls pinned_free. The GPU's uses must have ended, as CCCL requires, or have been recorded.
   void deallocate_sync(void *block, size_t, size_t = default_alignment) const noexcept { pinned_free(block); }
 
   /// The block is ready at once, for the CPU and for any stream.
   [[nodiscard]] void *allocate(cuda::stream_ref, size_t bytes, size_t alignment = default_alignment) const {
     return allocate_sync(bytes, alignment);
   }
-  /// By pinned_free_after, so it never waits for the GPU. If the stream cannot be followed, the block is quarantined.
+  /// Calls pinned_free_after, so it never waits for the GPU. If the stream cannot be tracked, the block is quarantined.
   void deallocate(cuda::stream_ref stream, void *block, size_t, size_t = default_alignment) const noexcept {
     pinned_free_after(block, stream.get());
   }
 
 #if CCCL_VERSION < 3001000
-  // The same four calls, by the names that they had then.
+  // The same four calls, under their names in older CCCL releases.
   [[nodiscard]] void *allocate(size_t bytes, size_t alignment = default_alignment) const {
     return allocate_sync(bytes, alignment);
   }

@@ -9,9 +9,9 @@
 namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 
-/// Every copy is in the order of its stream. One of pinned memory never waits for the GPU, and is recorded as a use of
-/// our blocks, registrations and device buffers. One of pageable memory or a file may WAIT for the stream, and has
-/// finished with that memory when it returns.
+/// Every copy is in the order of its stream. A copy of pinned memory never waits for the GPU, and is recorded as a use
+/// of this library's blocks, registrations and device buffers. A copy of pageable memory or a file may WAIT for the
+/// stream, and has finished with that memory when it returns.
 ///
 /// Its destructor is `destroy`, which WAITS for all work on every GPU in use.
 class copier {
@@ -25,7 +25,7 @@ public:
     handle_ = handle(made);
   }
 
-  /// Null gives an empty one, to assign to later.
+  /// Takes ownership of a handle. Null creates an empty object, to assign to later.
   static copier adopt(pinned_copier_t *raw) noexcept { return copier(handle(raw)); }
   pinned_copier_t *get() const noexcept { return handle_.get(); }
   [[nodiscard]] pinned_copier_t *detach() noexcept { return handle_.detach(); }
@@ -54,7 +54,7 @@ public:
     if (fits(dst, offset, src, outcome))
       upload(dst.data() + offset, std::data(src), std::size(src) * sizeof(T), stream, outcome);
   }
-  /// `write` the other way: fills all of `dst`. If that is pinned, wait for it before reading it.
+  /// Like `write`, from the GPU to the host: fills all of `dst`. If that is pinned, wait for it before reading it.
   template <class Range, class T>
   void read(Range &&dst, const device_buffer<T> &src, size_t offset, pinned_stream_t stream,
             error *outcome = nullptr) const {

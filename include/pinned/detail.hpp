@@ -1,4 +1,4 @@
-// What the owners have in common. The names here are no part of the API, but the public methods of `owned_array` are.
+// What the owners have in common. The names here are not part of the API, but the public methods of `owned_array` are.
 #ifndef PINNED_DETAIL_HPP
 #define PINNED_DETAIL_HPP
 
@@ -12,20 +12,20 @@ namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 namespace detail {
 
-/// Lets options start from {}.
+/// Sets `struct_size`, so that options can be initialised with {}.
 template <class Options> Options sized(Options options) noexcept {
   if (options.struct_size == 0) options.struct_size = sizeof options;
   return options;
 }
 
-/// Whether the bytes of `count` elements can be counted.
+/// Checks that the size of `count` elements does not overflow.
 template <class T> bool countable(size_t count, error *outcome) {
   return count <= SIZE_MAX / sizeof(T) ||
          refuse(outcome, PINNED_ERR_TOO_LARGE,
                 "%zu elements of %zu bytes overflow size_t; check how the count was computed", count, sizeof(T));
 }
 
-/// Whether `address` is null, or in memory of this PINNED_KIND_*, which `info` then describes.
+/// Checks that `address` is null or in memory of this PINNED_KIND_*, and fills `info`.
 inline bool query_as(uint32_t kind, const void *address, pinned_info_t *info, error *outcome) {
   if (!check(address ? pinned_query(address, info) : PINNED_OK, outcome)) return false;
   return !address || info->kind == kind ||
@@ -34,7 +34,7 @@ inline bool query_as(uint32_t kind, const void *address, pinned_info_t *info, er
                                           : "a block; adopt it as a pinned::buffer");
 }
 
-/// Whether the `bytes` at `base` can be owned as `count` elements at `address`.
+/// Checks that the `bytes` at `base` can be owned as `count` elements at `address`.
 template <class T> bool adoptable(const void *address, size_t count, const void *base, size_t bytes, error *outcome) {
   if (address != base)
     return refuse(outcome, PINNED_ERR_INNER_POINTER, "%p is inside the memory at %p; adopt its start", address, base);

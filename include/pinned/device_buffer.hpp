@@ -10,21 +10,22 @@ inline namespace PINNED_DETAIL_NAMESPACE {
 /// The elements are unspecified, and `data` is a device address. See `owned_array` for that, size, size_bytes, empty
 /// and detach.
 ///
-/// Its destructor is `free`: the memory is reused after its recorded uses, and for any other, such as a kernel's, we
-/// take the caller's word. That never waits for the GPU.
+/// Its destructor is `free`: the memory is reused after its recorded uses, and any other use, such as a kernel's, must
+/// have ended. It never waits for the GPU.
 template <class T> class device_buffer : public detail::owned_array<T, pinned_device_free> {
   static_assert(alignof(T) <= 256, "device buffers are aligned to 256 bytes, and the element type needs more");
 
 public:
   device_buffer() noexcept = default;
-  /// On the GPU with this ordinal, by pinned_device_alloc.
+  /// Allocates on the GPU with this ordinal, with pinned_device_alloc.
   device_buffer(int32_t gpu, size_t count, error *outcome = nullptr) {
     pinned_device_buffer_t made = PINNED_INIT(pinned_device_buffer_t);
     if (detail::countable<T>(count, outcome) && check(pinned_device_alloc(gpu, count * sizeof(T), &made), outcome))
       this->own(made.ptr, count);
   }
 
-  /// Checks that a device buffer of ours starts at `ptr` and can hold the elements. If not, the caller still owns it.
+  /// Checks that a device buffer of this library starts at `ptr` and can hold the elements. If not, the caller still
+  /// owns it.
   static device_buffer adopt(void *ptr, size_t count, error *outcome = nullptr) {
     device_buffer adopted;
     pinned_device_buffer_t found = PINNED_INIT(pinned_device_buffer_t);
@@ -39,7 +40,7 @@ public:
     check(pinned_device_record_use(this->data(), stream), outcome);
   }
 
-  /// This and the next leave it empty, even if they fail.
+  /// `free` and `free_after` leave it empty, even if they fail.
   void free(error *outcome = nullptr) { check(pinned_device_free(this->detach()), outcome); }
   /// The memory is also not reused before what is queued on `stream` has ended.
   void free_after(pinned_stream_t stream, error *outcome = nullptr) {

@@ -22,8 +22,9 @@ inline namespace aborting __attribute__((abi_tag)) {}
 
 namespace pinned {
 
-/// The outcome of a call. Everything that we throw can be caught as this, and as a std::exception. This is not itself
-/// one, since out_of_memory would then have two and match neither. Pass one on with `throw;`.
+/// The outcome of a call. Every exception of this library can be caught as this class, and as a std::exception. The
+/// class does not derive from std::exception, since that would be an ambiguous base of out_of_memory. Rethrow with
+/// `throw;`.
 class error {
 public:
   /// No failure.
@@ -45,12 +46,12 @@ public:
 private:
   pinned_status_t status_ = PINNED_OK;
   int32_t cuda_error_ = 0;
-  // Held in place, so that reporting a lack of memory needs none.
+  // Stored inline, so that reporting a lack of memory allocates nothing.
   char message_[1024] = "";
 };
 
-/// Is thrown for PINNED_ERR_OUT_OF_MEMORY, PINNED_ERR_EXHAUSTED and PINNED_ERR_TOO_LARGE. Any other status is thrown as
-/// a std::runtime_error.
+/// Thrown for PINNED_ERR_OUT_OF_MEMORY, PINNED_ERR_EXHAUSTED and PINNED_ERR_TOO_LARGE. Any other status is thrown as a
+/// std::runtime_error.
 class out_of_memory : public std::bad_alloc, public error {
 public:
   explicit out_of_memory(const error &cause) noexcept : error(cause) {}
@@ -77,7 +78,7 @@ public:
 #endif
 }
 
-/// Gives false, if it returns.
+/// Stores the failure in `outcome` and returns false. If `outcome` is null, throws or aborts.
 __attribute__((cold)) inline bool fail(error *outcome, pinned_status_t status, const char *message, int32_t cuda) {
   const error cause(status, message, cuda);
   if (!outcome) raise(cause);
@@ -85,7 +86,7 @@ __attribute__((cold)) inline bool fail(error *outcome, pinned_status_t status, c
   return false;
 }
 
-/// `fail` for what this layer finds wrong itself.
+/// Like `fail`, for an error that the C++ layer detects itself.
 template <class... Values>
 __attribute__((cold)) bool refuse(error *outcome, pinned_status_t status, const char *format, Values... values) {
   char message[256];
@@ -95,7 +96,7 @@ __attribute__((cold)) bool refuse(error *outcome, pinned_status_t status, const 
 
 } // namespace detail
 
-/// Reports the status of a C call that has just returned, as the methods do theirs. Gives whether it succeeded.
+/// Reports the status of a C call that has just returned, in the same way as the methods. Returns whether it succeeded.
 inline bool check(pinned_status_t status, error *outcome = nullptr) {
   if (status != PINNED_OK) return detail::fail(outcome, status, pinned_last_error(), pinned_last_cuda_error());
   if (outcome) outcome->clear();

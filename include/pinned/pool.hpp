@@ -7,9 +7,9 @@
 namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 
-/// Its destructor is `destroy`, which WAITS for running kernels if registered or host-alloc memory is given back.
-/// Blocks that are still out stay valid, so a buffer or a container may outlive its pool.
-/// If other code will see its blocks, give it PINNED_DEVICE_MAP: pinned_pool_create says why.
+/// Its destructor is `destroy`, which WAITS for running kernels if registered or host-alloc memory is freed. Blocks
+/// that are still in use stay valid, so a buffer or a container may outlive its pool. If other code will see its
+/// blocks, set PINNED_DEVICE_MAP; see pinned_pool_create.
 class pool {
 public:
   /// A pool of mixed sizes with no limit of its own.
@@ -21,13 +21,13 @@ public:
     handle_ = handle(made);
   }
 
-  /// Null gives an empty one, to assign to later.
+  /// Takes ownership of a handle. Null creates an empty object, to assign to later.
   static pool adopt(pinned_pool_t *raw) noexcept { return pool(handle(raw)); }
   pinned_pool_t *get() const noexcept { return handle_.get(); }
   [[nodiscard]] pinned_pool_t *detach() noexcept { return handle_.detach(); }
 
   void reserve(size_t bytes, error *outcome = nullptr) const { check(pinned_pool_reserve(get(), bytes), outcome); }
-  /// Tells how many bytes went. It may WAIT for kernels.
+  /// Returns the number of bytes freed. It may WAIT for kernels.
   size_t trim(size_t keep_bytes = 0, error *outcome = nullptr) const {
     size_t released = 0;
     check(pinned_pool_trim(get(), keep_bytes, &released), outcome);
@@ -52,7 +52,8 @@ private:
   handle handle_;
 };
 
-/// Names a pool without owning it, and stays valid when the pool is moved. The pool must outlive every allocation call.
+/// Refers to a pool without owning it, and stays valid when the pool is moved. The pool must outlive every allocation
+/// call.
 class pool_ref {
 public:
   pool_ref(const pool &owner) noexcept : handle_(owner.get()) {}
@@ -67,7 +68,8 @@ private:
 
 namespace detail {
 
-/// Where an allocator or a resource gets its blocks. An empty pool is refused, not taken for the default one.
+/// Where an allocator or a resource gets its blocks. An empty pool object is refused, and is not treated as the default
+/// pool.
 class source {
 public:
   source() noexcept = default;
@@ -85,7 +87,7 @@ public:
   }
 
 private:
-  /// Whether every block has this alignment, so that the quicker calls without options will do.
+  /// Whether every block has this alignment, so that the faster calls without options suffice.
   static bool is_given(size_t alignment) noexcept { return alignment <= 256 && (alignment & (alignment - 1)) == 0; }
 
   static pinned_status_t alloc(size_t bytes, size_t alignment, uint32_t flags, void **block) noexcept {

@@ -1,4 +1,5 @@
-// The calls that need no owner: those on any pointer of ours, such as a vector's, and those on the whole process.
+// The calls that need no owner: those on any pointer of this library, such as a vector's, and those on the whole
+// process.
 #ifndef PINNED_PROCESS_HPP
 #define PINNED_PROCESS_HPP
 
@@ -8,13 +9,14 @@
 namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 
-/// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
-/// after enqueuing. Null, the address of what is empty, has nothing to record.
+/// Records that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
+/// after enqueuing. Null, which is the address of an empty buffer, records nothing.
 inline void record_use(const void *ptr, pinned_stream_t stream, error *outcome = nullptr) {
   check(pinned_record_use(ptr, stream), outcome);
 }
 
-/// WAITS for the uses recorded so far, and gives whether they have ended. A timeout is no failure, and 0 only polls.
+/// WAITS for the uses recorded so far, and returns whether they have ended. A timeout is not an error, and 0 only
+/// polls.
 inline bool wait(const void *ptr, time_limit timeout = wait_forever, error *outcome = nullptr) {
   const pinned_status_t status = pinned_wait(ptr, timeout.microseconds());
   check(status == PINNED_ERR_TIMEOUT ? PINNED_OK : status, outcome);
@@ -28,34 +30,34 @@ inline pinned_info_t query(const void *ptr, error *outcome = nullptr) {
   return info;
 }
 
-/// The statistics of the whole process.
+/// Returns the statistics of the whole process.
 inline pinned_stats_t stats(error *outcome = nullptr) {
   pinned_stats_t snapshot = PINNED_INIT(pinned_stats_t);
   check(pinned_stats(&snapshot), outcome);
   return snapshot;
 }
 
-/// Gives back every pool's idle memory beyond `keep_bytes`, and tells how many bytes went. It may WAIT for kernels.
+/// Frees the pools' idle memory beyond `keep_bytes`, and returns the number of bytes freed. It may WAIT for kernels.
 inline size_t trim(size_t keep_bytes = 0, error *outcome = nullptr) {
   size_t released = 0;
   check(pinned_trim(keep_bytes, &released), outcome);
   return released;
 }
 
-/// Has every pool start on new memory, as is needed after a device reset. It may WAIT for kernels.
+/// Makes every pool start again with new memory, as is needed after a device reset. It may WAIT for kernels.
 inline void invalidate(error *outcome = nullptr) { check(pinned_invalidate(), outcome); }
 
-/// Limits the bytes that all pools and registrations hold together. 0 goes back to PINNED_LIMIT.
+/// Limits the bytes that all pools and registrations hold together. 0 restores PINNED_LIMIT.
 inline void set_limit(size_t bytes, error *outcome = nullptr) { check(pinned_set_limit(bytes), outcome); }
 
-/// The statistics of a GPU's device buffers, which `stats` leaves out.
+/// Returns the statistics of a GPU's device buffers, which `stats` leaves out.
 inline pinned_stats_t device_stats(int32_t gpu, error *outcome = nullptr) {
   pinned_stats_t snapshot = PINNED_INIT(pinned_stats_t);
   check(pinned_device_stats(gpu, &snapshot), outcome);
   return snapshot;
 }
 
-/// `trim` for a GPU's device buffers, which that leaves alone. It may WAIT for kernels.
+/// Like `trim`, for a GPU's device buffers. `trim` does not free those. It may WAIT for kernels.
 inline size_t device_trim(int32_t gpu, size_t keep_bytes = 0, error *outcome = nullptr) {
   size_t released = 0;
   check(pinned_device_trim(gpu, keep_bytes, &released), outcome);

@@ -8,21 +8,21 @@
 namespace pinned {
 inline namespace PINNED_DETAIL_NAMESPACE {
 
-/// The memory must stay mapped until this has ended, so declare it after the memory's owner.
+/// The memory must stay mapped until it is unregistered, so declare this object after the memory's owner.
 ///
 /// Its destructor is `unregister`, which WAITS for the recorded uses and for running kernels. That fails while a graph
 /// that uses the range exists. The range then stays pinned and counted, and must still not be unmapped, so destroy such
-/// graphs first. The log tells of a failure.
+/// graphs first. A failure is logged.
 class registration {
 public:
   registration() noexcept = default;
   registration(const void *ptr, size_t bytes, pinned_register_options_t options = {}, error *outcome = nullptr) {
     options = detail::sized(options);
-    // No bytes make no registration, and `ptr` may be the start of another's.
+    // A size of 0 registers nothing, and `ptr` may then be the start of another registration.
     if (check(pinned_register_with(ptr, bytes, &options), outcome) && bytes != 0) range_ = range(ptr), bytes_ = bytes;
   }
 
-  /// Takes over a range from pinned_register or pinned_import. If none starts at `ptr`, it is refused.
+  /// Takes ownership of a range from pinned_register or pinned_import. If none starts at `ptr`, it is refused.
   static registration adopt(const void *ptr, error *outcome = nullptr) {
     registration adopted;
     pinned_info_t info = PINNED_INIT(pinned_info_t);
@@ -43,7 +43,7 @@ public:
   void record_use(pinned_stream_t stream, error *outcome = nullptr) const {
     pinned::record_use(data(), stream, outcome);
   }
-  /// WAITS for the recorded uses, and gives whether they have ended.
+  /// WAITS for the recorded uses, and returns whether they have ended.
   bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(data(), timeout, outcome);
   }

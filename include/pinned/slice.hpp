@@ -16,7 +16,7 @@ public:
   using value_type = std::remove_const_t<T>;
 
   slice() noexcept = default;
-  /// Takes the buffer over.
+  /// Takes ownership of the buffer.
   explicit slice(buffer<value_type> &&whole)
       : whole_(std::make_shared<buffer<value_type>>(std::move(whole))), size_(whole_->size()) {}
   /// From slice<T> to slice<const T>.
@@ -50,7 +50,7 @@ public:
   void record_use(pinned_stream_t stream, error *outcome = nullptr) const {
     pinned::record_use(block(), stream, outcome);
   }
-  /// WAITS for the recorded uses, and gives whether they have ended.
+  /// WAITS for the recorded uses, and returns whether they have ended.
   bool wait(time_limit timeout = wait_forever, error *outcome = nullptr) const {
     return pinned::wait(block(), timeout, outcome);
   }

@@ -15,7 +15,7 @@ public:
   template <class Rep, class Period>
   constexpr time_limit(std::chrono::duration<Rep, Period> span) noexcept : microseconds_(round_up(span)) {}
 
-  /// As C takes it, for a `timeout_us`.
+  /// Returns the value for a `timeout_us` of the C interface.
   constexpr uint64_t microseconds() const noexcept { return microseconds_; }
 
 private:

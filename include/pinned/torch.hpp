@@ -19,7 +19,7 @@
 namespace pinned::pytorch {
 namespace detail {
 
-// There is one, and it is never destroyed, since a static tensor may be freed after everything else.
+// The only instance is never destroyed, since a static tensor may be freed after everything else.
 class Allocator final : public at::HostAllocator {
 public:
   static void install(const pinned_pool_config_t &config) {
@@ -74,7 +74,8 @@ public:
     if (is_known && blocks_.use(found.base, stream)) return true;
     if (replaced_.record_event(address, context, on)) return true;
     if (!is_known) return false;
-    // The program got it from the library itself, and we will not see its release. PyTorch's copies are queued by now.
+    // The program allocated this memory from the library directly, so its release does not pass through here. PyTorch's
+    // copies are queued by now.
     if (stream.is_local()) pinned_record_use(address, stream.handle);
     const Visit visit(stream);
     pinned_record_use(address, stream.handle);
@@ -104,8 +105,8 @@ public:
     statistics_.reset_peaks();
   }
 
-  // PyTorch calls these three before a capture, after it, and when the graph goes. The allocator that we replaced needs
-  // them too, for graphs that are older than us or share a pool with one that is.
+  // PyTorch calls these three before a capture, after it, and when the graph is destroyed. The allocator that we
+  // replaced needs them too, for graphs that are older than us or share a pool with one that is.
   void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
     enter();
     replaced_.begin_allocate_to_pool(id, std::move(filter));
@@ -129,13 +130,13 @@ private:
                           "survive that; pin in the parent, or start the child with the 'spawn' method");
   }
 
-  // Comes before any lock is taken. In a child that was forked after that, the lock may be held for good.
+  // Called before any lock is taken. In a child that is forked later, the lock may stay locked forever.
   static void enter() {
     refuse_if_forked();
     if (!used_) used_ = true;
   }
 
-  // The same for the length of one call, since looking at the statistics must not cost later children their CUDA.
+  // Like `enter`, but only for one call: reading the statistics must not stop children forked later from using CUDA.
   struct Reading {
     Reading() {
       refuse_if_forked();
@@ -146,7 +147,8 @@ private:
     ~Reading() { --readers_; }
   };
 
-  // Releases the held blocks that it can. The others wait for a capture to end, which the capturing thread cannot.
+  // Releases the held blocks that it can. The others return when a capture ends, which the capturing thread itself
+  // cannot wait for.
   bool held_blocks_may_return() {
     blocks_.release_held();
     if (!blocks_.holds_any()) return false;
@@ -183,8 +185,9 @@ private:
 // From now on PyTorch's pinned memory comes from a pool with this configuration. Tensors that were pinned before stay
 // valid. Call it before other threads use PyTorch, since at::setHostAllocator is not thread-safe.
 //
-// The pool is made, and its configuration checked, at the first allocation, or now if it has initial memory. A second
-// call with the same configuration does nothing. Errors are c10::Error, and a lack of memory is c10::OutOfMemoryError.
+// The pool is created, and its configuration checked, at the first allocation, or now if it has initial memory. A
+// second call with the same configuration does nothing. Errors are c10::Error, and a lack of memory is
+// c10::OutOfMemoryError.
 inline void install(pinned_pool_config_t config = {}) {
   if (config.struct_size == 0) config.struct_size = sizeof config;
   detail::Allocator::install(config);

@@ -13,9 +13,9 @@ use std::task::{Context, Poll, Waker, ready};
 
 /// The future of [`Pool::acquire_async`](crate::Pool::acquire_async). It needs no particular runtime.
 ///
-/// A block that is free is taken at the first poll. Growing the pool, and waiting at its limit, are left to a thread
-/// that serves the pool's futures in the order of their first polls, and that ends when none is left. Dropping the
-/// future gives up its place, and any block that it was served, so a runtime's timeout can be put around it.
+/// If a block is free, the first poll returns it. Otherwise a thread grows the pool or waits at its limit. That thread
+/// serves the pool's futures in the order of their first polls, and exits when none is left. Dropping the future
+/// cancels the request and releases any block that it was served, so it can be wrapped in a runtime's timeout.
 ///
 /// ```
 /// # futures_lite::future::block_on(async {

@@ -1,4 +1,4 @@
-//! A block of raw bytes, and giving it a type.
+//! A block of uninitialised bytes. `buffer.rs` converts it to a typed buffer.
 
 use super::elements::start_of;
 use super::entry::{call, give_back, record_or_lose};
@@ -15,11 +15,11 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 /// Pinned bytes that are not initialised. It returns to its pool on drop.
 ///
-/// That never waits for the GPU, except for a dedicated region: see [`Memory`], and [`Self::release_after`].
+/// The drop never waits for the GPU, except for a dedicated region: see [`Memory`], and [`Self::release_after`].
 ///
 /// ```
 /// let block = pinned::Block::new(10)?;
-/// let refused = block.into_zeroed::<u32>().unwrap_err(); // 10 bytes are no whole number of u32
+/// let refused = block.into_zeroed::<u32>().unwrap_err(); // 10 bytes are not a whole number of u32
 /// let buffer = refused.value.into_filled(7u16)?;
 /// assert_eq!(buffer.as_slice()?, [7; 5]);
 /// # Ok::<(), pinned::Error>(())
@@ -32,32 +32,32 @@ pub struct Block {
 }
 
 impl Block {
-    /// `size` bytes of the default [`Memory`], aligned to 256 bytes, and from 4 KiB up to 4096.
+    /// Allocates `size` bytes of the default [`Memory`], aligned to 256 bytes, and from 4 KiB up to 4096.
     pub fn new(size: usize) -> Result<Self> {
         Self::allocate(&Memory::new(), Request { size, ..Request::default() })
     }
 
-    /// A block from a pool, or of a kind of memory, that has at least the layout's alignment.
+    /// Allocates a block from a pool or a kind of memory, with at least the layout's alignment.
     pub fn new_in(layout: Layout, source: &impl Source) -> Result<Self> {
         Self::allocate(source, request(layout.size(), layout.align()))
     }
 
     #[inline]
     pub(super) fn allocate(source: &impl Source, request: Request) -> Result<Self> {
-        // The block is made within the call, so that a log callback that panics does not leak it.
+        // The `Block` is constructed inside the call, so that a log callback that panics does not leak it.
         call(|| source.allocate(request).map(|address| Self { address, len: request.size }))
     }
 
     /// # Safety
-    /// The block at `address` was just served for `len` bytes.
+    /// The block at `address` has just been allocated with `len` bytes, and has no other owner.
     pub(super) unsafe fn adopt(address: usize, len: usize) -> Self {
         Self { address, len }
     }
 
-    /// Takes over a block of the C functions, or of [`Self::into_raw`]. NULL is an empty block.
+    /// Takes ownership of a block from the C functions or from [`Self::into_raw`]. NULL is an empty block.
     ///
     /// # Safety
-    /// If it is a block, the caller owns it, and nothing else uses it from now on: no GPU, and no other process.
+    /// If `ptr` is a block, the caller owns it, and nothing else uses it from now on: no GPU, and no other process.
     pub unsafe fn from_raw(ptr: *mut u8) -> Result<Self> {
         let address = ptr as usize;
         if address == 0 {
@@ -70,30 +70,31 @@ impl Block {
         Ok(Self { address, len })
     }
 
-    /// Gives it up, for a `pinned_free*` or [`Self::from_raw`]. An empty block gives NULL.
+    /// Returns its address, for a `pinned_free*` or [`Self::from_raw`], without releasing it. An empty block returns
+    /// NULL.
     #[must_use]
     pub fn into_raw(self) -> *mut u8 {
         ManuallyDrop::new(self).address as *mut u8
     }
 
-    /// Its bytes.
+    /// Returns its size in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether it has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The bytes, to be written before [`Self::assume_init`].
+    /// Returns the bytes, to be written before [`Self::assume_init`].
     pub fn as_uninit_mut(&mut self) -> &mut [MaybeUninit<u8>] {
-        // SAFETY: they are this block's alone, and no GPU uses a block that has no type.
+        // SAFETY: the block owns these bytes, and the GPU only uses typed buffers.
         unsafe { std::slice::from_raw_parts_mut(start_of(self.address), self.len) }
     }
 
-    /// The same as a drop, but it is reused only after what is queued on `stream`, and this never waits for the GPU.
-    /// If that cannot be recorded, the block is quarantined.
+    /// Like a drop, but the block is reused only after what is queued on `stream`, and this never waits for the GPU. If
+    /// that cannot be recorded, the block is quarantined.
     pub fn release_after(self, stream: &CudaStream) -> Result<()> {
         let address = self.into_raw() as usize;
         if address == 0 {
@@ -127,7 +128,7 @@ impl Drop for Block {
     }
 }
 
-/// An alignment that every block has is left out, so that the warm path takes the request.
+/// Builds a request. It omits an alignment that every block has, so that the warm path can serve it.
 pub(super) fn request(size: usize, alignment: usize) -> Request {
     Request { size, alignment: if alignment <= class::UNIT { 0 } else { alignment }, ..Request::default() }
 }

@@ -20,15 +20,16 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::time::Duration;
 
-/// Pinned, initialised elements, which know what the GPU is doing with them.
+/// Pinned, initialised elements. The buffer tracks the GPU's uses of them.
 ///
 /// Copies of a whole buffer, by a [`Copier`](crate::Copier) or by cudarc, are asynchronous and recorded. The CPU's
 /// access waits for them, which is why it is a call and not a `Deref`. A drop does not wait for them: the block returns
-/// to its pool, and is reused when they have ended. But where a drop unpins memory, it waits for running kernels. That is
-/// for a [`Registrar`](crate::Registrar)'s buffer, and for a dedicated region, which [`Self::release_after`] keeps.
+/// to its pool, and is reused when they have ended. But where a drop unpins memory, it waits for running kernels. That
+/// applies to a [`Registrar`](crate::Registrar)'s buffer, and to a dedicated region unless [`Self::release_after`]
+/// releases it.
 ///
-/// **A bare slice escapes this.** Given `buffer.as_slice()?`, cudarc takes it for pageable memory and starts a copy
-/// that nothing records. Give it `&buffer`. A [`Copier`](crate::Copier) is safe with either.
+/// **A bare slice is not tracked.** cudarc treats `buffer.as_slice()?` as pageable memory, and starts a copy that
+/// nothing records. Pass `&buffer` instead. A [`Copier`](crate::Copier) is safe with either.
 ///
 /// ```
 /// let mut buffer = pinned::Buffer::from_slice(&[1u32, 2, 3])?;
@@ -47,27 +48,27 @@ pub struct Buffer<T, S: Storage = Block> {
 }
 
 impl<T: Pod> Buffer<T> {
-    /// `len` zeroed elements of the default [`Memory`].
+    /// Allocates `len` zeroed elements of the default [`Memory`].
     pub fn zeroed(len: usize) -> Result<Self> {
         Self::zeroed_in(len, &Memory::new())
     }
 
-    /// `len` zeroed elements from a pool, or of a kind of memory.
+    /// Allocates `len` zeroed elements from a pool, or of a kind of memory.
     pub fn zeroed_in(len: usize, source: &impl Source) -> Result<Self> {
         let block = Block::allocate(source, Request { zero: true, ..request(bytes_of::<T>(len)?, align_of::<T>()) })?;
-        // SAFETY: it was made for these elements, and zeros make a `Pod`.
+        // SAFETY: the block was allocated for these elements, and zeros are a valid `Pod`.
         Ok(unsafe { Self::from_block(block, len) })
     }
 
-    /// A copy of `elements` in the default [`Memory`].
+    /// Copies `elements` into the default [`Memory`].
     pub fn from_slice(elements: &[T]) -> Result<Self> {
         Self::from_slice_in(elements, &Memory::new())
     }
 
-    /// A copy of `elements` in a pool, or in a kind of memory.
+    /// Copies `elements` into a pool or a kind of memory.
     pub fn from_slice_in(elements: &[T], source: &impl Source) -> Result<Self> {
         let block = Block::allocate(source, request(size_of_val(elements), align_of::<T>()))?;
-        // SAFETY: it was made for these elements, and all are written.
+        // SAFETY: the block was allocated for these elements, and all are written.
         unsafe {
             start_of::<T>(block.address()).copy_from_nonoverlapping(elements.as_ptr(), elements.len());
             Ok(Self::from_block(block, elements.len()))
@@ -81,8 +82,8 @@ impl<T: Pod> Buffer<T> {
         unsafe { Self::from_parts(block.address(), len, block) }
     }
 
-    /// The same as a drop, but the memory is reused only after what is queued on `stream` too, and this never waits
-    /// for the GPU, even for a dedicated region. If that cannot be recorded, the block is quarantined.
+    /// Like a drop, but the memory is also not reused before the work queued on `stream` ends, and this never waits for
+    /// the GPU, even for a dedicated region. If that cannot be recorded, the block is quarantined.
     pub fn release_after(self, stream: &CudaStream) -> Result<()> {
         drop(self.tracker);
         self.storage.release_after(stream)
@@ -91,8 +92,9 @@ impl<T: Pod> Buffer<T> {
 
 impl<T: Pod, S: Storage> Buffer<T, S> {
     /// # Safety
-    /// `storage` keeps `len` aligned elements at `address`, which is 0 if they have no bytes. They are a block or a
-    /// registration, are initialised, and are this buffer's as a slice's are: alone, or to read.
+    /// `storage` keeps `len` aligned, initialised elements alive at `address`, which is the start of a block or a
+    /// registration, or 0 if they have no bytes. Nothing else writes them, and nothing else reads them if this buffer
+    /// may write.
     pub(super) unsafe fn from_parts(address: usize, len: usize, storage: S) -> Self {
         Self { tracker: Tracker::new(address, S::OUTLIVES_GRAPHS), storage, len, element: PhantomData }
     }
@@ -109,17 +111,18 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         &mut self.tracker
     }
 
-    /// Its elements.
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it has no elements.
+    /// Returns whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The elements. If the GPU was given them to write since the last wait, it waits as [`Self::as_mut_slice`] does.
+    /// Returns the elements. If the GPU may have written them since the last wait, waits as [`Self::as_mut_slice`]
+    /// does.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.tracker.await_writes()?;
         // SAFETY: the GPU has finished writing, and a new write needs `&mut self`.
@@ -131,24 +134,24 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         self.tracker.wait(timeout)
     }
 
-    /// Its address, with no wait. It is dangling if there are no bytes.
+    /// Returns its address without waiting. It is dangling if there are no bytes.
     pub fn as_ptr(&self) -> *const T {
         start_of(self.tracker.address())
     }
 
-    /// Notes that the work queued on `stream` so far reads it, such as a kernel that was given [`Self::device_ptr`].
+    /// Records that the work queued on `stream` so far reads it, such as a kernel that was given [`Self::device_ptr`].
     #[doc(alias = "record_use")]
     pub fn record_read(&self, stream: &CudaStream) -> Result<()> {
         self.tracker.record(stream)
     }
 
-    /// Its address for kernels, if CUDA has pinned it.
+    /// Returns its address for kernels, if CUDA has pinned it.
     pub fn device_ptr(&self) -> Result<Option<u64>> {
         let Some(info) = self.query()? else { return Ok(None) };
         Ok(info.device_address()?.map(|address| address as u64))
     }
 
-    /// How it is pinned now, if it has any bytes.
+    /// Returns its current backing, or `None` if it is empty.
     pub fn backing(&self) -> Result<Option<Backing>> {
         Ok(self.query()?.map(|info| info.region.backing))
     }
@@ -160,7 +163,8 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         }
     }
 
-    /// The same bytes as elements of another type. That is refused unless they are aligned for it, and are whole ones.
+    /// Reinterprets the bytes as elements of `U`. Fails unless they are aligned for `U`, and are a whole number of
+    /// elements.
     pub fn cast<U: Pod>(self) -> Result<Buffer<U, S>, Refused<Self>> {
         match element_count::<U>(self.tracker.address(), self.len * size_of::<T>()) {
             Ok(len) => Ok(Buffer { tracker: self.tracker, storage: self.storage, len, element: PhantomData }),
@@ -168,7 +172,8 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
         }
     }
 
-    /// Its bytes, with no copy. The drop of the last clone is the buffer's. It waits as [`Self::as_slice`] does.
+    /// Converts it to `Bytes` without copying. The buffer is dropped with the last clone. Waits as [`Self::as_slice`]
+    /// does.
     pub fn into_bytes(self) -> Result<Bytes, Refused<Self>>
     where
         Self: Send + 'static,
@@ -181,20 +186,20 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
 }
 
 impl<T: Pod, S: Writable> Buffer<T, S> {
-    /// The elements, to write. It waits, asleep, for every recorded use. It fails while a graph that uses the buffer
-    /// lives, or if a use cannot be followed.
+    /// Returns the elements for writing, after sleeping until every recorded use has ended. Fails while a graph that
+    /// uses the buffer exists, or if a use cannot be tracked.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.tracker.await_all()?;
         // SAFETY: the GPU has finished with them, and a new use needs a borrow of `self`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr(), self.len) })
     }
 
-    /// Its address, with no wait. This is the way to write between the replays of a graph.
+    /// Returns its address without waiting. This is the way to write between the replays of a graph.
     pub fn as_mut_ptr(&mut self) -> *mut T {
         start_of(self.tracker.address())
     }
 
-    /// Notes that the work queued on `stream` so far writes it.
+    /// Records that the work queued on `stream` so far writes it.
     #[doc(alias = "record_use")]
     pub fn record_write(&mut self, stream: &CudaStream) -> Result<()> {
         self.tracker.note_write();
@@ -274,11 +279,12 @@ impl<T: Pod, S: Storage> AsRef<[u8]> for Frozen<T, S> {
     }
 }
 
-/// cudarc's copies take a whole buffer, and the use is recorded. Each comes after any whole copy of the buffer, on
-/// any stream, that it could clash with, unless a graph captures it. In a context that is not primary, the call waits for the copy.
+/// cudarc's copies take a whole buffer, and the use is recorded. Each is ordered after any conflicting copy of the
+/// whole buffer, on any stream, unless a graph captures it. In a context that is not primary, the call waits for the
+/// copy.
 ///
 /// # Panics
-/// cudarc lets no error out of here. So a download into read-only memory panics, and so does capturing a copy of
+/// The trait cannot return an error. So a download into read-only memory panics, and so does capturing a copy of
 /// [`Borrowed`](crate::Borrowed) memory, before anything is queued.
 impl<T: Pod, S: Storage> HostSlice<T> for Buffer<T, S> {
     fn len(&self) -> usize {
@@ -287,7 +293,7 @@ impl<T: Pod, S: Storage> HostSlice<T> for Buffer<T, S> {
 
     unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
         let guard = self.tracker.before_cudarc_copy(stream, false);
-        // SAFETY: the caller gives the slice to the stream and to nothing else.
+        // SAFETY: the caller passes the slice to the stream and to nothing else.
         (unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }, guard)
     }
 

@@ -21,19 +21,19 @@ use std::os::fd::{AsFd, AsRawFd};
 
 /// Copies between the host and a GPU, in the order of a stream. Any number of threads may share one.
 ///
-/// A [`Buffer`] is copied asynchronously, and the use is recorded. It comes after any whole copy of that buffer, on any
-/// stream, that it could clash with, unless a graph captures it. A slice, of any memory, is the caller's again when
-/// the call returns. Both ends must have the same length. Streams must be of a primary context, as
-/// `CudaContext::new` gives, or of a green context.
+/// A [`Buffer`] is copied asynchronously, and the use is recorded. The copy is ordered after any conflicting copy of
+/// the whole buffer, on any stream, unless a graph captures it. The copy of a slice, of any memory, has finished with
+/// the slice when the call returns. Both ends must have the same length. Streams must be of a primary context, as from
+/// `CudaContext::new`, or of a green context.
 ///
-/// Making a copier waits for running kernels, and dropping one for all the work of every GPU.
+/// Creating a copier waits for running kernels, and dropping one waits for all the work of every GPU.
 ///
 /// ```no_run
 #[doc = include_str!("../../examples/rust/copies.rs")]
 /// ```
 pub struct Copier(ManuallyDrop<copy::Copier>);
 
-/// How to make a [`Copier`]. The names are those of [`pinned_copier_config_t`](crate::ffi::pinned_copier_config_t).
+/// Builds a [`Copier`]. The names are those of [`pinned_copier_config_t`](crate::ffi::pinned_copier_config_t).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CopierBuilder(Config);
@@ -50,12 +50,12 @@ pub struct Part {
 }
 
 impl Copier {
-    /// A copier near the thread's current GPU, with 64 MiB of staging and up to 16 threads.
+    /// Creates a copier near the thread's current GPU, with 64 MiB of staging and up to 16 threads.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// Starts from the settings of [`Self::new`].
+    /// Returns a builder with the settings of [`Self::new`].
     pub fn builder() -> CopierBuilder {
         CopierBuilder(Config { gpu: None, threads: None, staging_bytes: None, kernel: true, streaming: None })
     }
@@ -70,7 +70,7 @@ impl Copier {
         self.copy_buffer(from, || to.write_on(stream), Up, None, stream)
     }
 
-    /// [`Self::upload`] the other way.
+    /// Like [`Self::upload`], from the GPU to the host.
     pub fn download<T: Pod>(
         &self,
         from: &impl DeviceSource<T>,
@@ -82,7 +82,7 @@ impl Copier {
     }
 
     /// Queues copies of many parts of a buffer, as `pinned_copy_batch` does: in no order among themselves, so their
-    /// destinations should not overlap. If one passes an end, none is queued.
+    /// destinations should not overlap. If one is out of bounds, none is queued.
     pub fn upload_parts<T: Pod>(
         &self,
         from: &Buffer<T, impl Storage>,
@@ -93,7 +93,7 @@ impl Copier {
         self.copy_buffer(from, || to.write_on(stream), Up, Some(parts), stream)
     }
 
-    /// [`Self::upload_parts`] the other way.
+    /// Like [`Self::upload_parts`], from the GPU to the host.
     pub fn download_parts<T: Pod>(
         &self,
         from: &impl DeviceSource<T>,
@@ -105,9 +105,9 @@ impl Copier {
         self.copy_buffer(to, || from.read_on(stream), Down, Some(parts), stream)
     }
 
-    /// [`Self::download`] into a new buffer from a pool or a kind of memory, which is not zeroed first. It is refused
-    /// on a stream that is being captured, since nothing might ever fill the buffer. Capturing an upload of it waits
-    /// for this one.
+    /// Like [`Self::download`], into a new buffer from a pool or a kind of memory, which is not zeroed first. It is
+    /// refused on a stream that is being captured, since nothing might ever fill the buffer. Capturing an upload of the
+    /// new buffer waits for this download.
     pub fn download_new<T: Pod>(
         &self,
         from: &impl DeviceSource<T>,
@@ -118,7 +118,8 @@ impl Copier {
             || on_stream(stream, |_, stream| refuse_capture(stream, "download into a zeroed one"));
         ensure_not_captured()?;
         let block = Block::allocate(source, request(bytes_of::<T>(from.count())?, align_of::<T>()))?;
-        // SAFETY: it was made for these elements, and is seen only if a copy of all of them is queued and recorded.
+        // SAFETY: the block was allocated for these elements, and is returned only if a copy of all of them is queued
+        // and recorded.
         let mut buffer = unsafe { Buffer::from_block(block, from.count()) };
         self.download(from, &mut buffer, stream)?;
         buffer.tracker_mut().note_unfilled();
@@ -136,11 +137,11 @@ impl Copier {
 
     /// Fills a slice, and so waits for the stream. It is refused on a stream that is being captured.
     pub fn download_slice<T: Pod>(&self, from: &impl DeviceSource<T>, to: &mut [T], stream: &CudaStream) -> Result<()> {
-        // SAFETY: the slice is borrowed mutably for the call, and any bytes make a `Pod`.
+        // SAFETY: the slice is borrowed mutably for the call, and every bit pattern is a valid `Pod`.
         unsafe { self.copy_slice(to.as_mut_ptr(), to.len(), || from.read_on(stream), Down, stream) }
     }
 
-    /// [`Self::download_slice`] into uninitialised memory, which it gives back as elements.
+    /// Like [`Self::download_slice`], into uninitialised memory. Returns the initialised elements.
     pub fn download_uninit<'a, T: Pod>(
         &self,
         from: &impl DeviceSource<T>,
@@ -155,7 +156,7 @@ impl Copier {
         }
     }
 
-    /// [`Self::download_slice`] into a new `Vec`, which is not zeroed first.
+    /// Like [`Self::download_slice`], into a new `Vec`, which is not zeroed first.
     pub fn download_vec<T: Pod>(&self, from: &impl DeviceSource<T>, stream: &CudaStream) -> Result<Vec<T>> {
         let (len, mut vec) = (from.count(), Vec::new());
         vec.try_reserve_exact(len).map_err(|cause| error!(OutOfMemory, "cannot make a Vec of {len}: {cause}"))?;
@@ -176,12 +177,12 @@ impl Copier {
         let file = file.as_fd();
         on_stream(stream, |_, ours| {
             let (Span { address, len }, _device_guard) = to.write_on(stream);
-            // SAFETY: the GPU's range is borrowed mutably, and its owner is told of the use.
+            // SAFETY: the GPU's range is borrowed mutably, and its owner records the use.
             unsafe { self.0.upload_file(address, file.as_raw_fd(), offset, len * size_of::<T>(), ours) }
         })
     }
 
-    /// Without `parts`, all of it.
+    /// Copies `parts` of the buffer, or all of it if that is `None`.
     fn copy_buffer<'a, T: Pod>(
         &self,
         buffer: &Buffer<T, impl Storage>,
@@ -203,7 +204,7 @@ impl Copier {
             let _host_guard = buffer.tracker().before_copier_copy(copy, ours, parts.is_none())?;
             let size = size_of::<T>();
             let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];
-            // SAFETY: the ranges are checked, and both owners are told of the use. The CPU's access waits for it.
+            // SAFETY: the ranges are checked, and both owners record the use. The CPU's access waits for it.
             unsafe {
                 match parts {
                     None => self.0.copy(to.address, from.address, from.len * size, direction, ours),
@@ -214,7 +215,7 @@ impl Copier {
     }
 
     /// # Safety
-    /// The elements at `host` are the copy's until this returns.
+    /// The elements at `host` are borrowed for the call: mutably, for a download.
     unsafe fn copy_slice<'a, T>(
         &self,
         host: *const T,
@@ -230,7 +231,7 @@ impl Copier {
                 Down => check_lengths(device.len, len)?,
             }
             let copy = Move { direction, device: device.address, host: host as usize, len: len * size_of::<T>() };
-            // SAFETY: passed on to the caller, and the owner of the GPU's range is told of the use.
+            // SAFETY: passed on to the caller, and the owner of the GPU's range records the use.
             unsafe { self.0.copy_now(copy, stream, finish_or_abort) }
         })
     }
@@ -267,17 +268,17 @@ impl Drop for Copier {
 }
 
 impl CopierBuilder {
-    /// The GPU that the staging is near, and that has the kernel.
+    /// Sets the GPU that the staging is near, and that has the kernel.
     pub fn gpu(self, ordinal: usize) -> Self {
         Self(Config { gpu: Some(to_ordinal(ordinal)), ..self.0 })
     }
 
-    /// The threads that work on one copy, the caller's among them.
+    /// Sets the number of threads that work on one copy, including the caller's.
     pub fn threads(self, count: usize) -> Self {
         Self(Config { threads: Some(count), ..self.0 })
     }
 
-    /// The pinned memory that pageable memory and files pass through: 1 MiB at least.
+    /// Sets the size of the pinned memory that pageable memory and files pass through, at least 1 MiB.
     pub fn staging_bytes(self, bytes: usize) -> Self {
         Self(Config { staging_bytes: Some(bytes), ..self.0 })
     }
@@ -287,7 +288,7 @@ impl CopierBuilder {
         Self(Config { kernel: false, ..self.0 })
     }
 
-    /// Makes the copier. It needs a GPU.
+    /// Creates the copier. It needs a GPU.
     pub fn build(self) -> Result<Copier> {
         ensure!(self.0.threads != Some(0), InvalidArgument, "threads is 0; 1 copies on the caller's thread alone");
         call(|| copy::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(copier))))

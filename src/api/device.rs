@@ -12,8 +12,8 @@ use std::ops::{Bound, RangeBounds};
 /// Elements on a GPU, from a cache that all of the process shares.
 ///
 /// A drop never waits. The memory is reused after the recorded uses, which include every copy by a
-/// [`Copier`](crate::Copier), whose example shows one. As in CUDA, only the program orders its uses on two streams,
-/// the zeroing among them. cudarc's own copies take only its own slices.
+/// [`Copier`](crate::Copier), whose example shows one. As in CUDA, the program has to order uses on different streams
+/// itself, including the initial zeroing. cudarc's own copies take only its own slices.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
     span: Span,
@@ -21,14 +21,14 @@ pub struct DeviceBuffer<T> {
     element: PhantomData<T>,
 }
 
-/// Some of a [`DeviceBuffer`], to read.
+/// A read-only view of part of a [`DeviceBuffer`].
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceView<'a, T> {
     span: Span,
     element: PhantomData<&'a [T]>,
 }
 
-/// Some of a [`DeviceBuffer`], to write.
+/// A mutable view of part of a [`DeviceBuffer`].
 #[derive(Debug)]
 pub struct DeviceViewMut<'a, T> {
     span: Span,
@@ -73,7 +73,11 @@ impl Span {
             Bound::Unbounded => self.len as u128,
         };
         let len = self.len;
-        ensure!(start <= end && end <= len as u128, InvalidArgument, "{start}..{end} is no range of {len} elements");
+        ensure!(
+            start <= end && end <= len as u128,
+            InvalidArgument,
+            "{start}..{end} is not a range within {len} elements"
+        );
         Ok(Self { address: self.address + start as usize * size_of::<T>(), len: (end - start) as usize })
     }
 
@@ -83,10 +87,11 @@ impl Span {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    /// `len` elements on the stream's GPU, zeroed in the order of the stream. `T` may need up to 256 bytes of alignment.
+    /// Allocates `len` elements on the stream's GPU, zeroed in the order of the stream. `T` may need up to 256 bytes of
+    /// alignment.
     ///
-    /// It is refused on a stream that is being captured. It waits for running kernels only to give idle buffers back: at
-    /// a limit, or when the GPU is out of memory.
+    /// It is refused on a stream that is being captured. It waits for running kernels only to free idle buffers: at a
+    /// limit, or when the GPU is out of memory.
     pub fn zeroed(len: usize, stream: &CudaStream) -> Result<Self> {
         const { assert!(align_of::<T>() <= 256, "device buffers are aligned to 256 bytes") };
         let (bytes, owner) = (bytes_of::<T>(len)?, stream.context());
@@ -103,12 +108,12 @@ impl<T: Pod> DeviceBuffer<T> {
         })
     }
 
-    /// The ordinal of its GPU.
+    /// Returns the ordinal of its GPU.
     pub fn gpu(&self) -> usize {
         self.gpu
     }
 
-    /// Notes that the work queued on `stream` so far uses it, such as a kernel that was given its address.
+    /// Records that the work queued on `stream` so far uses it, such as a kernel that was given its address.
     pub fn record_use(&self, stream: &CudaStream) -> Result<()> {
         let address = self.span.address;
         let record = |stream| device::record_use(address, Some(stream));
@@ -123,7 +128,8 @@ impl<T> Drop for DeviceBuffer<T> {
 }
 
 impl<'a, T: Pod> DeviceView<'a, T> {
-    /// The same bytes as elements of another type. That fails unless they are aligned for it, and are whole ones.
+    /// Reinterprets the bytes as elements of `U`. Fails unless they are aligned for `U`, and are a whole number of
+    /// elements.
     pub fn cast<U: Pod>(self) -> Result<DeviceView<'a, U>> {
         Ok(DeviceView { span: self.span.cast::<T, U>()?, element: PhantomData })
     }
@@ -139,22 +145,22 @@ impl<'a, T: Pod> DeviceViewMut<'a, T> {
 macro_rules! readable {
     ($(<$($life:lifetime)?> $name:ty => $view:lifetime),*) => {$(
         impl<$($life,)? T: Pod> $name {
-            /// Its elements.
+            /// Returns the number of elements.
             pub fn len(&self) -> usize {
                 self.span.len
             }
 
-            /// Whether it has no elements.
+            /// Returns whether it has no elements.
             pub fn is_empty(&self) -> bool {
                 self.span.len == 0
             }
 
-            /// Its address, for kernels.
+            /// Returns its device address, for kernels.
             pub fn device_ptr(&self) -> u64 {
                 self.span.address as u64
             }
 
-            /// A range of its elements. It fails if that passes the end.
+            /// Returns a view of a range of its elements. Fails if the range is out of bounds.
             pub fn view(&self, range: impl RangeBounds<usize>) -> Result<DeviceView<$view, T>> {
                 Ok(DeviceView { span: self.span.part::<T>(range)?, element: PhantomData })
             }
@@ -176,7 +182,7 @@ macro_rules! readable {
 macro_rules! writable {
     ($($name:ty),*) => {$(
         impl<T: Pod> $name {
-            /// A range of its elements, to write. It fails if that passes the end.
+            /// Returns a mutable view of a range of its elements. Fails if the range is out of bounds.
             pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<DeviceViewMut<'_, T>> {
                 Ok(DeviceViewMut { span: self.span.part::<T>(range)?, element: PhantomData })
             }

@@ -5,7 +5,7 @@
 use crate::base::error::{Result, ensure, error};
 use std::any::type_name;
 
-/// The pointer for a slice at `address`, where 0 stands for no bytes.
+/// Returns the pointer for a slice at `address`. Address 0 means an empty slice, whose pointer must not be null.
 pub fn start_of<T>(address: usize) -> *mut T {
     if address == 0 { std::ptr::dangling_mut() } else { address as *mut T }
 }
@@ -16,7 +16,7 @@ pub fn bytes_of<T>(len: usize) -> Result<usize> {
     len.checked_mul(size_of::<T>()).ok_or_else(overflow)
 }
 
-/// How many `T` the bytes at `address` are.
+/// Returns the number of `T` in the bytes at `address`. Fails if they are misaligned, or are not a whole number.
 pub fn element_count<T>(address: usize, bytes: usize) -> Result<usize> {
     let (name, size, alignment) = (type_name::<T>(), size_of::<T>(), align_of::<T>());
     if bytes == 0 {
@@ -25,7 +25,7 @@ pub fn element_count<T>(address: usize, bytes: usize) -> Result<usize> {
     ensure!(
         bytes.is_multiple_of(size),
         InvalidArgument,
-        "{bytes} bytes are no whole number of {name}, which has {size}"
+        "{bytes} bytes are not a whole number of {name}, whose size is {size}"
     );
     ensure!(
         address.is_multiple_of(alignment),

@@ -1,4 +1,4 @@
-//! What the safe calls add to [`entry`]: drops that cannot fail, and cudarc's streams.
+//! Wrappers around [`entry`] for the Rust API: for drops, which cannot fail, and for calls on cudarc's streams.
 
 use crate::base::error::{Error, Result, ensure, error};
 use crate::base::log;
@@ -11,19 +11,19 @@ use cudarc::driver::CudaStream;
 
 pub use entry::{call, configure};
 
-/// For a drop, which can only log a failure.
+/// Runs the work of a drop, and logs a failure.
 pub fn give_back(work: impl FnOnce() -> Result<()>) {
     let _ = entry::give_back(|| work().inspect_err(log::failure));
 }
 
-/// The result is for the length of the borrow.
+/// The result must not be used after the borrow of `stream` ends.
 pub(super) fn wrap_stream(stream: &CudaStream) -> Result<Stream> {
     // SAFETY: a `CudaStream` is live while it is borrowed.
     Ok(unsafe { Stream::new(driver::get()?, stream.cu_stream().cast()) })
 }
 
-/// The stream's context, if it is a primary or a green one. Our events for both are the primary context's, which we
-/// retain for good. Safe code can destroy any other context just as we ask about its events.
+/// Returns the stream's context if it is a primary or a green one. The events for both belong to the primary context,
+/// which this retains permanently. Safe code could destroy any other context while its events are being queried.
 pub(super) fn retained_context(stream: &CudaStream) -> Result<Option<Context>> {
     let (driver, owner) = (driver::get()?, stream.context());
     if owner.is_primary() {
@@ -37,7 +37,7 @@ pub(super) fn retained_context(stream: &CudaStream) -> Result<Option<Context>> {
     Ok(green)
 }
 
-/// Runs `work` with the stream's [`retained_context`] current, which the default streams need. It refuses any other.
+/// Runs `work` with the stream's [`retained_context`] current, as the default streams need. Fails if there is none.
 pub fn on_stream<R>(stream: &CudaStream, work: impl FnOnce(Context, Stream) -> Result<R>) -> Result<R> {
     call(|| {
         let Some(context) = retained_context(stream)? else {
@@ -48,8 +48,8 @@ pub fn on_stream<R>(stream: &CudaStream, work: impl FnOnce(Context, Stream) -> R
     })
 }
 
-/// Has `record` follow work that is already queued. If it cannot even be called, `lose` is given a use that cannot be
-/// followed, so that the memory does not pass for free.
+/// Calls `record` to record work that is already queued. If the stream is unusable, calls `on_lost` with a lost fence
+/// instead, so that the memory is quarantined and not reused.
 pub fn record_or_lose(
     stream: &CudaStream,
     record: impl FnOnce(Stream) -> Result<()>,
@@ -65,17 +65,17 @@ pub fn record_or_lose(
     Err(error.during("the use cannot be recorded, so the memory is marked for quarantine"))
 }
 
-/// New memory is not initialised by work that a graph may never run, or may run again.
+/// Fails if `stream` is being captured. A graph cannot initialise new memory, since it may run never or many times.
 pub fn refuse_capture(stream: Stream, remedy: &str) -> Result<()> {
     ensure!(stream.capture()? == Capture::None, Unsupported, "a graph cannot fill a new buffer; {remedy}");
     Ok(())
 }
 
-/// For when a wait for copies of borrowed memory has failed. Such memory cannot be quarantined, so this returns only
-/// if the GPU is known to have stopped, or to have finished.
+/// Handles a failed wait for copies of borrowed memory. Such memory cannot be quarantined, so this aborts the process
+/// unless the GPU is known to have finished or faulted.
 pub fn finish_or_abort(cause: &Error) {
-    // A stream can join a capture within one of cudarc's calls, and no wait outlasts a graph. The event that was then
-    // captured gives the first code during the capture, and the second after it.
+    // A stream can join a capture within one of cudarc's calls, and no wait can cover a graph's later launches.
+    // Querying the captured event fails in the first way during the capture, and in the second way after it.
     let outcome = match cause.cuda_code() {
         code if matches!(code, code::CAPTURED_EVENT | code::INVALID_VALUE) || code::is_sticky(code) => {
             Err(cause.clone())
@@ -87,7 +87,7 @@ pub fn finish_or_abort(cause: &Error) {
     }
 }
 
-/// For when the GPU may still reach borrowed memory. One that has faulted for good reaches nothing.
+/// Aborts because the GPU may still access borrowed memory, unless it has faulted permanently and so accesses nothing.
 pub fn abort_unless_faulted(cause: &Error) {
     if !code::is_sticky(cause.cuda_code()) {
         log::report(format_args!("aborting, since the GPU may still use memory whose borrow ends: {cause}"));

@@ -1,4 +1,4 @@
-//! Kinds of memory, and what blocks can come from.
+//! Kinds of memory, and the sources of blocks.
 
 #![forbid(unsafe_code)]
 
@@ -7,19 +7,19 @@ use crate::pool::Request;
 use crate::process::builtin;
 use crate::region::{Backing, HugePages, MemorySpec, Numa, Progress};
 
-/// What blocks and buffers come from: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
+/// A source of blocks and buffers: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
 #[expect(private_bounds, reason = "it seals the trait")]
 pub trait Source: Allocate {}
 
 pub(super) trait Allocate {
-    /// The address of a new block, or 0 for an empty request.
+    /// Returns the address of a new block, or 0 for an empty request.
     fn allocate(&self, request: Request) -> Result<usize>;
 }
 
-/// A kind of memory, and its place.
+/// A kind of memory, and its placement.
 ///
-/// As a [`Source`] it is `pinned_alloc_with`: below 256 MiB a block comes from a pool that the process shares, and from
-/// there on it gets a dedicated region, whose drop waits for running kernels.
+/// As a [`Source`] it works like `pinned_alloc_with`. A block below 256 MiB comes from a pool that the process shares.
+/// A larger one gets a dedicated region, whose drop waits for running kernels.
 ///
 /// ```
 /// use pinned::{Buffer, Memory};
@@ -34,7 +34,7 @@ pub struct Memory {
     spec: MemorySpec,
 }
 
-/// An ordinal or a node as CUDA counts it. One that is too large stays one that does not exist.
+/// Converts a GPU's or a NUMA node's number to CUDA's type. It saturates, so a number that is too large stays invalid.
 pub(super) fn to_ordinal(index: usize) -> i32 {
     index.try_into().unwrap_or(i32::MAX)
 }
@@ -60,7 +60,7 @@ impl Memory {
         Self { spec: MemorySpec { numa: Numa::Anywhere, ..self.spec } }
     }
 
-    /// Names the backing.
+    /// Selects the backing.
     pub fn backing(self, backing: Backing) -> Self {
         Self { spec: MemorySpec { backing: Some(backing), ..self.spec } }
     }
@@ -70,9 +70,9 @@ impl Memory {
         Self { spec: MemorySpec { huge_pages, ..self.spec } }
     }
 
-    /// Makes a [`Pool`](crate::Pool) of it answer every CUDA call as `cudaHostAlloc`'s memory does. An acquire that
-    /// would otherwise fail then waits for running kernels, to give back idle regions. As a [`Source`] it does both
-    /// anyway.
+    /// Makes a [`Pool`](crate::Pool) of it behave like `cudaHostAlloc`'s memory in every CUDA call. An acquire that
+    /// would otherwise fail then waits for running kernels, to free idle regions. Used directly as a [`Source`], a
+    /// `Memory` always does both.
     pub fn device_map(self) -> Self {
         Self { spec: MemorySpec { device_map: true, ..self.spec } }
     }
@@ -82,17 +82,18 @@ impl Memory {
         Self { spec: MemorySpec { write_combined: true, ..self.spec } }
     }
 
-    /// If pinning fails, gives pageable memory instead of an error. Limits still hold.
+    /// If pinning fails, returns pageable memory instead of an error. Limits still apply.
     pub fn allow_pageable(self) -> Self {
         Self { spec: MemorySpec { allow_pageable: true, ..self.spec } }
     }
 
-    /// [`Self::allow_pageable`], and where a limit would refuse a request, gives pageable memory that no limit counts.
+    /// Implies [`Self::allow_pageable`]. If a limit would refuse a request, returns pageable memory that no limit
+    /// counts.
     pub fn pageable_at_limit(self) -> Self {
         Self { spec: MemorySpec { allow_pageable: true, pageable_at_limit: true, ..self.spec } }
     }
 
-    /// With no GPU, fails instead of giving OS-locked or pageable memory.
+    /// With no GPU, fails instead of returning OS-locked or pageable memory.
     pub fn require_cuda(self) -> Self {
         Self { spec: MemorySpec { require_cuda: true, ..self.spec } }
     }

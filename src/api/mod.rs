@@ -1,7 +1,7 @@
 //! The safe Rust types. The crate's root exports them.
 //!
-//! No borrow stands for a copy in flight, since `mem::forget` could end it early. A buffer knows its own uses instead:
-//! the CPU's access waits for them, and so does the reuse of its memory.
+//! A copy in flight is not modelled as a borrow, because `mem::forget` could end that early. Instead, a buffer tracks
+//! its own uses by the GPU. Access by the CPU waits for them, and so does the reuse of its memory.
 
 mod acquire;
 mod acquire_queue;

@@ -19,10 +19,10 @@ use std::time::Duration;
 
 /// A pool of pinned blocks. Clones are handles to the same pool.
 ///
-/// If other code will see its blocks, make it of [`Memory::device_map`]. It may otherwise be of mapped memory, for which
-/// `cudaHostGetDevicePointer` gives a wrong address, and which memsets and some graph updates refuse.
+/// If other code will see its blocks, build it with [`Memory::device_map`]. It may otherwise use mapped memory, for
+/// which `cudaHostGetDevicePointer` returns a wrong address, and which memsets and some graph updates refuse.
 ///
-/// Dropping the last handle waits as [`Pool::trim`] does. Blocks and buffers that are still out stay valid.
+/// Dropping the last handle waits as [`Pool::trim`] does. Blocks and buffers that are still in use stay valid.
 ///
 /// ```
 /// use pinned::{Buffer, ErrorKind, Pool};
@@ -37,7 +37,7 @@ use std::time::Duration;
 #[derive(Clone)]
 pub struct Pool(Arc<SharedPool>);
 
-/// How to make a [`Pool`]. The names are those of [`pinned_pool_config_t`](crate::ffi::pinned_pool_config_t).
+/// Builds a [`Pool`]. The names are those of [`pinned_pool_config_t`](crate::ffi::pinned_pool_config_t).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct PoolBuilder {
@@ -46,28 +46,29 @@ pub struct PoolBuilder {
 }
 
 impl Pool {
-    /// A pool of mixed sizes with no limit, which keeps all that is released.
+    /// Creates a pool of mixed sizes with no limit, which keeps all its idle memory.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// Starts from the settings of [`Self::new`].
+    /// Returns a builder with the settings of [`Self::new`].
     pub fn builder() -> PoolBuilder {
         PoolBuilder::default()
     }
 
-    /// Takes a block of `size` bytes. It blocks while the pool grows, and at the limit fails as exhausted.
+    /// Acquires a block of `size` bytes. Blocks while the pool grows, and fails with `Exhausted` at the limit.
     #[inline]
     pub fn acquire(&self, size: usize) -> Result<Block> {
         Block::allocate(self, Request { size, ..Request::default() })
     }
 
-    /// The same, but at the limit it waits in line, asleep. It fails at once if no release could end the wait.
+    /// Like [`Self::acquire`], but sleeps at the limit, in order of arrival. Fails at once if no release could end the
+    /// wait. The timeout also ends a wait for another thread's growth of the pool.
     pub fn acquire_timeout(&self, size: usize, timeout: Duration) -> Result<Block> {
         Block::allocate(self, Request { size, timeout, ..Request::default() })
     }
 
-    /// The same without a deadline, and without blocking the thread. See [`Acquire`].
+    /// Like [`Self::acquire_timeout`], without a deadline and without blocking the thread. See [`Acquire`].
     pub fn acquire_async(&self, size: usize) -> Acquire {
         Acquire::new(self.0.clone(), size)
     }
@@ -77,13 +78,13 @@ impl Pool {
         call(|| self.core().reserve(bytes))
     }
 
-    /// Gives back idle memory beyond `keep_bytes`, and tells how much went. It waits for running kernels, if that is
-    /// registered or host-alloc memory.
+    /// Frees idle memory beyond `keep_bytes`, and returns the number of bytes freed. Waits for running kernels if it
+    /// frees registered or host-alloc memory.
     pub fn trim(&self, keep_bytes: usize) -> Result<usize> {
         call(|| pools::trim_one(self.core(), keep_bytes).into_result())
     }
 
-    /// [`invalidate`](crate::invalidate) for this pool alone. Blocks that are still out are not pooled again.
+    /// Like [`invalidate`](crate::invalidate), for this pool alone. Blocks that are still in use are not pooled again.
     pub fn invalidate(&self) -> Result<()> {
         call(|| {
             pools::invalidate(Some(self.core()));
@@ -91,7 +92,7 @@ impl Pool {
         })
     }
 
-    /// Makes every waiting and later acquire fail as cancelled.
+    /// Makes every waiting and later acquire fail with `Cancelled`.
     pub fn close(&self) -> Result<()> {
         call(|| {
             self.core().close();
@@ -99,12 +100,12 @@ impl Pool {
         })
     }
 
-    /// An exact snapshot, the caches of all threads included.
+    /// Returns an exact snapshot, including the caches of all threads.
     pub fn stats(&self) -> Result<Stats> {
         call(|| Ok(self.core().stats()))
     }
 
-    /// Sets the two peaks to their present values.
+    /// Sets the two peaks to their current values.
     pub fn reset_peaks(&self) -> Result<()> {
         call(|| {
             self.core().reset_peaks();
@@ -146,12 +147,12 @@ impl fmt::Debug for Pool {
 }
 
 impl PoolBuilder {
-    /// For messages and the dump.
+    /// Sets the pool's name in messages and in the dump.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { config: Config { name: Some(name.into()), ..self.config }, ..self }
     }
 
-    /// The kind of memory that it holds.
+    /// Sets the kind of memory that the pool holds.
     pub fn memory(self, memory: Memory) -> Self {
         Self { config: Config { spec: memory.spec(), ..self.config }, ..self }
     }
@@ -161,13 +162,13 @@ impl PoolBuilder {
         Self { config: Config { initial_bytes, ..self.config }, ..self }
     }
 
-    /// The most that it ever holds.
+    /// Limits the bytes that the pool holds.
     pub fn max_bytes(self, bytes: usize) -> Self {
         Self { config: Config { max_bytes: Some(bytes), ..self.config }, ..self }
     }
 
-    /// Idle memory beyond this is given back: mapped memory at a release, and other memory in the next call that
-    /// waits for running kernels anyway. 0 keeps nothing.
+    /// Frees idle memory beyond this: mapped memory at a release, and other memory in the next call that waits for
+    /// running kernels anyway. 0 keeps nothing.
     pub fn keep_bytes(self, bytes: usize) -> Self {
         Self { config: Config { keep: Keep::Bytes(bytes), ..self.config }, ..self }
     }
@@ -182,7 +183,7 @@ impl PoolBuilder {
         Self { slots: SlotOptions { initial_blocks: Some(count), ..self.slots }, ..self }
     }
 
-    /// The most slots that are out at once.
+    /// Limits the number of slots in use at once.
     pub fn max_blocks(self, count: usize) -> Self {
         Self { slots: SlotOptions { max_blocks: Some(count), ..self.slots }, ..self }
     }
@@ -192,7 +193,7 @@ impl PoolBuilder {
         Self { slots: SlotOptions { no_oversize: true, ..self.slots }, ..self }
     }
 
-    /// Makes the pool. It blocks while the initial memory is pinned.
+    /// Creates the pool. Blocks while the initial memory is pinned.
     pub fn build(self) -> Result<Pool> {
         let config = Config { slots: self.slots.slots()?, ..self.config };
         let core = call(|| pools::create(config, Progress::default(), None))?;

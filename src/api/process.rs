@@ -13,24 +13,24 @@ use crate::{copy, device};
 use std::io::Write;
 use std::sync::Arc;
 
-/// A snapshot of every pool and registration.
+/// Returns the statistics of every pool and registration.
 pub fn stats() -> Result<Stats> {
     call(pools::stats)
 }
 
-/// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. No lock of the
-/// library's is held while `out` is written.
+/// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. The library
+/// holds no lock while `out` is written.
 pub fn dump(out: impl Write) -> Result<()> {
     call(|| crate::dump::to_writer(out))
 }
 
-/// Gives idle memory back until at most `keep_bytes` of it is left in all pools together, and tells how much went. It
-/// waits for running kernels, if that is registered or host-alloc memory.
+/// Frees idle memory until at most `keep_bytes` of it is left in all pools together, and returns the number of bytes
+/// freed. Waits for running kernels if it frees registered or host-alloc memory.
 pub fn trim(keep_bytes: usize) -> Result<usize> {
     call(|| pools::trim(keep_bytes).into_result())
 }
 
-/// Has every pool start on new memory, which brings back what is in quarantine. It waits as [`trim`] does, and for all
+/// Makes every pool start again with new memory, which recovers quarantined blocks. Waits as [`trim`] does, and for all
 /// the work of every GPU if a use could not be recorded.
 pub fn invalidate() -> Result<()> {
     call(|| {
@@ -39,7 +39,7 @@ pub fn invalidate() -> Result<()> {
     })
 }
 
-/// Limits the bytes that all pools and registrations hold together. `None` goes back to `PINNED_LIMIT`.
+/// Limits the bytes that all pools and registrations hold together. `None` restores `PINNED_LIMIT`.
 pub fn set_limit(bytes: Option<usize>) -> Result<()> {
     configure(|| budget::set_limit(bytes))
 }
@@ -54,17 +54,18 @@ pub fn remove_log_callback() -> Result<()> {
     configure(|| log::set_sink(None))
 }
 
-/// A snapshot of a GPU's [`DeviceBuffer`](crate::DeviceBuffer)s, which [`stats`] leaves out.
+/// Returns the statistics of a GPU's [`DeviceBuffer`](crate::DeviceBuffer)s, which [`stats`] leaves out.
 pub fn device_stats(gpu: usize) -> Result<Stats> {
     call(|| device::stats(to_ordinal(gpu)))
 }
 
-/// [`trim`] for a GPU's device buffers. It waits for running kernels, if memory is given back.
+/// Like [`trim`], for a GPU's device buffers. Waits for running kernels if it frees any.
 pub fn device_trim(gpu: usize, keep_bytes: usize) -> Result<usize> {
     call(|| device::trim(to_ordinal(gpu), keep_bytes)?.into_result())
 }
 
-/// Limits the bytes that a GPU's device buffers hold, and those that stay idle. Both act when a new one is made.
+/// Limits the bytes that a GPU's device buffers hold, and those that stay idle. Both are enforced when a new buffer is
+/// allocated.
 pub fn device_set_limits(gpu: usize, max_bytes: Option<usize>, keep_bytes: Option<usize>) -> Result<()> {
     call(|| device::set_limits(to_ordinal(gpu), max_bytes, keep_bytes))
 }

@@ -1,18 +1,18 @@
-//! A failure that gives its input back.
+//! An error that returns the call's input.
 
 #![forbid(unsafe_code)]
 
 use crate::base::error::Error;
 use std::fmt;
 
-/// The failure of a call that consumes a value, with that value as it was. `?` turns it into an [`Error`].
+/// The failure of a call that consumes a value, with that value unchanged. `?` turns it into an [`Error`].
 #[derive(thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Refused<T> {
     /// Why the call failed.
     pub error: Error,
-    /// What the call was given.
+    /// The value that the call would have consumed.
     pub value: T,
 }
 

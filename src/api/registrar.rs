@@ -1,4 +1,4 @@
-//! Pinning memory that the program has, where it is.
+//! Pins the program's own memory in place.
 
 use super::buffer::Buffer;
 use super::memory::to_ordinal;
@@ -10,7 +10,7 @@ use crate::region::MemorySpec;
 use bytemuck::Pod;
 use std::ptr::NonNull;
 
-/// Pins the program's own memory, and gives it as a [`Buffer`].
+/// Pins the program's own memory, and wraps it in a [`Buffer`].
 ///
 /// Registering blocks, and so do other threads' launches, for about 30 ms a GiB. Unpinning waits for the recorded uses
 /// and for running kernels. A range that is pinned already is refused, and so is a read-only one that shares a page with
@@ -35,7 +35,7 @@ pub struct Registrar {
 }
 
 impl Registrar {
-    /// Pins in the thread's current GPU. With no GPU, the OS locks the memory if it can.
+    /// Pins in the context of the thread's current GPU. With no GPU, the OS locks the memory if it can.
     pub fn new() -> Self {
         Self::default()
     }
@@ -50,24 +50,25 @@ impl Registrar {
         Self { spec: MemorySpec { allow_pageable: true, ..self.spec }, ..self }
     }
 
-    /// With no GPU, fails.
+    /// With no GPU, fails instead of locking the memory through the OS.
     pub fn require_cuda(self) -> Self {
         Self { spec: MemorySpec { require_cuda: true, ..self.spec }, ..self }
     }
 
-    /// Pins in chunks that end on multiples of `bytes`, which holds other threads' launches up for milliseconds at a
-    /// time. A [`Copier`](crate::Copier) splits a copy at their ends, and cudarc's copy across one fails.
+    /// Pins in chunks that end on multiples of `bytes`, which delays other threads' launches for milliseconds at a
+    /// time. A [`Copier`](crate::Copier) splits a copy at chunk boundaries, but a cudarc copy that crosses one fails.
     pub fn block_size(self, bytes: usize) -> Self {
         Self { block_size: Some(bytes), ..self }
     }
 
-    /// Pins the elements of a `Vec`, a box, a writable mapping or the like, and keeps that for as long as they are.
+    /// Pins the elements of a `Vec`, a box, a writable mapping or the like, and keeps `owner` for as long as they are
+    /// pinned.
     pub fn register<T: Pod, O: AsMut<[T]> + 'static>(self, owner: O) -> Result<Buffer<T, Owned<O>>, Refused<O>> {
         // SAFETY: the elements are borrowed mutably, and their owner is kept.
         unsafe { self.register_owned(owner, false, |owner| owner.as_mut().into(), |owned| owned) }
     }
 
-    /// The same for what can only be read, such as the mapping of a file of weights.
+    /// Like [`Self::register`], for read-only memory, such as the mapping of a file of weights.
     pub fn register_read_only<T: Pod, O: AsRef<[T]> + 'static>(
         self,
         owner: O,
@@ -76,10 +77,10 @@ impl Registrar {
         unsafe { self.register_owned(owner, true, |owner| (*owner).as_ref().into(), ReadOnly) }
     }
 
-    /// Pins `slice` for the length of `work`, and waits for its copies afterwards, even after a panic.
+    /// Pins `slice` while `work` runs, and waits for its copies afterwards, even after a panic.
     ///
-    /// Borrowed memory cannot be quarantined. So the process aborts if neither that wait nor one for the whole GPU
-    /// works, or if unpinning fails twice, unless the GPU has faulted for good.
+    /// Borrowed memory cannot be quarantined. So the process aborts if both that wait and a wait for the whole GPU
+    /// fail, or if unpinning fails twice, unless the GPU has faulted permanently.
     pub fn scoped<T: Pod, R>(
         self,
         slice: &mut [T],
@@ -89,7 +90,7 @@ impl Registrar {
         unsafe { self.register_borrowed(slice.into(), false, work) }
     }
 
-    /// The same for a slice that can only be read.
+    /// Like [`Self::scoped`], for a read-only slice.
     pub fn scoped_read_only<T: Pod, R>(
         self,
         slice: &[T],
@@ -100,7 +101,7 @@ impl Registrar {
     }
 
     /// # Safety
-    /// The elements stay until they are unpinned.
+    /// The elements stay valid until they are unpinned.
     unsafe fn pin<T>(self, elements: NonNull<[T]>, read_only: bool) -> Result<Registration> {
         ensure!(self.block_size != Some(0), InvalidArgument, "block_size is 0; leave it out for one chunk");
         let options = Options { read_only, spec: self.spec, block_size: self.block_size, ..Options::default() };
@@ -109,7 +110,7 @@ impl Registrar {
     }
 
     /// # Safety
-    /// `borrow` gives elements that it has borrowed from the owner: mutably, if `store` makes writable storage.
+    /// `borrow` returns elements that it has borrowed from the owner: mutably, if `store` makes writable storage.
     unsafe fn register_owned<T: Pod, O: 'static, S: Storage>(
         self,
         owner: O,

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-/// What keeps a [`Buffer`](crate::Buffer)'s memory: a [`Block`], or a registration.
+/// What owns a [`Buffer`](crate::Buffer)'s memory: a [`Block`], or a registration.
 #[expect(private_bounds, reason = "it seals the trait")]
 pub trait Storage: Sealed {}
 
@@ -17,7 +17,7 @@ pub trait Writable: Storage {}
 
 pub(super) trait Sealed {
     const WRITABLE: bool = true;
-    /// Whether the memory can stay for as long as a graph needs it.
+    /// Whether the memory can stay valid for as long as a graph needs it.
     const OUTLIVES_GRAPHS: bool = true;
 }
 
@@ -75,7 +75,7 @@ pub struct Owned<O> {
 
 // SAFETY: it owns the `O`.
 unsafe impl<O: Send> Send for Owned<O> {}
-// SAFETY: a shared one gives no access to the `O`, and the elements are plain data.
+// SAFETY: a shared reference allows no access to the `O`, and the elements are plain data.
 unsafe impl<O: Sync> Sync for Owned<O> {}
 
 impl<O> Storage for Owned<O> {}

@@ -1,4 +1,4 @@
-//! What the GPU is doing with one buffer, and the CPU's waits for it.
+//! Tracks the GPU's uses of one buffer, and makes the CPU wait for them.
 
 use super::copy_events::{CopyEvents, PlannedCopy};
 use super::entry::{call, finish_or_abort, give_back, record_or_lose, retained_context, wrap_stream};
@@ -14,16 +14,16 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
 
 pub struct Tracker {
-    /// That of a block or a registration, or 0 if there are no bytes.
+    /// The start of a block or a registration, or 0 for an empty buffer.
     address: usize,
     outlives_graphs: bool,
     /// Whether there may be a use. Without one, access costs nothing.
     used: AtomicBool,
     /// Whether a use may write. It is set only through `&mut self`, so a reader that has waited may clear it.
     written: AtomicBool,
-    /// Whether the pending write, if there is one, is its first.
+    /// Whether the pending write, if there is one, is the one that initialises the buffer.
     unfilled: bool,
-    /// The latest copies. Those by cudarc join the recorded uses only at the end.
+    /// The latest copies. Those by cudarc are added to the recorded uses only on drop.
     copies: CopyEvents,
 }
 
@@ -62,12 +62,13 @@ impl Tracker {
         Ok(())
     }
 
-    /// Comes before a copy on `stream`. Gives whether that is being captured. `refuse` sees a copy that must not be.
+    /// Prepares for a copy on `stream`, and returns whether the stream is being captured. If the copy must not be
+    /// captured, the error passes through `on_refusal`.
     fn begin_copy(&self, stream: Stream, writes: bool, on_refusal: fn(Error) -> Error) -> Result<bool> {
         let captured = stream.capture()? != Capture::None;
         self.check_borrow(|| captured).map_err(on_refusal)?;
-        // A graph that reads it cannot be ordered after the copy that fills it. For one that writes it, this wait would
-        // clear the note of that very write.
+        // A graph that reads the buffer cannot be ordered after the copy that fills it, so the CPU waits for that copy.
+        // A graph that writes skips the wait, which would clear the `written` flag that was just set for it.
         if captured && self.unfilled && !writes {
             self.await_writes()?;
         }
@@ -92,8 +93,8 @@ impl Tracker {
         if self.address == 0 { Ok(()) } else { record_or_lose(stream, record, |lost| self.add_lost_use(lost)) }
     }
 
-    /// Comes before a copy by a copier, which records it. The guard is dropped once that is queued. Copies of parts
-    /// leave no mark, so that those on two streams can run at once.
+    /// Prepares for a copy by a copier, which records the use itself. Drop the guard once the copy is queued. Copies of
+    /// parts record no event here, so that those on two streams can run at once.
     pub fn before_copier_copy<'a>(
         &'a self,
         copy: PlannedCopy<'a, '_>,
@@ -107,7 +108,8 @@ impl Tracker {
         if whole { self.copies.guard(copy, true) } else { Ok(SyncOnDrop::Sync(None)) }
     }
 
-    /// Gives what cudarc drops once it has queued a copy on `stream`. A copy that cannot be followed is a lost use.
+    /// Returns the guard that cudarc drops once it has queued a copy on `stream`. A copy that cannot be tracked becomes
+    /// a lost use, which quarantines the buffer.
     pub fn before_cudarc_copy<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> SyncOnDrop<'a> {
         let prepare = |ours: Stream, event_pool: Option<&Arc<EventPool>>| {
             // cudarc would queue the copy after an error, so only a panic stops it.
@@ -137,7 +139,7 @@ impl Tracker {
         })
     }
 
-    /// Every use so far, but for a copy that another thread is just queuing.
+    /// Returns every use so far, except a copy that another thread is still queuing.
     fn uses(&self) -> Result<Uses> {
         let mut uses = streams::uses(self.address)?;
         for fence in self.copies.fences() {
@@ -179,7 +181,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Leaves the uses to the block or the registration, or waits for them if its memory is only borrowed.
+    /// Adds cudarc's copies to the recorded uses of the block or registration. For borrowed memory, waits instead.
     fn hand_over_uses(&self) {
         give_back(|| {
             if !self.outlives_graphs {

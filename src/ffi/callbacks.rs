@@ -7,15 +7,15 @@ use crate::region::{Listener, Progress, Watcher};
 use std::ffi::c_void;
 use std::sync::Arc;
 
-/// Is told how many of `total_bytes` are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
+/// Receives the number of bytes that are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
 /// runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
 /// running kernels, and fails with `PINNED_ERR_CANCELLED`.
 pub type pinned_progress_callback_t =
     Option<unsafe extern "C" fn(done_bytes: u64, total_bytes: u64, user_data: *mut c_void) -> i32>;
 
-/// Is told a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
+/// Receives a `PINNED_REGION_*` event, on the thread that caused it. Each region that was added is removed once. To
 /// refuse a new region, return anything but 0: the call that needed it then fails with `PINNED_ERR_CANCELLED`. It may
-/// call the library, but cannot make its own pool grow.
+/// call the library, but cannot make its own pool grow. See `pinned_pool_acquire` for waits that would deadlock.
 pub type pinned_region_callback_t =
     Option<unsafe extern "C" fn(event: u32, region: *const pinned_descriptor_t, user_data: *mut c_void) -> i32>;
 

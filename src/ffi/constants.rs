@@ -3,7 +3,7 @@
 /// Flag: every context may use the memory. It always holds for memory that CUDA pins.
 pub const PINNED_PORTABLE: u32 = 1;
 /// Flag: kernels may use the memory, at `device_ptr`. That always holds for memory that CUDA pins. A pool that is made
-/// with this flag also answers every CUDA call as `cudaHostAlloc`'s memory does: see `pinned_pool_create`.
+/// with this flag also behaves like `cudaHostAlloc`'s memory in every CUDA call: see `pinned_pool_create`.
 pub const PINNED_DEVICE_MAP: u32 = 2;
 /// Flag, for allocation and pools: write-combined memory, which the CPU reads very slowly.
 pub const PINNED_WRITE_COMBINED: u32 = 4;
@@ -11,45 +11,45 @@ pub const PINNED_WRITE_COMBINED: u32 = 4;
 pub const PINNED_READ_ONLY: u32 = 8;
 /// Flag, for allocation and acquiring: the block is zeroed. Without it the contents are unspecified.
 pub const PINNED_ZERO: u32 = 16;
-/// Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, give pageable memory instead of
-/// an error. Limits still hold, and count that memory. To go past them, see `PINNED_PAGEABLE_AT_LIMIT`.
+/// Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, return pageable memory instead
+/// of an error. Limits still apply, and count that memory. To exceed them, see `PINNED_PAGEABLE_AT_LIMIT`.
 pub const PINNED_ALLOW_PAGEABLE: u32 = 32;
-/// Flag, for allocation, registration and pools: with no GPU, fail instead of giving OS-locked or pageable memory.
+/// Flag, for allocation, registration and pools: with no GPU, fail instead of returning OS-locked or pageable memory.
 pub const PINNED_REQUIRE_CUDA: u32 = 64;
 /// Flag, for fixed-slot pools: refuse a request above `block_size` instead of serving it outside the slots.
 pub const PINNED_NO_OVERSIZE: u32 = 128;
 /// Flag, for allocation and pools: other processes can map the memory. See `pinned_export`.
 pub const PINNED_SHAREABLE: u32 = 256;
-/// Flag, for allocation, pools and imports: forked children can read the memory. They can without it too, except
-/// for dedicated regions, the initial memory of a fixed-slot pool, and memory that is registered because the request
-/// says so. As with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the
-/// other's writes.
+/// Flag, for allocation, pools and imports: forked children can read the memory. The flag is needed only for dedicated
+/// regions, the initial memory of a fixed-slot pool, and memory whose options or flags ask for it to be registered. As
+/// with `cudaHostAlloc`, the memory is shared with the child: `fork` copies nothing, and each sees the other's writes.
 pub const PINNED_INHERIT: u32 = 512;
 /// Flag, for pools: the pool feeds a transport such as NIXL. It is made of registered regions that never merge, so each
-/// block lies in one, and only a trim, an invalidate or a destroy takes one away.
+/// block lies within one region. Only a trim, an invalidate or a destroy removes a region.
 pub const PINNED_TRANSPORT: u32 = 1024;
 /// Flag, for copiers: never launch a kernel, so that copies take no multiprocessor from other work.
 pub const PINNED_NO_KERNEL: u32 = 2048;
-/// Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times this and the next on its own
-/// copies of 64 MiB and more, and takes the faster.
+/// Flag, for copiers: the CPU always copies with `memcpy`. By default a copier times cached and streaming stores on its
+/// own copies of 64 MiB and more, and uses the faster.
 pub const PINNED_CACHED_STORES: u32 = 4096;
 /// Flag, for copiers: the CPU's stores always bypass its caches, if it has AVX.
 pub const PINNED_STREAMING_STORES: u32 = 8192;
-/// Flag, for allocation and pools: `PINNED_ALLOW_PAGEABLE`, and where a limit would refuse the request, after any
-/// timeout, give pageable memory that no limit counts. It must still fit in the machine and the cgroup. Kernels and
-/// memsets cannot use such a block, whatever the other flags say. It is released like any other, and shows in
-/// `pinned_stats` but not in its pool's. Not with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`.
+/// Flag, for allocation and pools: implies `PINNED_ALLOW_PAGEABLE`. In addition, if a limit would refuse the request
+/// after any timeout, return pageable memory that no limit counts. It must still fit in the machine and the cgroup.
+/// Kernels and memsets cannot use such a block, whatever the other flags say. It is released like any other, and counts
+/// in `pinned_stats` but not in its pool's statistics. It cannot be combined with `PINNED_SHAREABLE` or
+/// `PINNED_TRANSPORT`.
 pub const PINNED_PAGEABLE_AT_LIMIT: u32 = 16384;
 
 /// Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
-/// refuses it, the next one stands in: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
+/// refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
 pub const PINNED_BACKING_AUTO: u32 = 0;
-/// Backing: made by `cuMemCreate` in one growing range. Getting and returning it stalls no other thread, but
-/// some CUDA calls mistake or refuse it: see `pinned_pool_create`.
+/// Backing: allocated by `cuMemCreate` and mapped into one growing range. Allocating and freeing it stalls no other
+/// thread, but some CUDA calls mishandle or refuse it: see `pinned_pool_create`.
 pub const PINNED_BACKING_MAPPED: u32 = 0x1000000;
-/// Backing: huge pages given to `cuMemHostRegister`. The fastest to get; returning it waits for running kernels.
+/// Backing: huge pages pinned by `cuMemHostRegister`. The fastest to allocate; freeing it waits for running kernels.
 pub const PINNED_BACKING_REGISTERED: u32 = 0x2000000;
-/// Backing: from `cuMemHostAlloc`. The only one that can be write-combined; returning it waits for running kernels.
+/// Backing: from `cuMemHostAlloc`. The only one that can be write-combined; freeing it waits for running kernels.
 pub const PINNED_BACKING_HOST_ALLOC: u32 = 0x3000000;
 /// Backing: locked with `mlock`, and unknown to CUDA. The default with no GPU.
 pub const PINNED_BACKING_OS_LOCKED: u32 = 0x4000000;
@@ -68,11 +68,11 @@ pub const PINNED_NUMA_NODE: u32 = 1;
 /// NUMA kind: wherever the system, or a policy such as numactl's, puts it. `numa_node` must be 0.
 pub const PINNED_NUMA_ANYWHERE: u32 = 2;
 
-/// Huge pages: transparent ones, as far as the system gives them. Every other value needs memory whose pages the driver
-/// does not make, so it turns `PINNED_BACKING_AUTO` into registered memory.
+/// Huge pages: transparent ones, as far as the system provides them. Every other value needs pages that the library
+/// allocates itself, so it turns `PINNED_BACKING_AUTO` into registered memory.
 pub const PINNED_HUGE_PAGES_PREFER: u32 = 0;
-/// Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. As with the
-/// next two, regions are rounded up to whole huge pages.
+/// Huge pages: reserved ones if there are enough, else transparent ones, else `PINNED_ERR_OUT_OF_MEMORY`. With this and
+/// the next two values, regions are rounded up to whole huge pages.
 pub const PINNED_HUGE_PAGES_REQUIRE: u32 = 1;
 /// Huge pages: transparent ones, or `PINNED_ERR_OUT_OF_MEMORY`.
 pub const PINNED_HUGE_PAGES_REQUIRE_TRANSPARENT: u32 = 2;
@@ -81,12 +81,12 @@ pub const PINNED_HUGE_PAGES_REQUIRE_RESERVED: u32 = 3;
 /// Huge pages: none.
 pub const PINNED_HUGE_PAGES_OFF: u32 = 4;
 
-/// Kind of memory: a block, for a `pinned_free*`.
+/// Kind of memory: a block, which a `pinned_free*` releases.
 pub const PINNED_KIND_BLOCK: u32 = 1;
-/// Kind of memory: a registration or an import, for `pinned_unregister`.
+/// Kind of memory: a registration or an import, which `pinned_unregister` releases.
 pub const PINNED_KIND_REGISTRATION: u32 = 2;
 
-/// Region event: the region is pinned, and no block has been cut from it yet.
+/// Region event: the region is pinned, and no block has been allocated from it yet.
 pub const PINNED_REGION_ADDED: u32 = 1;
 /// Region event: the region is idle, and is about to be unpinned.
 pub const PINNED_REGION_REMOVED: u32 = 2;
@@ -100,7 +100,7 @@ pub const PINNED_KEEP_NONE: usize = 1;
 /// For `timeout_us`: no deadline.
 pub const PINNED_WAIT_FOREVER: u64 = u64::MAX;
 
-/// Log level: memory is not what was hoped for or could not be given back, or `PINNED_CHECK` found a fault.
+/// Log level: the library fell back to other memory or could not free some, or `PINNED_CHECK` found a bug.
 pub const PINNED_LOG_WARNING: u32 = 1;
 /// Log level: a pool grew or shrank.
 pub const PINNED_LOG_INFO: u32 = 2;

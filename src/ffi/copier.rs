@@ -12,7 +12,7 @@ use crate::driver::copy::Direction;
 use crate::driver::stream::Stream;
 use std::ffi::{c_int, c_void};
 
-/// What a [`pinned_copier_t`] is.
+/// The type that a [`pinned_copier_t`] names.
 pub struct pinned_copier {
     _opaque: (),
 }
@@ -20,17 +20,17 @@ pub struct pinned_copier {
 /// Copies between the host and a GPU. It is always handled by pointer.
 pub type pinned_copier_t = pinned_copier;
 
-/// How to make a copier. Start from `PINNED_INIT(pinned_copier_config_t)`.
+/// Options of `pinned_copier_create`. Initialise it with `PINNED_INIT(pinned_copier_config_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct pinned_copier_config_t {
     pub struct_size: usize,
-    /// The pinned memory that pageable memory and files pass through: 1 MiB at least. One call takes half of it at
-    /// most. Default: 64 MiB.
+    /// The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it.
+    /// Default: 64 MiB.
     pub staging_bytes: usize,
-    /// The threads that work on one copy, the caller's among them, so 1 starts none. Default: 16, or as many as the
-    /// affinity mask and the CPU quota allow.
+    /// The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
+    /// as the affinity mask and the CPU quota allow.
     pub threads: u32,
     /// `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
     pub flags: u32,
@@ -69,7 +69,7 @@ pub struct pinned_copy_t {
     pub size: usize,
 }
 
-/// A copier's limits and use. Start from `PINNED_INIT(pinned_copier_stats_t)`.
+/// A copier's limits and use. Initialise it with `PINNED_INIT(pinned_copier_stats_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -77,13 +77,14 @@ pub struct pinned_copier_stats_t {
     pub struct_size: usize,
     /// Its staging memory, which `pinned_stats` counts as in use.
     pub staging_bytes: u64,
-    /// Of that, what calls have, or the GPU may still use.
+    /// The part of the staging that calls are using, or that the GPU may still use.
     pub staging_in_use_bytes: u64,
-    /// Of that, what is not reused because a use by the GPU cannot be followed. `pinned_invalidate` recovers it.
+    /// The part of the staging that is not reused because a use by the GPU cannot be tracked. `pinned_invalidate`
+    /// recovers it.
     pub staging_quarantined_bytes: u64,
-    /// The most that was taken at once, counting what the GPU had finished with but was not yet asked about.
+    /// The most staging that was in use at once, including parts whose copies had ended but were not yet polled.
     pub peak_staging_bytes: u64,
-    /// Pinned bytes that were copied by one call to the driver each. This and the next six only rise.
+    /// Pinned bytes that were copied by one call to the driver each. This and the next six counters never decrease.
     pub direct_bytes: u64,
     /// Pinned bytes that were copied by the driver's batch call.
     pub batched_bytes: u64,
@@ -91,15 +92,15 @@ pub struct pinned_copier_stats_t {
     pub gathered_bytes: u64,
     /// Bytes that went through staging.
     pub staged_bytes: u64,
-    /// Bytes that were left to the driver's pageable copy: small ones, and those for which there was no staging.
+    /// Bytes that were left to the driver's pageable copy: small copies, and those for which there was no staging.
     pub pageable_bytes: u64,
-    /// Of the last two, the bytes of files.
+    /// The part of `staged_bytes` and `pageable_bytes` that was read from files.
     pub file_bytes: u64,
     /// Copies that found all the staging taken by others.
     pub waits: u64,
-    /// The threads that work on one copy, the caller's among them.
+    /// The number of threads that work on one copy, including the caller's.
     pub threads: u32,
-    /// It has `PINNED_NO_KERNEL` if the kernel is forbidden or the driver could not load it.
+    /// `PINNED_NO_KERNEL` is set if the kernel is forbidden or the driver could not load it.
     pub flags: u32,
     /// Its GPU's ordinal.
     pub gpu: i32,
@@ -157,10 +158,10 @@ pub(super) unsafe fn on_stream(
     })
 }
 
-/// Makes a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
-/// any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, make a new one.
+/// Creates a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
+/// any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, create a new one.
 ///
-/// WAITS for running kernels, to load its own.
+/// WAITS for running kernels, to load its own kernel.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_copier_create(
     config: *const pinned_copier_config_t,
@@ -174,10 +175,10 @@ pub unsafe extern "C" fn pinned_copier_create(
     }
 }
 
-/// Ends the handle, which may be NULL, even if it fails. It must not race with another call on this handle. Graphs that
-/// captured its copies stay valid.
+/// Destroys the handle, which may be NULL. The handle is destroyed even if the call fails. It must not race with
+/// another call on this handle. Graphs that captured its copies stay valid.
 ///
-/// WAITS as `pinned_free_sync` does, and so for its copies.
+/// WAITS as `pinned_free_sync` does, and therefore for its own copies.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> pinned_status_t {
     guard::give_back(|| {
@@ -191,19 +192,19 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 
 /// Copies `size` bytes of any host memory to the GPU, in the order of `stream`.
 ///
-/// Pinned memory is copied asynchronously, and belongs to the copy until the stream is past it. For our own blocks,
-/// registrations and device buffers that use is recorded. Pageable memory is consumed before this returns. A range that
-/// is partly pinned, or spans chunks, is split.
+/// Pinned memory is copied asynchronously, and must not be changed until the stream has finished the copy. For this
+/// library's blocks, registrations and device buffers that use is recorded. Pageable memory is consumed before this
+/// returns. A range that is partly pinned, or spans chunks, is split.
 ///
 /// Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
-/// `stream`. With confidential computing, our own blocks are managed memory.
+/// `stream`. With confidential computing, this library's blocks are managed memory.
 ///
 /// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
 /// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
 ///
-/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it can get no more
-/// staging: at half of it, or sooner if others hold the rest. Up to 1 MiB, or with no staging at all, it waits as
-/// `cudaMemcpyAsync` would.
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
+/// which is once it uses half, or sooner if other calls hold the rest. For up to 1 MiB, or with no staging at all, it
+/// waits as `cudaMemcpyAsync` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_upload(
     copier: *mut pinned_copier_t,
@@ -220,7 +221,7 @@ pub unsafe extern "C" fn pinned_upload(
     }
 }
 
-/// `pinned_upload` the other way. Pageable memory is filled before this returns.
+/// Like `pinned_upload`, but copies from the GPU to the host. Pageable memory is filled before this returns.
 ///
 /// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream`.
 #[unsafe(no_mangle)]
@@ -240,8 +241,9 @@ pub unsafe extern "C" fn pinned_download(
 }
 
 /// Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
-/// `fd` has `O_DIRECT`, have ended when this returns, and leave its position as it is. A short file or a failed read
-/// gives `PINNED_ERR_IO`, and the message has the offset. It is refused on a stream that is being captured.
+/// `fd` has `O_DIRECT`. They have ended when this returns, and do not change the file position. A short file or a
+/// failed read returns `PINNED_ERR_IO`, with the offset in the message. It is refused on a stream that is being
+/// captured.
 ///
 /// WAITS as `pinned_upload` does for pageable memory.
 #[unsafe(no_mangle)]
@@ -259,18 +261,19 @@ pub unsafe extern "C" fn pinned_upload_file(
     }
 }
 
-/// Makes many copies, each of them an upload or a download of any size and alignment, as those calls would. They come
-/// in the order of `stream`, but in no order among themselves, so no destination may overlap another range of the
-/// batch. The array is consumed before this returns. If one copy is refused, none is queued.
+/// Queues many copies. Each is a `pinned_upload` or a `pinned_download`, of any size and alignment. The batch is
+/// ordered on `stream`, but its copies are not ordered among themselves, so no destination may overlap another range of
+/// the batch. The array is consumed before this returns. If one copy is refused, none is queued.
 ///
-/// Neighbours in the array that are neighbours in memory are merged. Small pinned copies go by a kernel, which takes
-/// four multiprocessors while it runs, and the rest by the driver's batch call or one by one.
+/// Consecutive entries that are contiguous in memory are merged. Small pinned copies use a kernel, which occupies four
+/// multiprocessors while it runs. The rest use the driver's batch call, or one call each.
 ///
 /// The driver's batch call can fail another thread's `cuGraphLaunch` on the same stream, if the graph holds a user
-/// object. So it is not used if any graph holds memory of ours. Do not launch on `stream`, during this call, a graph
-/// with someone else's user object, or one that was captured after this call began.
+/// object. So it is not used if any graph holds memory of this library. Do not launch on `stream`, during this call, a
+/// graph with someone else's user object, or one that was captured after this call began.
 ///
-/// For pinned memory it never waits for the GPU. For pageable memory it WAITS as those calls do.
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS as `pinned_upload` and `pinned_download`
+/// do.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_copy_batch(
     copier: *mut pinned_copier_t,

@@ -11,7 +11,7 @@ use crate::device::{self, Buffer};
 use crate::driver::copy::Direction;
 use std::ffi::c_void;
 
-/// A buffer on a GPU. Start from `PINNED_INIT(pinned_device_buffer_t)`.
+/// A buffer on a GPU. Initialise it with `PINNED_INIT(pinned_device_buffer_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -19,7 +19,7 @@ pub struct pinned_device_buffer_t {
     pub struct_size: usize,
     /// Its device address, aligned to 256 bytes, or NULL if it is empty.
     pub ptr: *mut c_void,
-    /// The bytes that were asked for.
+    /// The size that was requested.
     pub size: usize,
     /// The ordinal of the GPU that owns it.
     pub gpu: i32,
@@ -36,11 +36,11 @@ impl pinned_device_buffer_t {
 }
 
 /// Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a
-/// `pinned_device_free*` or a device reset. It is the closest idle one of up to twice the size, or else a new one. On
-/// failure `out` is as it was.
+/// `pinned_device_free*` or a device reset. The smallest idle buffer of up to twice the size is reused; otherwise a new
+/// one is allocated. On failure `out` is unchanged.
 ///
-/// WAITS for running kernels only to give idle buffers back: under the limits of `pinned_device_set_limits`, or when
-/// the GPU is out of memory.
+/// WAITS for running kernels only to free idle buffers: under the limits of `pinned_device_set_limits`, or when the GPU
+/// is out of memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_alloc(
     gpu: i32,
@@ -51,14 +51,14 @@ pub unsafe extern "C" fn pinned_device_alloc(
     guard::call(|| unsafe { extensible::write(out, || device::allocate(gpu, size).map(pinned_device_buffer_t::new)) })
 }
 
-/// Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier; the
-/// caller vouches for any others. Never waits for the GPU.
+/// Releases a device buffer, or NULL. It is reused after its recorded uses, which include every copy by a copier. The
+/// caller must ensure that any other use has ended. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_free(ptr: *mut c_void) -> pinned_status_t {
     guard::give_back(|| if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, None) })
 }
 
-/// `pinned_free_after` for a device buffer. Never waits for the GPU.
+/// Like `pinned_free_after`, for a device buffer. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     // SAFETY: the caller's stream is live.
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn pinned_device_free_after(ptr: *mut c_void, stream: pinn
     )
 }
 
-/// `pinned_record_use` for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
+/// Like `pinned_record_use`, for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
     // SAFETY: the caller's stream is live.
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn pinned_device_query(ptr: *const c_void, out: *mut pinne
     guard::call(|| unsafe { extensible::write(out, || device::query(ptr as usize).map(pinned_device_buffer_t::new)) })
 }
 
-/// `pinned_upload` into the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+/// Like `pinned_upload`, into the device buffer at `ptr`, starting at `offset`. A range that passes its end is refused.
 ///
 /// WAITS as `pinned_upload` does.
 #[unsafe(no_mangle)]
@@ -100,7 +100,8 @@ pub unsafe extern "C" fn pinned_device_write(
     unsafe { on_stream(copier, stream, |copier, stream| copier.copy(to()?, src as usize, size, Direction::Up, stream)) }
 }
 
-/// `pinned_download` from the device buffer at `ptr`, from `offset` on. A range that passes its end is refused.
+/// Like `pinned_download`, from the device buffer at `ptr`, starting at `offset`. A range that passes its end is
+/// refused.
 ///
 /// WAITS as `pinned_download` does.
 #[unsafe(no_mangle)]
@@ -120,23 +121,24 @@ pub unsafe extern "C" fn pinned_device_read(
 }
 
 /// Limits the bytes that a GPU's device buffers hold, and those that stay idle. 0 means no limit, which is the default,
-/// and `PINNED_KEEP_NONE` keeps nothing. Giving memory back would make a free wait, so both act when a new buffer has
-/// to be made. At `max_bytes` that fails with `PINNED_ERR_EXHAUSTED`. Never waits for the GPU.
+/// and `PINNED_KEEP_NONE` keeps nothing. Enforcing them in a free would make it wait, so both are enforced when a new
+/// buffer has to be allocated. At `max_bytes` that allocation fails with `PINNED_ERR_EXHAUSTED`. Never waits for the
+/// GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_device_set_limits(gpu: i32, max_bytes: usize, keep_bytes: usize) -> pinned_status_t {
     guard::call(|| device::set_limits(gpu, nonzero(max_bytes), nonzero(keep_bytes)))
 }
 
-/// `pinned_trim` for a GPU's device buffers, which that call leaves alone.
+/// Like `pinned_trim`, for a GPU's device buffers. `pinned_trim` does not free those.
 ///
-/// WAITS for running kernels, if memory is given back.
+/// WAITS for running kernels, if memory is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_trim(gpu: i32, keep_bytes: usize, released: *mut usize) -> pinned_status_t {
     // SAFETY: `released` is NULL or writable.
     unsafe { guard::trim(released, || device::trim(gpu, keep_bytes)) }
 }
 
-/// Fills `out` for a GPU's device buffers, as for a pool. They are no part of `pinned_stats`. Never waits for the GPU.
+/// Fills `out` for a GPU's device buffers, as for a pool. `pinned_stats` does not count them. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_stats(gpu: i32, out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.

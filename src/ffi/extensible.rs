@@ -8,7 +8,7 @@ const MAX_STRUCT_SIZE: usize = 1 << 16;
 /// A struct that starts with its size.
 ///
 /// # Safety
-/// It is `repr(C)`, has no padding, starts with a `usize`, and any bytes make a valid one.
+/// It is `repr(C)`, has no padding, starts with a `usize`, and every bit pattern is a valid value.
 pub unsafe trait Extensible: Copy {
     const NAME: &'static str;
     /// Its size in the first release, which never changes.
@@ -57,7 +57,7 @@ unsafe fn declared_size<T: Extensible>(pointer: *const T) -> Result<usize> {
 /// # Safety
 /// `input` is NULL, or readable for as many bytes as it declares.
 pub unsafe fn read<T: Extensible>(input: *const T) -> Result<T> {
-    // SAFETY: any bytes make a valid `T`.
+    // SAFETY: every bit pattern is a valid `T`.
     let mut value: T = unsafe { std::mem::zeroed() };
     if !input.is_null() {
         // SAFETY: passed on to the caller.
@@ -71,13 +71,13 @@ pub unsafe fn read<T: Extensible>(input: *const T) -> Result<T> {
             known.len(),
             env!("CARGO_PKG_VERSION")
         );
-        // SAFETY: `known` is no longer than a `T`, and any bytes make a valid one.
+        // SAFETY: `known` is no longer than a `T`, and every bit pattern is a valid value.
         unsafe { known.as_ptr().copy_to_nonoverlapping((&raw mut value).cast(), known.len()) };
     }
     Ok(value)
 }
 
-/// Fills as much of an output struct as both sides know, and says how much in its `struct_size`.
+/// Fills as much of an output struct as both sides know, and stores that size in its `struct_size`.
 ///
 /// # Safety
 /// `out` is NULL, or writable for as many bytes as it declares.

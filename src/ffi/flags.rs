@@ -1,4 +1,4 @@
-//! Flags and enumerations, checked against the call that they were given to.
+//! Validates flags and enumerations, and translates them to the library's own types.
 
 use super::constants::*;
 use crate::base::error::{Error, Result, error};
@@ -17,10 +17,10 @@ const BACKINGS: [(u32, Backing); 5] = [
 pub const ALWAYS: u32 = PINNED_PORTABLE | PINNED_DEVICE_MAP;
 /// The flags that say what to do if the memory cannot be pinned.
 pub const FALLBACKS: u32 = PINNED_ALLOW_PAGEABLE | PINNED_REQUIRE_CUDA;
-/// The flags that say what kind of memory to make.
+/// The flags that select the kind of memory to allocate.
 pub const KINDS: u32 = PINNED_WRITE_COMBINED | PINNED_SHAREABLE | PINNED_INHERIT | PINNED_PAGEABLE_AT_LIMIT | FALLBACKS;
 
-/// Flags that have been checked against those that a call takes.
+/// Flags that a call is known to accept.
 #[derive(Clone, Copy)]
 pub struct Flags(u32);
 

@@ -1,4 +1,4 @@
-//! The one way across the boundary: no panic escapes, pointers and struct sizes are checked, and errors are kept.
+//! The guard around every C function. It catches panics, checks output pointers, and turns an error into a status.
 
 use super::status::{PINNED_OK, pinned_status_t, report};
 use crate::base::error::{Error, Result, ensure, error};
@@ -43,7 +43,7 @@ fn from_panic(panic: Box<dyn std::any::Any + Send>) -> Error {
     error!(Internal, "pinned has a bug ({text}); please report it")
 }
 
-/// Runs a call that makes a pointer. `*out` is NULL unless it succeeds.
+/// Runs a call that returns a pointer. `*out` is NULL unless it succeeds.
 ///
 /// # Safety
 /// `out` is NULL or writable.
@@ -60,7 +60,7 @@ pub unsafe fn produce<T>(out: *mut *mut T, work: impl FnOnce() -> Result<usize>)
     status
 }
 
-/// Tries the warm path of an acquire, which needs no guard. Gives whether it filled `*out`.
+/// Tries the warm path of an acquire, which needs no guard. Returns whether it filled `*out`.
 ///
 /// # Safety
 /// `out` is NULL or writable.
@@ -71,7 +71,7 @@ pub unsafe fn produce_cached(pool: Option<&Pool>, size: usize, out: *mut *mut c_
     pool.acquire_cached(size).map(|address| unsafe { out.write(address as *mut c_void) }).is_some()
 }
 
-/// Releases a block. Only what the warm path leaves undone needs the guard.
+/// Releases a block. The guard is entered only if the warm path cannot finish.
 #[inline(always)]
 pub fn release(ptr: *mut c_void, pool: Option<&Pool>) -> pinned_status_t {
     #[inline(never)]
@@ -87,7 +87,7 @@ pub fn release(ptr: *mut c_void, pool: Option<&Pool>) -> pinned_status_t {
     }
 }
 
-/// Runs a trim, and tells how much went even if some did not.
+/// Runs a trim, and stores the number of bytes freed even if it partly failed.
 ///
 /// # Safety
 /// `out` is NULL or writable.
@@ -103,7 +103,7 @@ pub unsafe fn trim(out: *mut usize, work: impl FnOnce() -> Result<Released>) -> 
     status
 }
 
-/// Runs a call that fills an array as far as it has room, and tells how long the whole list is.
+/// Runs a call that returns a list. Copies up to `capacity` items to `array`, and stores the full length in `count`.
 ///
 /// # Safety
 /// `array` is NULL or writable for `capacity` items, and `count` is NULL or writable.

@@ -11,17 +11,17 @@ use crate::process::{builtin, query, registrations};
 use crate::region::Progress;
 use std::ffi::{c_int, c_void};
 
-/// Allocates `size` bytes, which one copy can always span, and which answer every CUDA call as `cudaHostAlloc`'s do. The
+/// Allocates `size` bytes that behave like `cudaHostAlloc`'s in every CUDA call. One copy can always span them. The
 /// caller owns the block until a `pinned_free*`. Linux 6.11 cannot pin more than 2 GiB at once, so there a larger block
 /// is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
 ///
 /// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
 /// `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
-/// which keeps idle the larger of 256 MiB and what is in use, and up to 32 MiB more in whole regions; see IDLE MEMORY
-/// above. A larger one, or a shareable one, gets a dedicated region.
+/// which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in whole regions; see
+/// IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
 ///
 /// It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
-/// kernels only where it would otherwise run out of memory, to give back the pools' idle regions.
+/// kernels only where it would otherwise run out of memory, to free the pools' idle regions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
@@ -39,9 +39,9 @@ pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_
     }
 }
 
-/// `pinned_alloc` with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
+/// Like `pinned_alloc`, with an alignment, a backing, a placement, chunks or progress. `options` may be NULL. With a
 /// `block_size`, `threads` or `progress`, a block above 64 MiB gets a dedicated region. For a smaller one they change
-/// nothing, except that progress is told of the start and the end.
+/// nothing, except that `progress` is called at the start and at the end.
 ///
 /// It blocks, and WAITS, as `pinned_alloc` does. If it fails midway, it also WAITS to undo what it has registered.
 #[unsafe(no_mangle)]
@@ -54,11 +54,12 @@ pub unsafe extern "C" fn pinned_alloc_with(
     unsafe { guard::produce(out, || extensible::read(options)?.allocate(size)) }
 }
 
-/// Releases any block of ours, a pool's too. It is reused after its recorded uses; the caller vouches for any
-/// others. It may be called from a stream callback, since the driver refuses the calls that it might make there, as
-/// version 580 does. CUDA does not promise that, so keep a dedicated region, whose unpinning waits, out of one.
+/// Releases any block of this library, including a pool's. It is reused after its recorded uses; the caller must ensure
+/// that any other use has ended. It may be called from a stream callback, because the driver (as of version 580)
+/// rejects the CUDA calls that it might make there. CUDA does not guarantee that, so do not free a dedicated region in
+/// a callback: unpinning it waits.
 ///
-/// Never waits for the GPU, except that it WAITS for running kernels to give back a dedicated region.
+/// Never waits for the GPU, except that it WAITS for running kernels to free a dedicated region.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
     guard::release(ptr, None)
@@ -68,10 +69,10 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 /// `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
 ///
 /// `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
-/// already, by anyone, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
+/// already, by any code, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
 ///
 /// It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
-/// would otherwise run out of memory, to give back the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
+/// would otherwise run out of memory, to free the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags: u32) -> pinned_status_t {
     guard::call(|| {
@@ -81,7 +82,8 @@ pub unsafe extern "C" fn pinned_register(ptr: *const c_void, size: usize, flags:
     })
 }
 
-/// `pinned_register` with chunks, a placement or progress. `options` may be NULL. It pins all of the range or none.
+/// Like `pinned_register`, with chunks, a placement or progress. `options` may be NULL. It pins all of the range or
+/// none.
 ///
 /// It blocks, and WAITS, as `pinned_register` does, but with a `block_size` other threads' launches wait for one chunk
 /// at a time. If it fails midway, it also WAITS to undo what it has registered.
@@ -96,8 +98,9 @@ pub unsafe extern "C" fn pinned_register_with(
 }
 
 /// Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
-/// is still listed and counted, and reads as pageable if some of its chunks were unpinned. While a graph that uses the
-/// range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot report it.
+/// is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph that
+/// uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot
+/// report it.
 ///
 /// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]
@@ -112,9 +115,9 @@ pub unsafe extern "C" fn pinned_query(ptr: *const c_void, out: *mut pinned_info_
     guard::call(|| unsafe { extensible::write(out, || pinned_info_t::new(find(ptr)?, ptr as usize)) })
 }
 
-/// Lists the parts of the block or registration at `ptr` that one copy may span. `ends` gets the offset from its start
-/// at which each ends, so the last is its size. `*count` gets their number, and up to `capacity` are written. Never
-/// waits for the GPU.
+/// Lists the parts of the block or registration at `ptr` that one copy may span. `ends` receives the end offset of each
+/// part, so the last entry is the total size. `*count` receives the number of parts, of which up to `capacity` are
+/// written. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_chunks(
     ptr: *const c_void,
@@ -132,8 +135,8 @@ pub(super) fn find(ptr: *const c_void) -> Result<query::Info> {
     query::query(ptr as usize)
 }
 
-/// `memset` on the CPU that refuses to run past the end of the block or registration that `ptr` points into. It uses
-/// several threads from 32 MiB. Never waits for the GPU.
+/// Like `memset` on the CPU, but refuses to run past the end of the block or registration that `ptr` points into. It
+/// uses several threads from 32 MiB. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_memset(ptr: *mut c_void, value: c_int, size: usize) -> pinned_status_t {
     guard::call(|| {

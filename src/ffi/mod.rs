@@ -3,7 +3,7 @@
 //! The doc comments here become those of `include/pinned.h`, which opens with the contract that all functions share:
 //! every pointer is NULL or valid for what its type says, and a handle is one that has not been destroyed.
 //!
-//! A struct that starts with `struct_size` may grow. Start from its `default()`, and then set fields.
+//! A struct that starts with `struct_size` may grow. Initialise it with `default()`, and then set its fields.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 

@@ -11,7 +11,7 @@ use crate::region::{MemorySpec, Progress, Watcher};
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
 
-/// The recipe of a struct that has the fields which choose memory.
+/// Builds a `MemorySpec` from the fields that a pool's configuration and an allocation's options share.
 macro_rules! memory_spec {
     ($options:expr, $flags:expr) => {
         MemorySpec {
@@ -24,7 +24,7 @@ macro_rules! memory_spec {
     };
 }
 
-/// How to make a pool. Start from `PINNED_INIT(pinned_pool_config_t)`.
+/// Options of `pinned_pool_create`. Initialise it with `PINNED_INIT(pinned_pool_config_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -32,28 +32,28 @@ pub struct pinned_pool_config_t {
     pub struct_size: usize,
     /// Pinned at creation, as by `pinned_pool_reserve`. Default: nothing.
     pub initial_bytes: usize,
-    /// The most that the pool ever holds. Only its whole pages count. Registered and host-alloc regions never merge, so
-    /// a pool of them can be full of idle memory that a larger block cannot use until a trim. With
-    /// `PINNED_DEVICE_MAP`, an acquire gives that back itself. Default: no limit of its own.
+    /// The maximum number of bytes that the pool holds, rounded down to whole pages. Registered and host-alloc regions
+    /// never merge, so a pool of them can be full of idle memory that a larger block cannot use until a trim. With
+    /// `PINNED_DEVICE_MAP`, an acquire frees that memory itself. Default: no limit of its own.
     pub max_bytes: usize,
-    /// Idle memory beyond this is given back, as IDLE MEMORY above says. Each thread's cache may hold a quarter as much
-    /// again, up to 16 MiB, and memory goes in regions, or mapped pieces of 2 to 32 MiB, that have to be wholly idle.
+    /// Idle memory beyond this is freed; see IDLE MEMORY above. Each thread's cache may hold a further quarter of it,
+    /// up to 16 MiB. Memory is freed in whole regions, or mapped pieces of 2 to 32 MiB, which have to be entirely idle.
     /// Default: keep everything; `PINNED_KEEP_NONE` keeps nothing.
     pub keep_bytes: usize,
-    /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger one is served once,
-    /// outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
+    /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot. A larger request gets a
+    /// one-off block outside the slots, and counts toward `max_bytes` only. Default: a pool of mixed sizes.
     pub block_size: usize,
     /// Slots pinned at creation, as one region that is registered in chunks of whole slots. Default: none.
     pub initial_blocks: usize,
-    /// The most slots that are out at once. Default: no limit.
+    /// The maximum number of slots in use at once. Default: no limit.
     pub max_blocks: usize,
-    /// For messages. It is copied. Default: none.
+    /// The pool's name in messages and in the dump. The string is copied. Default: none.
     pub name: *const c_char,
     /// Any of `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
     /// `PINNED_REQUIRE_CUDA`, `PINNED_NO_OVERSIZE`, `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_TRANSPORT`.
     pub flags: u32,
     /// A `PINNED_BACKING_*` value. Default: registered with `PINNED_DEVICE_MAP`, for initial slots, and for later ones
-    /// unless `keep_bytes` is set. Else mapped, whose quirks `pinned_pool_create` lists.
+    /// unless `keep_bytes` is set. Otherwise mapped, whose quirks `pinned_pool_create` lists.
     pub backing: u32,
     /// A `PINNED_GPU_*` value: whose context pins the memory. Every GPU can use it. Default: the current GPU.
     pub gpu_kind: u32,
@@ -65,18 +65,18 @@ pub struct pinned_pool_config_t {
     pub numa_node: i32,
     /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
     pub huge_pages: u32,
-    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-    /// Default: that many, but three quarters of the CPUs while chunks are registered.
+    /// The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+    /// Default: that cap, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
-    /// Follows the pinning of the initial memory. Default: none.
+    /// Called while the initial memory is pinned. Default: none.
     pub progress: pinned_progress_callback_t,
     /// Passed to `progress`.
     pub progress_data: *mut c_void,
-    /// Follows the regions of a pool with `PINNED_TRANSPORT`, the initial ones too. Default: none.
+    /// Called when a pool with `PINNED_TRANSPORT` adds or removes a region, including the initial ones. Default: none.
     pub region_callback: pinned_region_callback_t,
-    /// Passed to `region_callback`. Keep it alive until the last region is removed, which is in
-    /// `pinned_pool_destroy`. Under blocks that are then out, quarantined or in a graph, it is in a later
-    /// `pinned_trim`.
+    /// Passed to `region_callback`. Keep it alive until the last region is removed, which happens in
+    /// `pinned_pool_destroy`. A region whose blocks are then still in use, quarantined or in a graph is removed in a
+    /// later `pinned_trim`.
     pub region_data: *mut c_void,
 }
 
@@ -84,7 +84,7 @@ impl_extensible!(pinned_pool_config_t, 128);
 
 impl pinned_pool_config_t {
     /// # Safety
-    /// `name` is NULL or a C string, and the callbacks can be called.
+    /// `name` is NULL or a C string, and the callbacks are valid.
     pub(super) unsafe fn translate(&self) -> Result<(Config, Progress, Option<Watcher>)> {
         let flags = Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?;
         ensure!(
@@ -116,17 +116,18 @@ impl pinned_pool_config_t {
     }
 }
 
-/// Options of `pinned_alloc_with`. Start from `PINNED_INIT(pinned_alloc_options_t)`.
+/// Options of `pinned_alloc_with`. Initialise it with `PINNED_INIT(pinned_alloc_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct pinned_alloc_options_t {
     pub struct_size: usize,
-    /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+    /// A power of two, up to 1 GiB. Default and minimum: 256 bytes, or 4096 for a block of 4 KiB and more.
     pub alignment: usize,
-    /// The unit in which the caller copies: each multiple of this many bytes from the start can be copied in one call.
-    /// Above 64 MiB the memory is then registered in chunks, which is twice as fast, and holds other threads' launches
-    /// up for milliseconds at a time. At most the size. Default: one copy can span the whole block.
+    /// The unit in which the caller copies: the memory is divided into units of this many bytes from its start, and
+    /// each can be copied in one call. Above 64 MiB the memory is then registered in chunks, which is twice as fast,
+    /// and delays other threads' launches for milliseconds at a time. It must not exceed the size. Default: one copy
+    /// can span the whole block.
     pub block_size: usize,
     /// As for `pinned_alloc`.
     pub flags: u32,
@@ -143,10 +144,10 @@ pub struct pinned_alloc_options_t {
     pub numa_node: i32,
     /// A `PINNED_HUGE_PAGES_*` value. Default: prefer them.
     pub huge_pages: u32,
-    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-    /// Default: that many, but three quarters of the CPUs while chunks are registered.
+    /// The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+    /// Default: that cap, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
-    /// Follows the pinning. Default: none.
+    /// Called while the memory is pinned. Default: none.
     pub progress: pinned_progress_callback_t,
     /// Passed to `progress`.
     pub progress_data: *mut c_void,
@@ -156,7 +157,7 @@ impl_extensible!(pinned_alloc_options_t, 72);
 
 impl pinned_alloc_options_t {
     /// # Safety
-    /// The callback can be called.
+    /// The callback is valid.
     pub(super) unsafe fn allocate(&self, size: usize) -> Result<usize> {
         let flags = Flags::for_allocation(self.flags)?;
         // SAFETY: passed on to the caller.
@@ -170,7 +171,7 @@ impl pinned_alloc_options_t {
     }
 }
 
-/// Options of `pinned_register_with` and `pinned_import`. Start from `PINNED_INIT(pinned_register_options_t)`.
+/// Options of `pinned_register_with` and `pinned_import`. Initialise it with `PINNED_INIT(pinned_register_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -184,15 +185,15 @@ pub struct pinned_register_options_t {
     pub gpu_kind: u32,
     /// The ordinal, for `PINNED_GPU_ORDINAL`.
     pub gpu: i32,
-    /// A `PINNED_NUMA_*` value: on whose CPUs the pages that are not in memory yet are first touched. The others stay
-    /// where they are. Default: near the GPU.
+    /// A `PINNED_NUMA_*` value: the node whose CPUs prefault the pages that are not yet resident. Resident pages are
+    /// not moved. Default: near the GPU.
     pub numa_kind: u32,
     /// The node, for `PINNED_NUMA_NODE`.
     pub numa_node: i32,
-    /// The most threads that bring pages in. They never pass what the affinity mask and the CPU quota allow, or 32.
-    /// Default: that many, but three quarters of the CPUs while chunks are registered.
+    /// The maximum number of threads that prefault pages. It is capped by the affinity mask, the CPU quota, and 32.
+    /// Default: that cap, but three quarters of the CPUs while chunks are registered.
     pub threads: u32,
-    /// Follows the pinning. Default: none.
+    /// Called while the memory is pinned. Default: none.
     pub progress: pinned_progress_callback_t,
     /// Passed to `progress`.
     pub progress_data: *mut c_void,
@@ -202,7 +203,7 @@ impl_extensible!(pinned_register_options_t, 56);
 
 impl pinned_register_options_t {
     /// # Safety
-    /// The callback can be called.
+    /// The callback is valid.
     pub(super) unsafe fn translate(&self, import: bool) -> Result<registrations::Options> {
         let (extra_flags, call) = if import { (PINNED_INHERIT, "an import") } else { (0, "a registration") };
         let flags = Flags::new(self.flags, PINNED_READ_ONLY | FALLBACKS | extra_flags, call)?;
@@ -217,15 +218,16 @@ impl pinned_register_options_t {
     }
 }
 
-/// Options of `pinned_pool_acquire_with`. Start from `PINNED_INIT(pinned_acquire_options_t)`.
+/// Options of `pinned_pool_acquire_with`. Initialise it with `PINNED_INIT(pinned_acquire_options_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct pinned_acquire_options_t {
     pub struct_size: usize,
-    /// A power of two, up to 1 GiB. Default, and least: 256 bytes, or 4096 for a block of 4 KiB and more.
+    /// A power of two, up to 1 GiB. Default and minimum: 256 bytes, or 4096 for a block of 4 KiB and more.
     pub alignment: usize,
-    /// How many microseconds to wait at the pool's limit, or `PINNED_WAIT_FOREVER`. Default: do not wait.
+    /// How many microseconds to wait at the pool's limit or for another thread's growth of the pool, or
+    /// `PINNED_WAIT_FOREVER`. Default: do not wait at the limit.
     pub timeout_us: u64,
     /// `PINNED_ZERO`, or 0.
     pub flags: u32,

@@ -9,8 +9,8 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::IntoRawFd;
 
-/// A range of memory as a transport names it. Its fields are those of a NIXL descriptor. It is an array element, so it
-/// has no `struct_size`.
+/// A range of memory, described for a transport. Its fields are those of a NIXL descriptor. It is an array element, so
+/// it has no `struct_size`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct pinned_descriptor_t {
@@ -30,7 +30,7 @@ impl pinned_descriptor_t {
     }
 }
 
-/// What another process needs to map a block. Start from `PINNED_INIT(pinned_export_t)`.
+/// What another process needs to map a block. Initialise it with `PINNED_INIT(pinned_export_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -38,7 +38,7 @@ pub struct pinned_export_t {
     pub struct_size: usize,
     /// Where the block starts in the file.
     pub offset: usize,
-    /// The bytes of the file: all of the region that the block lies in.
+    /// The size of the file, which holds the whole region that the block lies in.
     pub size: usize,
     /// The `block_size` with which an import can copy each block of the region in one call.
     pub block_size: usize,
@@ -56,35 +56,35 @@ impl pinned_export_t {
     }
 }
 
-/// What `pinned_query` tells of a block or a registration. Start from `PINNED_INIT(pinned_info_t)`.
+/// A block or a registration, as `pinned_query` describes it. Initialise it with `PINNED_INIT(pinned_info_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct pinned_info_t {
     pub struct_size: usize,
-    /// Its start.
+    /// Its start address.
     pub base: *mut c_void,
-    /// The bytes that were asked for, or a slot's `block_size`.
+    /// The size that was requested, or a slot's `block_size`.
     pub size: usize,
     /// The address of `base` for kernels, or NULL if CUDA has not pinned it.
     pub device_ptr: *mut c_void,
     /// The start of the range around the queried address that one copy may span. It holds the whole block, unless that
     /// was given a `block_size`.
     pub region_base: *mut c_void,
-    /// The bytes of that range.
+    /// The size of that range.
     pub region_size: usize,
     /// Which of `PINNED_PORTABLE`, `PINNED_DEVICE_MAP`, `PINNED_WRITE_COMBINED` and `PINNED_READ_ONLY` hold.
     pub flags: u32,
-    /// What it is now, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
+    /// Its current backing, never `PINNED_BACKING_AUTO`. It is `PINNED_BACKING_PAGEABLE` if any part is not pinned.
     pub backing: u32,
-    /// The NUMA node of its first page, or -1 if the system does not tell.
+    /// The NUMA node of its first page, or -1 if the system does not report it.
     pub numa_node: i32,
-    /// The share of its region that is on huge pages, rounded down. 0 where `page_size` is.
+    /// The percentage of its region that is on huge pages, rounded down. It is 0 if `page_size` is 0.
     pub huge_page_percent: u32,
-    /// The smallest pages of its region, leaving out ends that are too short for a huge one. It is 0 if the system does
-    /// not tell: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
+    /// The smallest page size in its region, ignoring ends that are too short for a huge page. It is 0 if the system
+    /// does not report it: for mapped and host-alloc memory, and before Linux 6.7 for a registration.
     pub page_size: usize,
-    /// A `PINNED_KIND_*` value, which tells the call that ends it.
+    /// A `PINNED_KIND_*` value, which determines the call that releases it.
     pub kind: u32,
     /// 0 in this release.
     pub reserved: u32,

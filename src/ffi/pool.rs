@@ -27,17 +27,17 @@ fn no_pool() -> Error {
     error!(InvalidArgument, "pool is NULL; pass a handle from pinned_pool_create")
 }
 
-/// Makes a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
+/// Creates a pool, which the caller owns until `pinned_pool_destroy`. `config` may be NULL.
 ///
-/// GIVE `PINNED_DEVICE_MAP` TO A POOL WHOSE BLOCKS OTHER CODE WILL SEE. They then answer every CUDA call as
-/// `cudaHostAlloc`'s do. Without it a pool may be of mapped memory, which merges across growth and goes back without a
-/// wait. Copies and kernels can use that, but it has these quirks:
+/// SET `PINNED_DEVICE_MAP` IF OTHER CODE WILL SEE THE POOL'S BLOCKS. They then behave like `cudaHostAlloc`'s in every
+/// CUDA call. Without it a pool may use mapped memory, whose free ranges merge as the pool grows, and which is freed
+/// without a wait. Copies and kernels can use mapped memory, but it has these quirks:
 ///
 /// - `cudaHostGetDevicePointer` SUCCEEDS WITH A WRONG ADDRESS. Use the block's own, or `device_ptr` of `pinned_query`.
 /// - A memset fails with `cudaErrorInvalidValue` if it crosses a multiple of 2 MiB at which a piece ends.
 /// - An executable graph's copy node cannot be moved between it and `cudaHostAlloc`'s memory.
-/// - `cuMemGetAddressRange` gives a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no context,
-///   and their ids and mappings are those of a piece.
+/// - `cuMemGetAddressRange` returns a wrong range, and `cuPointerSetAttribute` fails. Pointer attributes name no
+///   context, and their ids and mappings are those of a piece.
 ///
 /// It blocks while the initial memory is pinned, and WAITS as `pinned_pool_reserve` does.
 #[unsafe(no_mangle)]
@@ -62,9 +62,9 @@ pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_s
     guard::call(|| unsafe { open(pool) }.map(Pool::close))
 }
 
-/// Ends the handle, which may be NULL, and gives back the pool's idle memory. It must not race with another call on
-/// this handle. Blocks that are still out stay valid until a `pinned_free*`, and pending ones until the GPU is done;
-/// the memory under them then goes back as IDLE MEMORY above says.
+/// Destroys the handle, which may be NULL, and frees the pool's idle memory. It must not race with another call on this
+/// handle. Blocks that are in use stay valid until a `pinned_free*`, and pending ones until the GPU is done. Their
+/// memory is then freed; see IDLE MEMORY above.
 ///
 /// WAITS for running kernels, if the pool holds registered or host-alloc memory.
 #[unsafe(no_mangle)]
@@ -78,13 +78,16 @@ pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned
     })
 }
 
-/// Takes a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
-/// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It
-/// also fails while other requests are waiting.
+/// Acquires a block of `size` bytes, which the caller owns until it is released. At the pool's limit this fails with
+/// `PINNED_ERR_EXHAUSTED`, after looking in every thread's cache and collecting what the GPU has finished with. It also
+/// fails while other requests are waiting.
+///
+/// Inside a region or progress callback, it fails with `PINNED_ERR_INVALID_ARGUMENT` if its wait for another thread's
+/// growth of the pool would deadlock, as when the callbacks of two pools acquire from each other.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
 /// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
-/// them where it would otherwise fail, to give back idle regions that are in the way.
+/// them where it would otherwise fail, to free idle regions that stand in the way of growth.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire(
     pool: *mut pinned_pool_t,
@@ -100,12 +103,13 @@ pub unsafe extern "C" fn pinned_pool_acquire(
     }
 }
 
-/// `pinned_pool_acquire` with an alignment, zeroing or a timeout. `options` may be NULL.
+/// Like `pinned_pool_acquire`, with an alignment, zeroing or a timeout. `options` may be NULL.
 ///
-/// With a timeout it WAITS, asleep, at the pool's limit, or at the process's if this pool holds enough to serve it.
-/// Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
-/// `PINNED_ERR_EXHAUSTED` without waiting for it if no release could help. After a fault of the GPU it is
-/// `PINNED_ERR_CUDA`. In a pool with `PINNED_DEVICE_MAP`, giving back idle regions can outlast the deadline.
+/// With a timeout it WAITS, asleep, at the pool's limit, or at the process's limit if this pool holds enough memory to
+/// serve the request. Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
+/// `PINNED_ERR_EXHAUSTED` before the deadline if no release could satisfy the request. The timeout also ends a wait for
+/// another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. In
+/// a pool with `PINNED_DEVICE_MAP`, freeing idle regions can outlast the deadline.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,
@@ -117,7 +121,7 @@ pub unsafe extern "C" fn pinned_pool_acquire_with(
     unsafe { guard::produce(out, || open(pool)?.acquire(extensible::read(options)?.translate(size)?)) }
 }
 
-/// `pinned_free` that also checks that the block is from this pool. Never waits for the GPU.
+/// Like `pinned_free`, but also checks that the block is from this pool. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut c_void) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
@@ -127,21 +131,24 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
     }
 }
 
-/// Grows the pool until it holds `bytes`, counting what is in use. `keep_bytes` does not take it below that again; a
-/// trim does. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
+/// Grows the pool until it holds `bytes`, counting what is in use. After that only a trim shrinks it below `bytes`;
+/// `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
+/// the last 2 MiB.
+///
+/// Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
 /// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
-/// them where it would otherwise run out of memory, to give back the pools' idle regions.
+/// them where it would otherwise run out of memory, to free the pools' idle regions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_reserve(pool: *mut pinned_pool_t, bytes: usize) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
     guard::call(|| unsafe { open(pool) }?.reserve(bytes))
 }
 
-/// `pinned_trim` for one pool.
+/// Like `pinned_trim`, for one pool.
 ///
-/// WAITS for running kernels, if registered or host-alloc memory is given back.
+/// WAITS for running kernels, if registered or host-alloc memory is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_trim(
     pool: *mut pinned_pool_t,
@@ -152,9 +159,9 @@ pub unsafe extern "C" fn pinned_pool_trim(
     unsafe { guard::trim(released, || Ok(pools::trim_one(open(pool)?, keep_bytes))) }
 }
 
-/// Starts a new generation, as is needed after a device reset: idle memory is given back, and later blocks come from
-/// new memory. Blocks that are still out are released as usual but not pooled again. Until then they, and the regions
-/// that they lie in, count toward the pool's limits. Quarantined blocks come back, unless a graph may still use them.
+/// Starts a new generation, as is needed after a device reset: idle memory is freed, and later blocks come from new
+/// memory. Blocks that are in use are released as usual but not pooled again. Until then they, and the regions that
+/// they lie in, count toward the pool's limits. Quarantined blocks are recovered, unless a graph may still use them.
 ///
 /// WAITS as `pinned_pool_destroy` does, and as `pinned_free_sync` does if a use could not be recorded or the driver is
 /// older than CUDA 12.
@@ -164,15 +171,15 @@ pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pin
     guard::call(|| unsafe { open(pool) }.map(|pool| pools::invalidate(Some(pool))))
 }
 
-/// Fills `out` with an exact snapshot of the pool, the caches of all threads included. It takes some microseconds, and
-/// never waits for the GPU.
+/// Fills `out` with an exact snapshot of the pool, including the caches of all threads. It takes a few microseconds,
+/// and never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_stats(pool: *const pinned_pool_t, out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or as large as it says.
     guard::call(|| unsafe { extensible::write(out, || Ok(pinned_stats_t::new(open(pool)?.stats()))) })
 }
 
-/// Sets the pool's two peaks to their present values. Never waits for the GPU.
+/// Sets the pool's two peaks to their current values. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_reset_peaks(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.

@@ -10,9 +10,9 @@ use crate::base::error::ensure;
 use crate::process::registrations;
 use std::ffi::{c_int, c_void};
 
-/// Gives a descriptor of the region under the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to another
-/// process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name, and goes when the last
-/// descriptor and mapping of it do, however their processes end. Never waits for the GPU.
+/// Returns a file descriptor for the region that holds the `PINNED_SHAREABLE` block that `ptr` points into. Pass it to
+/// another process over a Unix socket, or by inheritance, for `pinned_import`. The file has no name. It is deleted with
+/// its last descriptor and mapping, however their processes end. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_export(ptr: *const c_void, out: *mut pinned_export_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
@@ -20,8 +20,8 @@ pub unsafe extern "C" fn pinned_export(ptr: *const c_void, out: *mut pinned_expo
 }
 
 /// Maps all of the file from a `pinned_export`, and pins it as `pinned_register_with` does. `options` and `size` may be
-/// NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. It outlasts the exporter's
-/// block and process. Each process follows only its own GPU's uses, so they have to agree on who writes when.
+/// NULL. The caller may then close `fd`, and owns the mapping until `pinned_unregister`. The mapping outlives the
+/// exporter's block and process. Each process tracks only its own GPU's uses, so they have to agree on who writes when.
 ///
 /// It blocks, and WAITS, as `pinned_register_with` does.
 #[unsafe(no_mangle)]
@@ -56,9 +56,9 @@ pub unsafe extern "C" fn pinned_describe(ptr: *const c_void, out: *mut pinned_de
     })
 }
 
-/// Lists the pool's regions by address. `*count` gets their number, and up to `capacity` are written. Only with
-/// `PINNED_TRANSPORT` does every block lie in one of them, and the list stay true until the pool grows or is trimmed.
-/// Never waits for the GPU.
+/// Lists the pool's regions by address. `*count` receives their number, and up to `capacity` are written. With
+/// `PINNED_TRANSPORT`, every block lies within one region, and the list stays valid until the pool grows or is trimmed.
+/// Other pools guarantee neither. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_regions(
     pool: *const pinned_pool_t,

@@ -4,7 +4,7 @@ use super::extensible::impl_extensible;
 use crate::base::stats::{Stats, with_stats_fields};
 use std::mem::offset_of;
 
-/// Statistics of a pool or of the process. Start from `PINNED_INIT(pinned_stats_t)`.
+/// Statistics of a pool or of the process. Initialise it with `PINNED_INIT(pinned_stats_t)`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -12,36 +12,37 @@ pub struct pinned_stats_t {
     pub struct_size: usize,
     /// All the memory held. It is the sum of the next four.
     pub held_bytes: u64,
-    /// In blocks that callers have.
+    /// In blocks that callers own.
     pub in_use_bytes: u64,
     /// Idle, in any thread's cache or in a heap.
     pub cached_bytes: u64,
     /// Released, but the GPU may still use it.
     pub pending_bytes: u64,
-    /// Released, but not reused because a use by the GPU cannot be followed. `pinned_pool_invalidate` recovers it.
+    /// Released, but not reused because a use by the GPU cannot be tracked. `pinned_pool_invalidate` recovers it.
     pub quarantined_bytes: u64,
     /// The highest `held_bytes`.
     pub peak_held_bytes: u64,
-    /// The highest `in_use_bytes`. Exact for one thread on one pool; else it may include what other caches held then.
+    /// The highest `in_use_bytes`. It is exact for one thread on one pool. Otherwise it may include what other threads'
+    /// caches held at the time.
     pub peak_in_use_bytes: u64,
     /// For a pool, its `max_bytes`, or 0. For the process, the limit that was set, or else the most that it could hold
     /// and register now.
     pub limit_bytes: u64,
-    /// What callers asked for, of `in_use_bytes`. The rest is rounding.
+    /// The part of `in_use_bytes` that callers requested. The rest is rounding.
     pub requested_bytes: u64,
-    /// The caller's own memory in `pinned_register`. It is not part of `held_bytes`, and is 0 for a pool.
+    /// The caller's own memory that `pinned_register` has pinned. It is not part of `held_bytes`, and is 0 for a pool.
     pub registered_bytes: u64,
-    /// Of `held_bytes` and `registered_bytes`, what is not pinned at all.
+    /// The part of `held_bytes` and `registered_bytes` that is not pinned at all.
     pub pageable_bytes: u64,
-    /// Of `pending_bytes`, what waits for a CUDA graph to be destroyed.
+    /// The part of `pending_bytes` that waits for a CUDA graph to be destroyed.
     pub graph_bytes: u64,
-    /// The largest block to be had without growing.
+    /// The largest block that is available without growing.
     pub largest_free_bytes: u64,
-    /// Blocks that callers have.
+    /// The number of blocks that callers own.
     pub in_use_blocks: u64,
-    /// Separate free ranges; in a fixed-slot pool, the slots to be had without growing.
+    /// The number of free ranges. In a fixed-slot pool, the number of slots that are available without growing.
     pub free_blocks: u64,
-    /// Requests served from memory already held. This and the following only rise.
+    /// Requests served from memory already held. This and the following counters never decrease.
     pub hits: u64,
     /// Requests for which the pool grew.
     pub misses: u64,
@@ -49,9 +50,9 @@ pub struct pinned_stats_t {
     pub failures: u64,
     /// Requests that waited at a limit.
     pub waits: u64,
-    /// The bytes of all requests served.
+    /// The total size of all requests served.
     pub served_bytes: u64,
-    /// Nanoseconds spent getting, pinning and returning memory.
+    /// Nanoseconds spent allocating, pinning and freeing memory.
     pub driver_ns: u64,
 }
 

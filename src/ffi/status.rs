@@ -9,9 +9,10 @@ pub type pinned_status_t = i32;
 
 /// Success.
 pub const PINNED_OK: pinned_status_t = 0;
-/// A NULL, flag, alignment, range, struct size or `PINNED_*` variable that cannot be right.
+/// A pointer is NULL, or a flag, alignment, range, struct size or `PINNED_*` variable is invalid. Also returned instead
+/// of a deadlock inside a callback: see `pinned_pool_acquire`.
 pub const PINNED_ERR_INVALID_ARGUMENT: pinned_status_t = 1;
-/// The system, the cgroup, the process's budget or the driver has no more.
+/// The system, the cgroup, the process's limit or the driver has no more memory.
 pub const PINNED_ERR_OUT_OF_MEMORY: pinned_status_t = 2;
 /// The pool is at its limit now.
 pub const PINNED_ERR_EXHAUSTED: pinned_status_t = 3;
@@ -19,15 +20,15 @@ pub const PINNED_ERR_EXHAUSTED: pinned_status_t = 3;
 pub const PINNED_ERR_TIMEOUT: pinned_status_t = 4;
 /// This pool could never serve that size.
 pub const PINNED_ERR_TOO_LARGE: pinned_status_t = 5;
-/// The pointer is not one of ours.
+/// The pointer is not in any memory that the library knows.
 pub const PINNED_ERR_UNKNOWN_POINTER: pinned_status_t = 6;
 /// The pointer is inside a block or a registration, not at its start.
 pub const PINNED_ERR_INNER_POINTER: pinned_status_t = 7;
-/// The block was already released. This is caught until its address is handed out again.
+/// The block was already released. This is detected until its address is reused.
 pub const PINNED_ERR_DOUBLE_FREE: pinned_status_t = 8;
 /// The block is from another pool.
 pub const PINNED_ERR_WRONG_POOL: pinned_status_t = 9;
-/// The whole range is pinned already, by us or by anyone.
+/// The whole range is pinned already, by this library or by other code.
 pub const PINNED_ERR_ALREADY_PINNED: pinned_status_t = 10;
 /// Part of the range is pinned already.
 pub const PINNED_ERR_OVERLAP: pinned_status_t = 11;
@@ -39,11 +40,11 @@ pub const PINNED_ERR_UNSUPPORTED: pinned_status_t = 13;
 pub const PINNED_ERR_CUDA: pinned_status_t = 14;
 /// The call was made in a child that was forked after first use.
 pub const PINNED_ERR_FORKED: pinned_status_t = 15;
-/// A file failed.
+/// Reading or writing a file failed.
 pub const PINNED_ERR_IO: pinned_status_t = 16;
-/// The pool is closed, or a callback said stop.
+/// The pool is closed, or a callback cancelled the call.
 pub const PINNED_ERR_CANCELLED: pinned_status_t = 17;
-/// A bug of ours.
+/// A bug in the library.
 pub const PINNED_ERR_INTERNAL: pinned_status_t = 18;
 
 const MESSAGE_BYTES: usize = 1024;
@@ -92,7 +93,8 @@ fn status_of(kind: Kind) -> pinned_status_t {
     }
 }
 
-/// The name of a status, such as "PINNED_ERR_EXHAUSTED", or "unknown status". The string is static. Never blocks.
+/// Returns the name of a status, such as "PINNED_ERR_EXHAUSTED", or "unknown status". The string is static. Never
+/// blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_status_name(status: pinned_status_t) -> *const c_char {
     macro_rules! name_among {
@@ -112,14 +114,15 @@ pub extern "C" fn pinned_status_name(status: pinned_status_t) -> *const c_char {
     name.as_ptr().cast()
 }
 
-/// One sentence about this thread's latest failure: the cause, the numbers and the remedy. It is "" before the first,
-/// and a success does not clear it. The string is ours, and lasts until this thread's next failure. Never blocks.
+/// Returns a sentence about this thread's latest failure: the cause, the numbers and the remedy. It is "" before the
+/// first failure, and a success does not clear it. The library owns the string, which is valid until this thread's next
+/// failure. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_last_error() -> *const c_char {
     MESSAGE.with(|message| message.as_ptr().cast_const().cast())
 }
 
-/// The `CUresult` behind this thread's latest failure, or 0 if the driver had no part in it. Never blocks.
+/// Returns the `CUresult` that caused this thread's latest failure, or 0 if the driver did not cause it. Never blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinned_last_cuda_error() -> i32 {
     CUDA_CODE.get()

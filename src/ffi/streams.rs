@@ -1,4 +1,4 @@
-//! Calls that follow the GPU's use of a block.
+//! Calls that track the GPU's use of a block.
 
 use super::guard;
 use super::pool::{open, pinned_pool_t};
@@ -31,7 +31,7 @@ pub(super) unsafe fn wrap_stream(stream: pinned_stream_t) -> Result<Option<Strea
     Ok(driver::if_present()?.map(|driver| unsafe { Stream::new(driver, stream.cast()) }))
 }
 
-/// Notes that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
+/// Records that the work queued on `stream` so far uses the block or registration that `ptr` points into, so call it
 /// after enqueuing. The block is not reused, or the range unpinned, before that work ends. The stream may then be
 /// destroyed. This orders nothing between streams.
 ///
@@ -48,22 +48,22 @@ pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_st
 }
 
 /// Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a
-/// graph ends only with the graph. A use that cannot be followed fails the call at once.
+/// graph ends only with the graph. A use that cannot be tracked fails the call at once.
 ///
-/// WAITS, asleep, for up to `timeout_us` microseconds, and then gives `PINNED_ERR_TIMEOUT`. 0 only polls.
+/// WAITS, asleep, for up to `timeout_us` microseconds, and then returns `PINNED_ERR_TIMEOUT`. 0 only polls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pinned_status_t {
     let deadline = Deadline::after(Duration::from_micros(timeout_us));
     guard::call(|| if ptr.is_null() { Ok(()) } else { streams::wait(ptr as usize, deadline) })
 }
 
-/// Releases any block of ours, to be reused after its recorded uses and what is queued on `stream`, as if by
-/// `pinned_record_use`. A valid block is always consumed: if this fails for one, it is in quarantine, and the caller is
-/// safe. On a stream that is being captured, this covers the captured work only. In a stream callback, where CUDA may
-/// not be called, use `pinned_free`.
+/// Releases any block of this library, to be reused after its recorded uses and what is queued on `stream`, as if by
+/// `pinned_record_use`. A valid block is always consumed: if the call fails, the block is quarantined, so it is not
+/// reused under the GPU. On a stream that is being captured, this covers the captured work only. In a stream callback,
+/// where CUDA may not be called, use `pinned_free`.
 ///
 /// Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
-/// meanwhile, unless it is shareable, or was made for another `block_size` or over twice the size.
+/// meanwhile, unless it is shareable, has another `block_size`, or is more than twice the requested size.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     if ptr.is_null() {
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stre
     guard::give_back(|| pool::release(ptr as usize, None, After::Stream(unsafe { wrap_stream(stream) }?)))
 }
 
-/// `pinned_free_after` that also checks that the block is from this pool. Never waits for the GPU.
+/// Like `pinned_free_after`, but also checks that the block is from this pool. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_release_after(
     pool: *mut pinned_pool_t,
@@ -84,8 +84,8 @@ pub unsafe extern "C" fn pinned_pool_release_after(
     guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(wrap_stream(stream)?)) })
 }
 
-/// The drop-in for `cudaFreeHost`: releases any block of ours, whatever was or was not recorded. It works when the
-/// driver can pin no more. If the wait fails, the block is consumed and quarantined.
+/// The drop-in for `cudaFreeHost`: releases any block of this library, whatever was or was not recorded. It works when
+/// the driver can pin no more. If the wait fails, the block is consumed and quarantined.
 ///
 /// In a stream callback, where ONNX Runtime frees its buffers, call `pinned_free` instead. CUDA may not be called
 /// there, so this call would fail. The work before the callback on its stream has ended, and needs no wait.
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn pinned_pool_release_after(
 /// host's page tables, with a driver whose frees do not wait, or when pinned and GPU memory have both run out.
 ///
 /// WAITS for all work on every GPU that the process uses, and other threads' launches wait with it. That is each GPU
-/// with a primary context, or with another context that we have seen, and the default GPU if there is none.
+/// with a primary context, or with another context that the library has seen, and the default GPU if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_sync(ptr: *mut c_void) -> pinned_status_t {
     guard::give_back(|| pool::release(ptr as usize, None, After::Everything))

@@ -71,7 +71,7 @@ fn a_block_that_does_not_fit_a_type_is_refused_and_kept() -> Outcome {
     let misaligned = block.into_zeroed::<Wide>().unwrap_err();
     assert!(misaligned.to_string().contains("not aligned to the 8192 bytes"));
     let ragged = misaligned.value.into_filled([0u8; 3]).unwrap_err();
-    assert!(ragged.to_string().contains("8192 bytes are no whole number of [u8; 3]"));
+    assert!(ragged.to_string().contains("8192 bytes are not a whole number of [u8; 3]"));
     let block = ragged.value.into_zeroed::<()>().unwrap_err().value;
     // SAFETY: it was filled above.
     let bytes = unsafe { block.assume_init::<u8>() }?.cast::<[u8; 5]>().unwrap_err().value;

@@ -97,11 +97,11 @@ fn views_are_checked_for_range_size_and_alignment() -> Outcome {
     copier.upload_slice(&[u64::MAX], &mut on_gpu.view_mut(2..=3)?.cast()?, &stream)?;
     assert_eq!(copier.download_vec(&on_gpu.view(1..)?.view(..3)?, &stream)?, [0, u32::MAX, u32::MAX]);
     assert!(on_gpu.view(8..)?.is_empty());
-    assert_fails(on_gpu.view(..9), InvalidArgument, "0..9 is no range of 8 elements");
+    assert_fails(on_gpu.view(..9), InvalidArgument, "0..9 is not a range within 8 elements");
     assert_fails(on_gpu.view(9..), InvalidArgument, "9..8");
     assert_fails(on_gpu.view_mut(..=usize::MAX), InvalidArgument, "no range");
     assert_fails(on_gpu.view(1..3)?.cast::<u64>(), InvalidArgument, "not aligned");
-    assert_fails(on_gpu.view(..3)?.cast::<u64>(), InvalidArgument, "no whole number");
+    assert_fails(on_gpu.view(..3)?.cast::<u64>(), InvalidArgument, "not a whole number");
     let unequal = "the source has 7 elements and the destination 8";
     assert_fails(copier.upload_slice(&[0; 7], &mut on_gpu, &stream), InvalidArgument, unequal);
     assert_fails(copier.download(&on_gpu.view(1..)?, &mut Buffer::zeroed(8)?, &stream), InvalidArgument, unequal);

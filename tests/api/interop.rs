@@ -14,7 +14,7 @@ pub fn setting(stream: &Arc<CudaStream>) -> (Pool, Buffer<u32>, CudaSlice<u32>) 
     (pool, buffer, stream.alloc_zeros(LEN).unwrap())
 }
 
-/// Neither the copy nor the drop waits, and the block is not to be had until the copy has ended.
+/// Neither the copy nor the drop waits, and the block is not available until the copy has ended.
 pub fn check_that_an_upload_is_recorded(stream: &Arc<CudaStream>) -> Outcome {
     let (pool, buffer, mut on_gpu) = setting(stream);
     let hold = HoldUp::new(stream);

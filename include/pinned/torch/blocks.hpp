@@ -9,7 +9,7 @@
 namespace pinned::pytorch::detail {
 
 // PyTorch may name a stream before it queues the work, so an event is recorded only when the block is freed. The status
-// of a recording is not looked at: if it fails, the library quarantines the block.
+// of a recording is ignored: if it fails, the library quarantines the block.
 class Blocks {
 public:
   Captures captures;
@@ -20,7 +20,7 @@ public:
     shard.blocks.try_emplace(block);
   }
 
-  // Gives false if no block of these starts at `block`.
+  // Returns false if none of these blocks starts at `block`.
   bool use(void *block, Stream stream) {
     if (!with_streams(block, [](Streams &) {})) return false;
     if (stream.is_local()) pinned_record_use(block, stream.handle);
@@ -48,7 +48,7 @@ public:
     release_or_hold(std::move(freed));
   }
 
-  // Tries again to release the blocks that were freed when a stream of theirs could take no event.
+  // Tries again to release the blocks that were freed while no event could be recorded on one of their streams.
   void release_held() {
     if (!holds_any_ || captures.any_is_open()) return;
     std::vector<Freed> held;

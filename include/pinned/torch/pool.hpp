@@ -13,7 +13,7 @@
 
 namespace pinned::pytorch::detail {
 
-// It is made at the first request. By then the program has chosen its GPU, and until then it may fork and use CUDA.
+// It is created at the first request. By then the program has chosen its GPU, and until then it may fork and use CUDA.
 class Pool {
 public:
   explicit Pool(const pinned_pool_config_t &config) : config_(config), name_(config.name ? config.name : "torch") {
@@ -35,7 +35,7 @@ public:
     if (pool) return pool;
     pinned_pool_config_t config = config_;
     config.name = name_.c_str();
-    // A DataLoader's forked workers read pinned tensors, and extensions take them for cudaHostAlloc's memory.
+    // A DataLoader's forked workers read pinned tensors, and extensions treat them as cudaHostAlloc's memory.
     config.flags |= PINNED_INHERIT | PINNED_REQUIRE_CUDA | PINNED_DEVICE_MAP;
     check(pinned_pool_create(&config, &pool));
     pool_.store(pool, std::memory_order_release);
@@ -76,7 +76,7 @@ private:
       check(pinned_pool_stats(get(), &now));
       return outside || now.pending_bytes > now.graph_bytes;
     };
-    // It looks on both sides of a wait: during one, the GPU may finish, or another thread may free a tensor.
+    // Checks before and after each wait, during which the GPU may finish, or another thread may free a tensor.
     bool before, after = expects_memory();
     pinned_status_t status;
     do {

@@ -38,7 +38,7 @@ public:
     return totals_;
   }
 
-  // Reads after memory was given back, so that the driver's time since the last reading counts as freeing.
+  // Reads after memory was freed, so that the driver's time since the last reading counts as freeing.
   void read_after_trim() {
     const std::lock_guard lock(mutex_);
     update(totals_.host_free_time);

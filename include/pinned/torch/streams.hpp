@@ -1,4 +1,4 @@
-// Part of pinned/torch.hpp: PyTorch's streams, and their captures, as any thread may ask about them.
+// Part of pinned/torch.hpp: PyTorch's streams, and their captures, in a form that any thread may query.
 // SPDX-License-Identifier: MIT OR Apache-2.0
 #pragma once
 
@@ -35,7 +35,7 @@ inline void *current_context() {
   return get(&context) == 0 ? context : nullptr;
 }
 
-// It is retained for good, so that its streams outlive the CUDA runtime, and a static tensor can still name them.
+// It is retained permanently, so that its streams outlive the CUDA runtime, and a static tensor can still name them.
 inline void *primary_context(uint8_t gpu) {
   static const DriverCall<void **, int> retain("cuDevicePrimaryCtxRetain");
   static std::atomic<void *> contexts[UINT8_MAX + 1];
@@ -101,12 +101,12 @@ private:
 };
 
 // The captures that PyTorch has announced. Any stream may join one at any moment, and an event that another thread
-// records just then ruins it.
+// records at that moment invalidates it.
 class Captures {
 public:
   using Id = std::pair<unsigned long long, unsigned long long>;
 
-  // Comes before the capture starts, and returns once no event is being recorded.
+  // Called before the capture starts, and returns once no event is being recorded.
   void begin(Id id, Stream stream) {
     {
       const std::lock_guard lock(mutex_);
@@ -130,7 +130,7 @@ public:
     return any_;
   }
 
-  // Gives what `record` gives, and no capture begins meanwhile. If one is open, it gives false instead.
+  // Calls `record` while no capture can begin, and returns its result. Returns false if a capture is open.
   template <class Record> bool between(const Record &record) {
     if (any_is_open()) return false;
     ++recording_;

@@ -22,7 +22,7 @@ fn command() -> Command {
         .about("Try what this machine can do, and say what to change")
         .args([json.clone(), gpu.clone().help("The GPU to try the backings on [default: 0]")]);
     let size =
-        format!("The memory of each measurement, such as 2G [default: {}, or what fits]", Bytes(bench::USUAL_SIZE));
+        format!("The memory of each measurement, such as 2G [default: {}, or what fits]", Bytes(bench::DEFAULT_SIZE));
     let bench = Command::new("bench")
         .about("Measure pinning, the pools and copies, in some seconds")
         .args([json, gpu.help("The GPU to measure [default: 0]")])
@@ -44,8 +44,8 @@ fn command() -> Command {
 
 fn read_size(text: &str) -> Result<usize, String> {
     match Amount::parse(text) {
-        Some(Amount::Bytes(size @ bench::LEAST_SIZE..)) => Ok(size),
-        _ => Err(format!("give a size of {} or more, such as 64M or 2GiB", Bytes(bench::LEAST_SIZE))),
+        Some(Amount::Bytes(size @ bench::MIN_SIZE..)) => Ok(size),
+        _ => Err(format!("give a size of {} or more, such as 64M or 2GiB", Bytes(bench::MIN_SIZE))),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Copies to a GPU and back.
 
-use super::sheet::{Figures, Measurement, WrongBytes, median};
+use super::results::{Figures, Measurement, WrongBytes, median};
 use anyhow::{Context, Result, anyhow, ensure};
 use pinned::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use pinned::internal::{self, Bytes};
@@ -9,7 +9,7 @@ use std::panic;
 use std::sync::Arc;
 use std::time::Instant;
 
-/// A copier tries both kinds of store on its first copies, so they would not show what it settles on.
+/// A copier tries both kinds of store on its first copies, so those are not timed.
 const UNTIMED: usize = 2;
 const ROUNDS: usize = 5;
 
@@ -50,12 +50,12 @@ fn measure(route: Route, gpu: usize, size: usize) -> Result<Figures> {
     host.words()?.fill(0);
     let down = rate(size, &stream, || host.download(&device, &stream))?;
     match host.words()?.iter().zip(pattern()).position(|(&word, value)| word != value) {
-        Some(place) => Err(anyhow!(WrongBytes { offset: place * size_of::<u64>() })),
+        Some(index) => Err(anyhow!(WrongBytes { offset: place * size_of::<u64>() })),
         None => Ok(vec![(Some("up"), up), (Some("down"), down)]),
     }
 }
 
-/// cudarc loads a driver of its own. It takes `libcuda.so` if there is one, and panics if that is of no use.
+/// cudarc loads a driver of its own. It prefers `libcuda.so`, and panics if that is unusable.
 fn open(gpu: usize) -> Result<Arc<CudaStream>> {
     internal::driver()?;
     let attempt = || CudaContext::new(gpu).and_then(|context| context.new_stream()).map_err(|error| error.to_string());
@@ -64,10 +64,15 @@ fn open(gpu: usize) -> Result<Arc<CudaStream>> {
     let outcome = panic::catch_unwind(attempt);
     panic::set_hook(hook);
     let stub = "libcuda.so is not the driver; take the toolkit's stubs folder out of LD_LIBRARY_PATH";
-    outcome.unwrap_or_else(|_| Err(stub.into())).map_err(|cause| anyhow!("GPU {gpu} gives no stream: {cause}"))
+    let cause = match outcome {
+        Ok(Ok(stream)) => return Ok(stream),
+        Ok(Err(cause)) => cause,
+        Err(_) => stub.into(),
+    };
+    Err(anyhow!("cannot create a stream on GPU {gpu}: {cause}"))
 }
 
-/// GB/s, until the stream has finished.
+/// Returns the median rate in GB/s. Each round is timed until the stream has finished.
 fn rate(size: usize, stream: &CudaStream, mut copy: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut round = || {
         let start = Instant::now();

@@ -1,6 +1,6 @@
 //! Pinning memory, and serving blocks from a pool.
 
-use super::sheet::{Measurement, median};
+use super::results::{Measurement, median};
 use crate::text::counted;
 use anyhow::{Result, ensure};
 use pinned::internal::{self, Bytes, KIB};
@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 
 const BLOCK: usize = 64 * KIB;
 const ROUND: Duration = Duration::from_millis(40);
-const PAIRS_BETWEEN_LOOKS_AT_THE_CLOCK: u32 = 256;
+const PAIRS_PER_CLOCK_READ: u32 = 256;
 
 pub fn pinning(memory: Memory, backing: Backing, size: usize) -> Measurement {
     let pin = move |bytes| {
         let start = Instant::now();
-        // Giving it back is no part of the time.
+        // The pool is dropped after the clock is read.
         let _pool = Pool::builder().name("bench").memory(memory.backing(backing)).initial_bytes(bytes).build()?;
         Ok(bytes as f64 / start.elapsed().as_nanos() as f64)
     };
@@ -24,12 +24,15 @@ pub fn pinning(memory: Memory, backing: Backing, size: usize) -> Measurement {
         name: format!("pin.{}", internal::backing_word(backing)),
         work: format!("Pin {} memory", backing.name()),
         unit: "GB/s",
-        // The first call also makes the context.
-        run: Box::new(move || pin(1).and_then(|_| Ok(vec![(None, median(3, || pin(size))?)]))),
+        // The first call also creates the context, so it is not timed.
+        run: Box::new(move || {
+            pin(1)?;
+            Ok(vec![(None, median(3, || pin(size))?)])
+        }),
     }
 }
 
-/// On one thread, or on `several` that share the pool.
+/// Times acquires and releases on one thread, or on `several` that share the pool.
 pub fn warm_pairs(memory: Memory, several: Option<usize>) -> Measurement {
     let threads = several.map_or(1, |count| count.max(2));
     let run = move || {
@@ -53,14 +56,14 @@ pub fn warm_pairs(memory: Memory, several: Option<usize>) -> Measurement {
     }
 }
 
-/// Nanoseconds for a pair.
+/// Returns the nanoseconds for one acquire and release.
 fn time_pairs(pool: &Pool) -> Result<f64> {
-    let batch = || (0..PAIRS_BETWEEN_LOOKS_AT_THE_CLOCK).try_for_each(|_| pool.acquire(black_box(BLOCK)).map(drop));
+    let batch = || (0..PAIRS_PER_CLOCK_READ).try_for_each(|_| pool.acquire(black_box(BLOCK)).map(drop));
     batch()?;
     let (start, mut pairs) = (Instant::now(), 0);
     while pairs == 0 || start.elapsed() < ROUND {
         batch()?;
-        pairs += PAIRS_BETWEEN_LOOKS_AT_THE_CLOCK;
+        pairs += PAIRS_PER_CLOCK_READ;
     }
     Ok(start.elapsed().as_nanos() as f64 / f64::from(pairs))
 }

@@ -2,18 +2,18 @@
 
 mod copies;
 mod host;
-mod sheet;
+mod results;
 
 use crate::kinds::{self, BACKINGS};
 use crate::text;
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use pinned::internal::{self, MIB};
-use sheet::{Measurement, Sheet};
+use results::{Measurement, Results};
 
-pub const USUAL_SIZE: usize = 512 * MIB;
-pub const LEAST_SIZE: usize = 2 * MIB;
-const MOST_THREADS: usize = 8;
+pub const DEFAULT_SIZE: usize = 512 * MIB;
+pub const MIN_SIZE: usize = 2 * MIB;
+const MAX_THREADS: usize = 8;
 
 pub fn run(gpu: Option<usize>, size: Option<usize>, json: bool) -> Result<()> {
     let checking = internal::settings()?.check;
@@ -23,8 +23,8 @@ pub fn run(gpu: Option<usize>, size: Option<usize>, json: bool) -> Result<()> {
         (Err(error), Some(_)) => return Err(error.into()),
         (Err(error), None) => Err(error.to_string()),
     };
-    let size = size.unwrap_or_else(|| (internal::room() / 4).clamp(LEAST_SIZE, USUAL_SIZE)) / LEAST_SIZE * LEAST_SIZE;
-    let (memory, threads) = (kinds::near(gpu), internal::cpus().min(MOST_THREADS));
+    let size = size.unwrap_or_else(|| (internal::room() / 4).clamp(MIN_SIZE, DEFAULT_SIZE)) / MIN_SIZE * MIN_SIZE;
+    let (memory, threads) = (kinds::near(gpu), internal::cpus().min(MAX_THREADS));
 
     let mut plan: Vec<Measurement> = BACKINGS.map(|backing| host::pinning(memory, backing, size)).into();
     plan.extend([host::warm_pairs(memory, None), host::warm_pairs(memory, Some(threads))]);
@@ -33,14 +33,14 @@ pub fn run(gpu: Option<usize>, size: Option<usize>, json: bool) -> Result<()> {
     // It draws on standard error, and only if that is a terminal.
     let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} {wide_msg}")?.progress_chars("=> ");
     let bar = ProgressBar::new(plan.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-    let mut sheet = Sheet::new(name, size, checking);
+    let mut results = Results::new(name, size, checking);
     for measurement in plan {
         bar.set_message(measurement.work.clone());
-        sheet.take(measurement)?;
+        results.measure(measurement)?;
         bar.inc(1);
     }
     drop(bar);
-    text::print_as(json, &sheet, Sheet::in_words)?;
-    ensure!(sheet.has_results(), "nothing could be measured; pinnedctl doctor tells more");
+    text::print_as(json, &results, Results::to_text)?;
+    ensure!(results.has_results(), "nothing could be measured; pinnedctl doctor tells more");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Measurements, and the sheet of what came of them.
+//! Measurements, and their results.
 
 use crate::kinds;
 use crate::text::{counted, section};
@@ -8,12 +8,12 @@ use serde::Serialize;
 use std::fmt;
 
 pub struct Measurement {
-    /// For programs.
+    /// The identifier in `--json`.
     pub name: String,
-    /// For people.
+    /// The description in the text output.
     pub work: String,
     pub unit: &'static str,
-    /// Gives its figures, each with its direction if it has one. After an error but [`WrongBytes`], the rest go on.
+    /// Returns its figures, each with its direction if it has one. Only [`WrongBytes`] stops the other measurements.
     pub run: Box<dyn FnOnce() -> Result<Figures>>,
 }
 
@@ -31,7 +31,7 @@ impl fmt::Display for WrongBytes {
 }
 
 #[derive(Serialize)]
-pub struct Sheet {
+pub struct Results {
     library: &'static str,
     cpus: usize,
     gpu: Option<String>,
@@ -57,28 +57,32 @@ struct Omission {
     why: String,
 }
 
-/// The middle one of `count` figures.
+/// Returns the median of `count` rounds.
 pub fn median(count: usize, mut round: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut figures = (0..count).map(|_| round()).collect::<Result<Vec<_>>>()?;
     figures.sort_by(f64::total_cmp);
     Ok(figures[count / 2])
 }
 
-impl Sheet {
-    /// `gpu` is its name, or why there is none.
+impl Results {
+    /// `gpu` is the GPU's name, or the reason why there is none.
     pub fn new(gpu: Result<String, String>, size_bytes: usize, checking_mode: bool) -> Self {
         let (library, cpus, driver_error) = (internal::VERSION, internal::cpus(), gpu.clone().err());
         let (results, left_out) = Default::default();
         Self { library, cpus, gpu: gpu.ok(), driver_error, size_bytes, checking_mode, results, left_out }
     }
 
-    pub fn take(&mut self, Measurement { name, work, unit, run }: Measurement) -> Result<()> {
+    pub fn measure(&mut self, Measurement { name, work, unit, run }: Measurement) -> Result<()> {
         match run() {
-            Ok(figures) => self.results.extend(figures.into_iter().map(|(direction, value)| {
-                let name = direction.map_or(name.clone(), |direction| format!("{name}.{direction}"));
-                let work = direction.map_or(work.clone(), |direction| format!("{work}, {direction}"));
-                Figure { name, work, value, unit }
-            })),
+            Ok(figures) => {
+                for (direction, value) in figures {
+                    let (name, work) = match direction {
+                        Some(direction) => (format!("{name}.{direction}"), format!("{work}, {direction}")),
+                        None => (name.clone(), work.clone()),
+                    };
+                    self.results.push(Figure { name, work, value, unit });
+                }
+            }
             Err(error) if error.is::<WrongBytes>() => return Err(error.context(work)),
             Err(error) => {
                 let why = error.downcast_ref().map_or_else(|| format!("{error:#}"), kinds::cause);
@@ -92,7 +96,7 @@ impl Sheet {
         !self.results.is_empty()
     }
 
-    pub fn in_words(&self) -> String {
+    pub fn to_text(&self) -> String {
         let (cpus, size) = (counted(self.cpus as u64, "CPU"), Bytes(self.size_bytes));
         let gpu = self.gpu.iter().chain(&self.driver_error).map(|words| ("GPU".into(), words.clone()));
         let mode = self

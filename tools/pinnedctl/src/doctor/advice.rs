@@ -1,4 +1,4 @@
-//! What to change, from the facts.
+//! Derives advice from what was found on the machine.
 
 use super::machine::{Driver, Machine};
 use crate::text::{spelled, visible};
@@ -15,7 +15,7 @@ pub struct Advice {
     pub text: String,
 }
 
-/// The gravest comes first.
+/// Returns the advice, with the most serious first.
 pub fn on(machine: &Machine) -> Vec<Advice> {
     let topics = [
         ("variables", variables(machine)),
@@ -124,13 +124,21 @@ fn backings(machine: &Machine) -> Vec<String> {
         "host_alloc" => Some("Write-combined memory needs it; see the cause above."),
         _ => None,
     };
-    if let Some(error) = machine.default.error.as_ref().filter(|_| !machine.gpus.is_empty()) {
+    if machine.gpus.is_empty() {
+        return Vec::new();
+    }
+    if let Some(error) = &machine.default.error {
         return vec![format!("pinned_alloc fails: {error}.")];
     }
-    let failed = machine.backings.iter().filter(|trial| trial.error.is_some() && !machine.gpus.is_empty());
-    failed
-        .filter_map(|trial| Some(format!("There is no {} memory. {}", spelled(&trial.name), loss(&trial.name)?)))
-        .collect()
+    let mut texts = Vec::new();
+    for trial in &machine.backings {
+        if trial.error.is_some()
+            && let Some(loss) = loss(&trial.name)
+        {
+            texts.push(format!("There is no {} memory. {loss}", spelled(&trial.name)));
+        }
+    }
+    texts
 }
 
 fn limits(machine: &Machine) -> Vec<String> {
@@ -150,7 +158,7 @@ fn limits(machine: &Machine) -> Vec<String> {
         };
         texts.push(format!("Only {} can be pinned now; {remedy}.", Bytes(limits.room_bytes)));
     }
-    // The driver is not bound by it.
+    // `RLIMIT_MEMLOCK` does not limit the driver.
     if let Some(limit) = limits.memlock_bytes.filter(|&limit| limit < limits.room_bytes && limits.memlock_binds)
         && machine.gpus.is_empty()
     {
@@ -170,7 +178,7 @@ fn limits(machine: &Machine) -> Vec<String> {
 fn huge_pages(machine: &Machine) -> Vec<String> {
     let remedy = match internal::transparent_allowed() {
         _ if machine.huge_pages[0].trial.error.is_none() || machine.default.error.is_some() => return Vec::new(),
-        true => "None could be had; memory may be fragmented, or the process may have turned them off.",
+        true => "None could be allocated; memory may be fragmented, or the process may have turned them off.",
         false => "Write madvise to /sys/kernel/mm/transparent_hugepage/enabled.",
     };
     vec![format!("Large regions are pinned faster on transparent huge pages. {remedy}")]

@@ -1,4 +1,4 @@
-//! The facts. `docs/pinnedctl.md` lists the names, which are those of `--json`.
+//! Examines the machine. The field names are those of `--json`, which `docs/pinnedctl.md` lists.
 
 use super::variables::Variable;
 use crate::kinds::{self, BACKINGS};
@@ -13,7 +13,7 @@ pub struct Machine {
     pub cpus: usize,
     pub driver: Driver,
     pub gpus: Vec<Gpu>,
-    /// What `pinned_alloc` gives.
+    /// The memory that `pinned_alloc` returns.
     pub default: Trial,
     pub backings: Vec<Trial>,
     pub numa_nodes: Vec<Trial>,
@@ -38,7 +38,7 @@ pub struct Gpu {
     pub numa_node: Option<i32>,
 }
 
-/// What came of asking for a kind of memory.
+/// The result of allocating one kind of memory.
 #[derive(Serialize)]
 pub struct Trial {
     pub name: String,
@@ -51,7 +51,7 @@ pub struct Huge {
     #[serde(flatten)]
     pub trial: Trial,
     pub page_size: usize,
-    /// Only reserved ones are counted.
+    /// Known only for reserved huge pages.
     pub free_bytes: Option<usize>,
 }
 
@@ -78,7 +78,7 @@ impl Machine {
         let (driver, gpus) = driver();
         let on_node = |&node: &i32| Trial::new(node, memory.numa_node(node as usize));
         let huge = |name, kind, page_size, free_bytes| {
-            // Without a backing of its own, a fault of the GPU would pass for a lack of huge pages.
+            // The backing is pageable, so that a GPU failure is not reported as a lack of huge pages.
             Huge { trial: Trial::new(name, memory.backing(Backing::Pageable).huge_pages(kind)), page_size, free_bytes }
         };
         Self {
@@ -125,14 +125,14 @@ fn driver() -> (Driver, Vec<Gpu>) {
 }
 
 impl Trial {
-    /// Gets a block, writes to it, and gives it all back.
+    /// Allocates a block from a new pool, writes to it, and frees both.
     fn new(name: impl ToString, memory: Memory) -> Self {
         let attempt =
             || Buffer::<u8>::zeroed_in(4 * KIB, &Pool::builder().name("trial").memory(memory).build()?)?.backing();
         Self::from_outcome(name.to_string(), attempt())
     }
 
-    /// A pool would not do, since its default backing is another.
+    /// Allocates without a pool, since a pool has a different default backing.
     fn of_pinned_alloc(memory: Memory) -> Self {
         let outcome = Buffer::<u8>::zeroed_in(4 * KIB, &memory).and_then(|buffer| buffer.backing());
         // What the default pool keeps would be missing from the other trials and from the reported room.

@@ -26,9 +26,12 @@ pub unsafe fn run(gpu: Option<usize>, json: bool) -> Result<()> {
     let variables = unsafe { variables::take() };
     kinds::check_gpu(gpu)?;
     let machine = Machine::examine(variables, gpu);
-    let nonsense = machine.variables.iter().find_map(|variable| variable.error.clone());
-    let obstacle = nonsense.or_else(|| machine.default.error.clone());
+    let invalid_setting = machine.variables.iter().find_map(|variable| variable.error.clone());
+    let obstacle = invalid_setting.or_else(|| machine.default.error.clone());
     let diagnosis = Diagnosis { usable: obstacle.is_none(), advice: advice::on(&machine), machine };
     text::print_as(json, &diagnosis, |diagnosis| words::describe(&diagnosis.machine, &diagnosis.advice))?;
-    obstacle.map_or(Ok(()), |cause| bail!("pinned cannot allocate here: {cause}"))
+    if let Some(cause) = obstacle {
+        bail!("pinned cannot allocate here: {cause}");
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ pub struct Variable {
     pub error: Option<String>,
 }
 
-/// Lists them, and unsets those that make no sense: with one of those, nothing about the machine could be tried.
+/// Lists the variables, and unsets the invalid ones, which would make every trial fail.
 ///
 /// # Safety
 /// The process has one thread.

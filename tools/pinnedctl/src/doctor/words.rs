@@ -1,4 +1,4 @@
-//! The diagnosis, for a person.
+//! Formats the diagnosis as text.
 
 use super::advice::Advice;
 use super::machine::{Gpu, Huge, Limits, Machine, Trial};
@@ -12,7 +12,7 @@ pub fn describe(machine: &Machine, advice: &[Advice]) -> String {
     let default = ("default".into(), default.backing.map_or_else(|| outcome(default), spelled));
     let backings = machine.backings.iter().map(|trial| (spelled(&trial.name), outcome(trial)));
     let variables = machine.variables.iter().map(|it| (visible(&it.name, 60), visible(&it.value, 200)));
-    let changes = advice.iter().enumerate().map(|(place, it)| (format!("{}.", place + 1), it.text.clone()));
+    let changes = advice.iter().enumerate().map(|(index, it)| (format!("{}.", index + 1), it.text.clone()));
     [
         format!("pinned {library} on Linux {linux}, with {}\n", counted(*cpus as u64, "CPU")),
         section("CUDA", [driver].into_iter().chain(machine.gpus.iter().map(gpu))),

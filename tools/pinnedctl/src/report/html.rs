@@ -1,4 +1,4 @@
-//! The pieces that the page is put together from. Text from a dump enters only through [`word`] and [`name`].
+//! The page's HTML building blocks. Text from a dump enters only through [`word`] and [`name`].
 
 use crate::text;
 use pinned::internal::Bytes;
@@ -9,7 +9,7 @@ fn isolated(visible: &str) -> String {
     format!("<bdi>{escaped}</bdi>")
 }
 
-/// A word of the format, such as `host_alloc`, or a later release's.
+/// Escapes a word of the dump, such as `host_alloc`. It may be one that only a later release knows.
 pub fn word(word: &str) -> String {
     isolated(&text::spelled(word))
 }
@@ -22,7 +22,7 @@ pub fn each<T>(items: impl IntoIterator<Item = T>, draw: impl FnMut(T) -> String
     items.into_iter().map(draw).collect()
 }
 
-/// The first cell of each row names it.
+/// Draws a table. The first cell of each row is its header.
 pub fn table(class: &str, headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let head = each(headings, |heading| format!("<th scope=col>{heading}</th>"));
     let body = each(rows, |cells| {
@@ -41,12 +41,12 @@ pub fn figures(figures: impl IntoIterator<Item = (&'static str, String, String)>
     format!("<dl class=figures>{}</dl>\n", each(figures, figure))
 }
 
-/// A size that no line break parts from its unit.
+/// Formats a size with a non-breaking space before its unit.
 pub fn bytes(count: u64) -> String {
     Bytes(count as usize).to_string().replace(' ', "\u{a0}")
 }
 
-/// A size in a table, where a zero would only be clutter.
+/// Formats a size for a table, with a dash for zero.
 pub fn size(count: u64) -> String {
     if count == 0 { NOTHING.into() } else { bytes(count) }
 }

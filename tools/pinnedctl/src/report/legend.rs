@@ -12,7 +12,7 @@ pub struct Shade {
 }
 
 pub const SHADES: [Shade; 5] = [
-    Shade { class: "in-use", name: "In use", meaning: "Callers have it", of: |stats| stats.in_use_bytes },
+    Shade { class: "in-use", name: "In use", meaning: "Owned by callers", of: |stats| stats.in_use_bytes },
     Shade {
         class: "pending",
         name: "Waiting on the GPU",
@@ -28,13 +28,13 @@ pub const SHADES: [Shade; 5] = [
     Shade {
         class: "quarantined",
         name: "Quarantined",
-        meaning: "A use by the GPU cannot be followed",
+        meaning: "A use by the GPU cannot be tracked",
         of: |stats| stats.quarantined_bytes,
     },
     Shade { class: "cached", name: "Cached", meaning: "Idle, and kept for reuse", of: |stats| stats.cached_bytes },
 ];
 
-/// A state's place in [`SHADES`].
+/// Returns a state's index in [`SHADES`].
 pub fn shade_of(state: State) -> usize {
     match state {
         State::InUse => 0,
@@ -49,7 +49,7 @@ fn present(stats: &Stats) -> impl Iterator<Item = (&'static Shade, u64)> {
     SHADES.iter().map(|shade| (shade, (shade.of)(stats))).filter(|&(_, size)| size > 0)
 }
 
-/// What is held, as one bar. The figures are always beside it, so it is hidden from screen readers.
+/// Draws the held memory as one bar. The figures are always beside it, so it is hidden from screen readers.
 pub fn bar(stats: &Stats) -> String {
     let part = |(shade, size): (&Shade, u64)| {
         format!("<i class={} style=flex-grow:{:.1}></i>", shade.class, 1000.0 * size as f64 / stats.held_bytes as f64)
@@ -57,7 +57,7 @@ pub fn bar(stats: &Stats) -> String {
     format!("<div class=bar aria-hidden=true>{}</div>", each(present(stats), part))
 }
 
-/// Every shade, with its meaning.
+/// Draws a legend of every shade, with its meaning.
 pub fn full(stats: &Stats) -> String {
     let entry = |Shade { class, name, meaning, of }: &Shade| {
         let (size, share) = (bytes(of(stats)), percent(of(stats), stats.held_bytes));
@@ -69,7 +69,7 @@ pub fn full(stats: &Stats) -> String {
     format!("<dl class=\"figures legend\">{}</dl>\n", each(&SHADES, entry))
 }
 
-/// The shades that occur.
+/// Draws a legend of only the shades that occur.
 pub fn short(stats: &Stats) -> String {
     let entry = |(Shade { class, name, .. }, size): (&Shade, u64)| {
         format!("<li><i class=\"swatch {class}\"></i>{name} <b>{}</b></li>", bytes(size))

@@ -20,9 +20,9 @@ const OUTLINED: usize = 3;
 type Cell = [f64; SHADES.len()];
 type Heights = [usize; SHADES.len()];
 
-/// `id` is unique in the page. There is at least one block.
-pub fn draw(id: usize, blocks: &[Block], most_rows: usize) -> String {
-    let rows = (blocks.len() * (OUTLINED + 1)).div_ceil(COLUMNS).min(most_rows);
+/// `id` is unique in the page. `blocks` is not empty.
+pub fn draw(id: usize, blocks: &[Block], max_rows: usize) -> String {
+    let rows = (blocks.len() * (OUTLINED + 1)).div_ceil(COLUMNS).min(max_rows);
     let total: u64 = blocks.iter().map(|block| block.size).sum();
     let (cells, outlines) = lay_out(blocks, total, rows * COLUMNS);
     let is_rare = |shade: usize| cells.iter().filter(|cell| cell[shade] > 0.0).count() <= RARE_CELLS;
@@ -57,7 +57,7 @@ pub fn draw(id: usize, blocks: &[Block], most_rows: usize) -> String {
     )
 }
 
-/// How much of each shade each cell holds, and the outlines of the wide blocks.
+/// Returns how much of each shade each cell holds, and the outlines of the wide blocks.
 fn lay_out(blocks: &[Block], total: u64, count: usize) -> (Vec<Cell>, String) {
     let (mut cells, mut outlines, mut offset) = (vec![Cell::default(); count], String::new(), 0);
     let position = |offset: u64| offset as f64 / total as f64 * count as f64;
@@ -79,7 +79,7 @@ fn lay_out(blocks: &[Block], total: u64, count: usize) -> (Vec<Cell>, String) {
     (cells, outlines)
 }
 
-/// Shares the height of a row among what a cell holds.
+/// Divides the height of a row among the shades of a cell.
 fn stack(cell: &Cell, least: Heights) -> Heights {
     let sum: f64 = cell.iter().sum();
     let height = |shade: usize| least[shade].max((cell[shade] / sum * ROW as f64).round() as usize);
@@ -91,7 +91,7 @@ fn stack(cell: &Cell, least: Heights) -> Heights {
     heights
 }
 
-/// Where a shade lies. The first is at the bottom of each cell.
+/// Returns the SVG path that a shade fills. The first shade is at the bottom of each cell.
 fn shape(heights: &[Heights], shade: usize) -> String {
     let band = |cell: &Heights| (ROW - cell[..=shade].iter().sum::<usize>(), cell[shade]);
     let (mut path, mut first) = (String::new(), 0);

@@ -1,25 +1,25 @@
-//! What in a dump deserves a look, and what to do about it.
+//! Warnings about a dump, each with its remedy.
 
 use super::html::{bytes, each};
-use super::pool::Room;
+use super::pool::FreeSpace;
 use crate::text::counted;
 use pinned::internal::dump::{Dump, status};
 
-/// Fragmentation is mentioned once it costs this much, and most of what a pool has free.
+/// Fragmentation is mentioned once it affects this many bytes, and most of a pool's free memory.
 const SCATTERED: u64 = 64 << 20;
 
 pub fn draw(dump: &Dump) -> String {
     let (stats, pools) = (&dump.stats, || dump.pools.iter());
     let abandoned = pools().filter(|pool| pool.status == status::DESTROYED).map(|pool| pool.stats.in_use_bytes).sum();
-    let costly = |room: &Room| room.scattered() >= SCATTERED.max(room.largest);
-    let scattered = pools().filter_map(Room::of).filter(costly).map(|room| room.scattered()).sum();
+    let costly = |room: &FreeSpace| room.scattered() >= SCATTERED.max(room.largest);
+    let scattered = pools().filter_map(FreeSpace::of).filter(costly).map(|room| room.scattered()).sum();
     let by_size = [
         (
             stats.quarantined_bytes - dump.leftover_bytes,
             "is in quarantine",
             "A use could not be recorded, or the GPU faulted. <code>pinned_invalidate</code> recovers it.",
         ),
-        (dump.leftover_bytes, "could not be given back", "The driver refused. <code>pinned_trim</code> tries again."),
+        (dump.leftover_bytes, "could not be freed", "The driver refused. <code>pinned_trim</code> tries again."),
         (stats.pageable_bytes, "is not pinned", "Copies of it are slow. <code>pinnedctl doctor</code> may tell why."),
         (abandoned, "is still in use in destroyed pools", "It stays until its blocks are freed."),
         (

@@ -3,19 +3,19 @@
 use super::html::{self, NOTHING, bytes, each};
 use super::legend::{self, SHADES};
 use super::notes;
-use super::pool::{self, Room};
+use super::pool::{self, FreeSpace};
 use crate::text::{counted, percent};
 use pinned::internal::dump::{Dump, Pool, Region, Stats};
 use std::cmp::Reverse;
 use std::time::{Duration, UNIX_EPOCH};
 
 /// These bound the page. Whatever they leave out is summed up in a line.
-const MOST_LISTED: usize = 100;
-const MOST_DRAWN: usize = 24;
-const MOST_REGISTRATIONS: usize = 20;
+const MAX_LISTED: usize = 100;
+const MAX_DRAWN: usize = 24;
+const MAX_REGISTRATIONS: usize = 20;
 /// The rows of all maps together, and of one.
 const ALL_ROWS: usize = 48;
-const MOST_ROWS: usize = 8;
+const MAX_ROWS: usize = 8;
 /// The end of the year 9999.
 const LATEST: Duration = Duration::from_secs(253_402_300_799);
 
@@ -54,7 +54,7 @@ fn summary(stats: &Stats) -> String {
     )
 }
 
-/// A table of what each holder holds in each shade. `last` heads a further column.
+/// Draws a table of each pool's or device's bytes by shade. `last` is the heading of one more column.
 fn holdings<'a>(what: &str, last: &str, holders: impl Iterator<Item = (String, &'a Stats, String)>) -> String {
     let headings = [&[what, "Held", ""][..], &SHADES.each_ref().map(|shade| shade.name), &[last]].concat();
     let row = |(name, stats, last): (String, &Stats, String)| {
@@ -64,7 +64,7 @@ fn holdings<'a>(what: &str, last: &str, holders: impl Iterator<Item = (String, &
     html::table("holdings", &headings, holders.map(row))
 }
 
-/// Accounts for what a table has no room for.
+/// Summarises the rows that a table omits.
 fn rest(sizes: impl ExactSizeIterator<Item = u64>, thing: &str) -> String {
     match sizes.len() as u64 {
         0 => String::new(),
@@ -79,21 +79,21 @@ fn pools(pools: &[Pool]) -> String {
     let mut pools: Vec<_> = pools.iter().collect();
     pools.sort_by_key(|pool| (pool.blocks.is_empty(), Reverse(pool.stats.held_bytes)));
     let drawable = pools.iter().filter(|pool| !pool.blocks.is_empty()).count();
-    let drawn = drawable.min(MOST_DRAWN);
-    let rows = pools.iter().take(MOST_LISTED).enumerate().map(|(id, pool)| {
+    let drawn = drawable.min(MAX_DRAWN);
+    let rows = pools.iter().take(MAX_LISTED).enumerate().map(|(id, pool)| {
         let name = if id < drawn { format!("<a href=#pool-{id}>{}</a>", html::name(pool)) } else { html::name(pool) };
-        (name, &pool.stats, Room::of(pool).map_or(NOTHING.into(), |room| room.fragmentation()))
+        (name, &pool.stats, FreeSpace::of(pool).map_or(NOTHING.into(), |room| room.fragmentation()))
     });
     let undrawn = if drawn < drawable { format!(" Only the {drawn} largest pools are drawn.") } else { String::new() };
-    // A pool of a few blocks takes one row whatever it may, so only the others share.
+    // A pool of a few blocks always takes one row, so only the others share `ALL_ROWS`.
     let crowded = pools[..drawn].iter().filter(|pool| pool.blocks.len() > 100).count();
-    let most_rows = (ALL_ROWS / crowded.max(1)).min(MOST_ROWS);
+    let max_rows = (ALL_ROWS / crowded.max(1)).min(MAX_ROWS);
     format!(
         "<h2>Pools</h2><section id=pools>{}{}<p class=aside>Fragmentation is the share of a pool's free memory that \
          lies outside its largest free range.{undrawn}</p></section>\n{}",
         holdings("Pool", "Fragmen&shy;tation", rows),
-        rest(pools.iter().skip(MOST_LISTED).map(|pool| pool.stats.held_bytes), "smaller pool"),
-        each(pools[..drawn].iter().enumerate(), |(id, pool)| pool::draw(id, pool, most_rows)),
+        rest(pools.iter().skip(MAX_LISTED).map(|pool| pool.stats.held_bytes), "smaller pool"),
+        each(pools[..drawn].iter().enumerate(), |(id, pool)| pool::draw(id, pool, max_rows)),
     )
 }
 
@@ -111,8 +111,8 @@ fn registrations(dump: &Dump) -> String {
     let headings = ["Address", "Size", "Backing", "NUMA node", "On huge pages"];
     format!(
         "<h2>The caller's registrations</h2><section id=registrations>{}{}</section>\n",
-        html::table("plain", &headings, all.iter().copied().take(MOST_REGISTRATIONS).map(row)),
-        rest(all.iter().skip(MOST_REGISTRATIONS).map(|registration| registration.size), "smaller registration"),
+        html::table("plain", &headings, all.iter().copied().take(MAX_REGISTRATIONS).map(row)),
+        rest(all.iter().skip(MAX_REGISTRATIONS).map(|registration| registration.size), "smaller registration"),
     )
 }
 
@@ -120,7 +120,7 @@ fn devices(dump: &Dump) -> String {
     if dump.devices.is_empty() {
         return String::new();
     }
-    let listed = dump.devices.iter().take(MOST_LISTED);
+    let listed = dump.devices.iter().take(MAX_LISTED);
     let rows =
         listed.map(|device| (format!("GPU {}", device.gpu), &device.stats, html::size(device.stats.peak_held_bytes)));
     format!(

@@ -6,17 +6,17 @@ use crate::text::{counted, number, percent};
 use pinned::internal::dump::{Address, Block, Pool, Region, State, kind, role, status};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The most backings, and NUMA nodes, that are named.
-const MOST_TAGS: usize = 8;
+/// The maximum number of backings, and of NUMA nodes, that are listed.
+const MAX_TAGS: usize = 8;
 
-/// The free ranges that the next request can be cut from.
-pub struct Room {
+/// The free ranges that the next request can be served from.
+pub struct FreeSpace {
     pub bytes: u64,
     pub largest: u64,
 }
 
-impl Room {
-    /// `None` where fragmentation means nothing: only requests of mixed sizes suffer from it.
+impl FreeSpace {
+    /// Returns `None` unless the pool is open, serves mixed sizes and has free memory. Other pools do not fragment.
     pub fn of(pool: &Pool) -> Option<Self> {
         let region = |at: Address| &pool.regions[pool.regions.partition_point(|region| region.address.0 <= at.0) - 1];
         let serves = |block: &&Block| region(block.address).role.as_deref() == Some(role::MAIN);
@@ -34,13 +34,13 @@ impl Room {
     }
 }
 
-pub fn draw(id: usize, pool: &Pool, most_rows: usize) -> String {
+pub fn draw(id: usize, pool: &Pool, max_rows: usize) -> String {
     format!(
         "<section class=pool id=pool-{id}><header><h3>{}</h3><ul class=tags>{}</ul></header>\n{}{}{}{}</section>\n",
         html::name(pool),
         each(tags(pool), |tag| format!("<li>{tag}</li>")),
         legend::short(&pool.stats),
-        map::draw(id, &pool.blocks, most_rows),
+        map::draw(id, &pool.blocks, max_rows),
         figures(pool),
         sizes(pool),
     )
@@ -59,9 +59,9 @@ fn tags(pool: &Pool) -> Vec<String> {
     let nodes: BTreeSet<_> = pool.regions.iter().filter_map(|region| region.numa_node).collect();
     let mut tags = vec![kind];
     tags.extend((pool.status != status::OPEN).then(|| html::word(&pool.status)));
-    tags.extend(backings.into_iter().take(MOST_TAGS).map(html::word));
+    tags.extend(backings.into_iter().take(MAX_TAGS).map(html::word));
     tags.push(counted(pool.regions.len() as u64, "region"));
-    tags.extend(nodes.into_iter().take(MOST_TAGS).map(|node| format!("NUMA node {node}")));
+    tags.extend(nodes.into_iter().take(MAX_TAGS).map(|node| format!("NUMA node {node}")));
     tags.extend((huge > 0).then(|| format!("{} on huge pages", bytes(huge))));
     tags.extend((retired > 0).then(|| format!("{} retired", bytes(retired))));
     tags
@@ -77,10 +77,10 @@ fn figures(pool: &Pool) -> String {
     );
     let ranges = counted(stats.free_blocks, "free range");
     let fragmentation =
-        |room: Room| ("Fragmentation", room.fragmentation(), format!("{ranges}, up to {}", bytes(room.largest)));
+        |room: FreeSpace| ("Fragmentation", room.fragmentation(), format!("{ranges}, up to {}", bytes(room.largest)));
     let idle = match pool.block_size {
-        Some(_) => Some(("Free slots", number(stats.free_blocks), "to be had without growing".into())),
-        None => Room::of(pool).map(fragmentation),
+        Some(_) => Some(("Free slots", number(stats.free_blocks), "available without growing".into())),
+        None => FreeSpace::of(pool).map(fragmentation),
     };
     let [misses, waits, failures] = [stats.misses, stats.waits, stats.failures].map(number);
     let served = number(stats.hits.saturating_add(stats.misses));
@@ -120,6 +120,6 @@ fn sizes(pool: &Pool) -> String {
     };
     let table =
         html::table("sizes", &["Size", "In use", "Total", "", "Free ranges", "Total", ""], steps.iter().map(row));
-    let open = if Room::of(pool).is_some() && steps.len() > 3 { " open" } else { "" };
+    let open = if FreeSpace::of(pool).is_some() && steps.len() > 3 { " open" } else { "" };
     format!("<details{open}><summary>Blocks and free ranges by size</summary>{table}</details>\n")
 }
