@@ -10,8 +10,8 @@ use super::memory::{Source, to_ordinal};
 use super::storage::{Storage, Writable};
 use crate::base::error::{Result, ensure, error};
 use crate::copy::{self, Config};
-use crate::driver::copy::Direction::{self, Down, Up};
-use crate::driver::copy::Move;
+use crate::driver::Direction::{self, Down, Up};
+use crate::driver::Transfer;
 use crate::fence::EventPool;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
@@ -230,7 +230,7 @@ impl Copier {
                 Up => check_lengths(len, device.len)?,
                 Down => check_lengths(device.len, len)?,
             }
-            let copy = Move { direction, device: device.address, host: host as usize, len: len * size_of::<T>() };
+            let copy = Transfer { direction, device: device.address, host: host as usize, len: len * size_of::<T>() };
             // SAFETY: passed on to the caller, and the owner of the GPU's range records the use.
             unsafe { self.0.copy_now(copy, stream, finish_or_abort) }
         })

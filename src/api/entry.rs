@@ -2,8 +2,7 @@
 
 use crate::base::error::{Error, Result, ensure, error};
 use crate::base::log;
-use crate::driver::stream::{Capture, Stream};
-use crate::driver::{self, Context, code};
+use crate::driver::{self, Capture, Context, Failure, Stream};
 use crate::fence::{self, Fence};
 use crate::os::fork;
 use crate::process::entry;
@@ -75,11 +74,9 @@ pub fn refuse_capture(stream: Stream, remedy: &str) -> Result<()> {
 /// unless the GPU is known to have finished or faulted.
 pub fn finish_or_abort(cause: &Error) {
     // A stream can join a capture within one of cudarc's calls, and no wait can cover a graph's later launches.
-    // Querying the captured event fails in the first way during the capture, and in the second way after it.
-    let outcome = match cause.cuda_code() {
-        code if matches!(code, code::CAPTURED_EVENT | code::INVALID_VALUE) || code::is_sticky(code) => {
-            Err(cause.clone())
-        }
+    // Querying the captured event fails with `CapturedEvent` during the capture, and with `InvalidValue` after it.
+    let outcome = match Failure::of(cause) {
+        Some(Failure::CapturedEvent | Failure::InvalidValue | Failure::GpuFault) => Err(cause.clone()),
         _ => fence::drain(),
     };
     if let Err(error) = outcome {
@@ -89,7 +86,7 @@ pub fn finish_or_abort(cause: &Error) {
 
 /// Aborts because the GPU may still access borrowed memory, unless it has faulted permanently and so accesses nothing.
 pub fn abort_unless_faulted(cause: &Error) {
-    if !code::is_sticky(cause.cuda_code()) {
+    if !Failure::GpuFault.caused(cause) {
         log::report(format_args!("aborting, since the GPU may still use memory whose borrow ends: {cause}"));
         std::process::abort();
     }

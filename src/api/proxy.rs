@@ -7,7 +7,7 @@
 
 use crate::base::error::{Error, Result, ensure, error};
 use crate::base::sync::Unpoisoned;
-use crate::driver::stream::Event;
+use crate::driver::Event;
 use crate::fence::{EventPool, Fence};
 use crate::os::fork;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};

@@ -3,7 +3,7 @@
 use super::copy_events::{CopyEvents, PlannedCopy};
 use super::entry::{call, finish_or_abort, give_back, record_or_lose, retained_context, wrap_stream};
 use crate::base::error::{Error, Result, ensure};
-use crate::driver::stream::{Capture, Stream};
+use crate::driver::{Capture, Stream};
 use crate::fence::{Deadline, EventPool, Fence, Uses};
 use crate::os::fork;
 use crate::process::streams::{self, Owner};
@@ -52,7 +52,7 @@ impl Tracker {
         self.unfilled = true;
     }
 
-    /// Sealed borrowed memory out of graphs. For any other, `captured` is not asked.
+    /// Fails if a graph would capture borrowed memory. `captured` is called only for such memory.
     fn check_borrow(&self, captured: impl FnOnce() -> bool) -> Result<()> {
         ensure!(
             self.outlives_graphs || !captured(),

@@ -3,7 +3,7 @@
 use super::constants::{PINNED_REGION_ADDED, PINNED_REGION_REMOVED};
 use super::flags::nonzero;
 use super::outputs::pinned_descriptor_t;
-use crate::region::{Listener, Progress, Watcher};
+use crate::region::{Progress, ProgressCallback, RegionCallback};
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub type pinned_region_callback_t =
 pub(super) unsafe fn progress(threads: u32, callback: pinned_progress_callback_t, data: *mut c_void) -> Progress {
     // A pointer is not `Send`.
     let data = data as usize;
-    let callback = callback.map(|callback| -> Listener {
+    let callback = callback.map(|callback| -> ProgressCallback {
         // SAFETY: passed on to the caller.
         Arc::new(move |done, total| unsafe { callback(done as u64, total as u64, data as *mut c_void) } == 0)
     });
@@ -33,7 +33,7 @@ pub(super) unsafe fn progress(threads: u32, callback: pinned_progress_callback_t
 
 /// # Safety
 /// `callback` may be called with `data` for as long as the result is used.
-pub(super) unsafe fn region(callback: pinned_region_callback_t, data: *mut c_void) -> Option<Watcher> {
+pub(super) unsafe fn region(callback: pinned_region_callback_t, data: *mut c_void) -> Option<RegionCallback> {
     let (callback, data) = (callback?, data as usize);
     Some(Arc::new(move |added, range| {
         let event = if added { PINNED_REGION_ADDED } else { PINNED_REGION_REMOVED };

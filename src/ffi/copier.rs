@@ -8,8 +8,7 @@ use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
 use crate::base::error::{Result, ensure, error};
 use crate::copy::{Config, Copier, Report, Route};
-use crate::driver::copy::Direction;
-use crate::driver::stream::Stream;
+use crate::driver::{Direction, Stream};
 use std::ffi::{c_int, c_void};
 
 /// The type that a [`pinned_copier_t`] names.

@@ -8,7 +8,7 @@ use super::stats::pinned_stats_t;
 use super::status::pinned_status_t;
 use super::streams::{pinned_stream_t, wrap_stream};
 use crate::device::{self, Buffer};
-use crate::driver::copy::Direction;
+use crate::driver::Direction;
 use std::ffi::c_void;
 
 /// A buffer on a GPU. Initialise it with `PINNED_INIT(pinned_device_buffer_t)`.

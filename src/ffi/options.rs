@@ -7,7 +7,7 @@ use super::flags::{self, FALLBACKS, Flags, KINDS, nonzero};
 use crate::base::error::{Result, ensure};
 use crate::pool::{Config, Keep, Request, SlotOptions};
 use crate::process::{builtin, registrations};
-use crate::region::{MemorySpec, Progress, Watcher};
+use crate::region::{MemorySpec, Progress, RegionCallback};
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
 
@@ -85,7 +85,7 @@ impl_extensible!(pinned_pool_config_t, 128);
 impl pinned_pool_config_t {
     /// # Safety
     /// `name` is NULL or a C string, and the callbacks are valid.
-    pub(super) unsafe fn translate(&self) -> Result<(Config, Progress, Option<Watcher>)> {
+    pub(super) unsafe fn translate(&self) -> Result<(Config, Progress, Option<RegionCallback>)> {
         let flags = Flags::new(self.flags, KINDS | PINNED_TRANSPORT | PINNED_NO_OVERSIZE, "a pool")?;
         ensure!(
             self.region_callback.is_none() || flags.has(PINNED_TRANSPORT),

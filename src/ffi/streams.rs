@@ -4,7 +4,7 @@ use super::guard;
 use super::pool::{open, pinned_pool_t};
 use super::status::{PINNED_OK, pinned_status_t};
 use crate::base::error::Result;
-use crate::driver::{self, stream::Stream};
+use crate::driver::{self, Stream};
 use crate::fence::Deadline;
 use crate::pool::{self, After};
 use crate::process::streams;

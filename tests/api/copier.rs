@@ -99,7 +99,7 @@ fn views_are_checked_for_range_size_and_alignment() -> Outcome {
     assert!(on_gpu.view(8..)?.is_empty());
     assert_fails(on_gpu.view(..9), InvalidArgument, "0..9 is not a range within 8 elements");
     assert_fails(on_gpu.view(9..), InvalidArgument, "9..8");
-    assert_fails(on_gpu.view_mut(..=usize::MAX), InvalidArgument, "no range");
+    assert_fails(on_gpu.view_mut(..=usize::MAX), InvalidArgument, "not a range");
     assert_fails(on_gpu.view(1..3)?.cast::<u64>(), InvalidArgument, "not aligned");
     assert_fails(on_gpu.view(..3)?.cast::<u64>(), InvalidArgument, "not a whole number");
     let unequal = "the source has 7 elements and the destination 8";

@@ -50,7 +50,7 @@ fn measure(route: Route, gpu: usize, size: usize) -> Result<Figures> {
     host.words()?.fill(0);
     let down = rate(size, &stream, || host.download(&device, &stream))?;
     match host.words()?.iter().zip(pattern()).position(|(&word, value)| word != value) {
-        Some(index) => Err(anyhow!(WrongBytes { offset: place * size_of::<u64>() })),
+        Some(index) => Err(anyhow!(WrongBytes { offset: index * size_of::<u64>() })),
         None => Ok(vec![(Some("up"), up), (Some("down"), down)]),
     }
 }

@@ -168,7 +168,8 @@ fn limits(machine: &Machine) -> Vec<String> {
             Bytes(limit)
         ));
     }
-    let (largest, who) = internal::largest_registration();
+    let registration = internal::largest_registration();
+    let (largest, who) = (registration.bytes, registration.imposed_by);
     if largest < limits.total_bytes && !machine.gpus.is_empty() {
         texts.push(format!("Give regions above {} a block_size: {who} cannot register more at once.", Bytes(largest)));
     }

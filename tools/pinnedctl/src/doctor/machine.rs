@@ -120,7 +120,7 @@ fn driver() -> (Driver, Vec<Gpu>) {
         Gpu { ordinal, name: driver.name(ordinal), pci_bus_id: driver.bus_id(ordinal), numa_node }
     };
     let cuda_version = driver.version().map(|(major, minor)| format!("{major}.{minor}"));
-    let about = Driver { cuda_version, batch_copies: driver.has_batch_copies(), ..Driver::default() };
+    let about = Driver { cuda_version, batch_copies: driver.capabilities().has_batch_copies(), ..Driver::default() };
     (about, driver.devices().map(gpu).collect())
 }
 
@@ -165,7 +165,7 @@ impl Limits {
             room_bytes: internal::room(),
             memlock_bytes: Some(internal::lock_limit()).filter(|&limit| limit != usize::MAX),
             memlock_binds: internal::lock_limit_binds(),
-            largest_registration_bytes: internal::largest_registration().0,
+            largest_registration_bytes: internal::largest_registration().bytes,
         }
     }
 }

@@ -21,7 +21,7 @@ pub unsafe fn take() -> Vec<Variable> {
     for (name, value) in std::env::vars_os() {
         let (name, value) = (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned());
         if name.to_ascii_uppercase().starts_with("PINNED_") {
-            let verdict = internal::judge_setting(&name, &value);
+            let verdict = internal::validate_setting(&name, &value);
             let (known, error) = (verdict.is_some(), verdict.and_then(Result::err).map(|error| error.to_string()));
             if error.is_some() {
                 // SAFETY: no other thread can be reading the environment.
