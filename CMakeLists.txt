@@ -1,8 +1,17 @@
 # Builds the library with cargo, and offers it as pinned::pinned and pinned::static, here or from an installed package.
 cmake_minimum_required(VERSION 3.20)
 
-file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/Cargo.toml" pinned_version REGEX "^version = " LIMIT_COUNT 1)
-string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" pinned_version "${pinned_version}")
+option(PINNED_DEVELOPER "Add the targets of the tests, the benchmark, the linters and the fuzzers" OFF)
+option(PINNED_PREBUILT "Run no cargo: those targets use build/prefix, build/sim and build/rust as they are" OFF)
+if(PINNED_PREBUILT)
+  project(pinned C)
+  find_package(pinned REQUIRED PATHS "${PROJECT_SOURCE_DIR}/build/prefix" NO_DEFAULT_PATH)
+  include(cmake/developer.cmake)
+  return()
+endif()
+
+include(cmake/cargo.cmake)
+pinned_read_version(pinned_version)
 project(pinned VERSION ${pinned_version} DESCRIPTION "CUDA page-locked host memory: allocation and pools" LANGUAGES C)
 
 include(CMakePackageConfigHelpers)
@@ -12,29 +21,21 @@ include(cmake/pinned-targets.cmake)
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" pinned_is_top_level)
 option(PINNED_INSTALL "Install the header, the static library and the package files too" ${pinned_is_top_level})
 set(PINNED_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
-find_program(PINNED_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
-if(NOT PINNED_CARGO)
-  message(FATAL_ERROR "Building pinned needs cargo. Install Rust, or use an installed package with find_package(pinned).")
-endif()
 
-set(pinned_run_cargo "-DCARGO=${PINNED_CARGO}" "-DTARGET_DIR=${PINNED_CARGO_TARGET_DIR}"
-  -P "${PROJECT_SOURCE_DIR}/cmake/run-cargo.cmake")
-set(pinned_built "${PROJECT_BINARY_DIR}/built-library")
+set(pinned_built "${PROJECT_BINARY_DIR}/from-cargo")
 set(pinned_lib "${PROJECT_BINARY_DIR}/lib")
 if(CMAKE_GENERATOR MATCHES Ninja)
   set(pinned_byproducts BYPRODUCTS "${pinned_lib}/libpinned.so.0" "${pinned_lib}/libpinned.a")
 endif()
 
 # Cargo knows what is out of date, so it always runs. Leaving out the rlib lets it optimise across crates.
-# It runs in the source folder, where it finds .cargo/config.toml.
+pinned_cargo_command(pinned_cargo rustc --lib --release --crate-type cdylib,staticlib --features c-library
+  COPY libpinned.so "${pinned_built}/libpinned.so" libpinned.a "${pinned_built}/libpinned.a")
 add_custom_target(pinned_build ALL
-  COMMAND "${CMAKE_COMMAND}" "-DARGUMENTS=rustc --lib --release --crate-type cdylib,staticlib --features c-library"
-          -DARTIFACT=libpinned.so "-DLINK=${pinned_built}" ${pinned_run_cargo}
-  COMMAND "${CMAKE_COMMAND}" "-DFROM=${pinned_built}" "-DTO=${pinned_lib}"
-          "-DHEADER=${PROJECT_SOURCE_DIR}/include/pinned.h" "-DLD=${CMAKE_LINKER}" "-DOBJCOPY=${CMAKE_OBJCOPY}"
-          "-DAR=${CMAKE_AR}" -P "${PROJECT_SOURCE_DIR}/cmake/stage-libraries.cmake"
+  COMMAND ${pinned_cargo}
+  COMMAND "${CMAKE_COMMAND}" "-DFROM=${pinned_built}" "-DTO=${pinned_lib}" "-DNM=${CMAKE_NM}" "-DLD=${CMAKE_LINKER}"
+          "-DOBJCOPY=${CMAKE_OBJCOPY}" "-DAR=${CMAKE_AR}" -P "${PROJECT_SOURCE_DIR}/cmake/stage-libraries.cmake"
   ${pinned_byproducts}
-  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   COMMENT "Building pinned with cargo"
   VERBATIM)
 
@@ -61,4 +62,8 @@ if(PINNED_INSTALL)
   install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
   include(python/install.cmake)
   include(tools/pinnedctl/install.cmake)
+endif()
+
+if(PINNED_DEVELOPER)
+  include(cmake/developer.cmake)
 endif()

@@ -39,6 +39,7 @@ public:
     check(pinned_pool_acquire_with(pool_, size, &options, &block));
     return block;
   }
+  void reserve(size_t bytes) { check(pinned_pool_reserve(pool_, bytes)); }
   void trim() { check(pinned_pool_trim(pool_, 0, nullptr)); }
   size_t peak_held() { return stats().peak_held_bytes; }
   pinned_stats_t stats() {

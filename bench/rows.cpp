@@ -157,6 +157,7 @@ const std::vector<std::pair<const char *, void (*)()>> rows = {
     {"copy", copies},
     {"crowd", crowd},
     {"stream", on_streams},
+    {"busy", busy_streams},
     {"serving", serving},
     {"pageable", pageable_gibibyte},
     {"sizes", every_size},

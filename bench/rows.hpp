@@ -16,3 +16,4 @@ void beside_a_product();
 void pinning_a_model();
 void growth();
 void device_pointers();
+void busy_streams();

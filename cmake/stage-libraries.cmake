@@ -1,7 +1,7 @@
 # Turns cargo's output in FROM into the libraries that we ship, in TO.
 #
 # Cargo's archive exposes the whole Rust runtime, which collides with that of any other Rust library in the program. Ours
-# is one object in which only the functions of HEADER are global.
+# is one object in which only the shared library's exports are global.
 
 file(SHA256 "${FROM}/libpinned.a" wanted)
 if(EXISTS "${TO}/staged" AND EXISTS "${TO}/libpinned.a" AND EXISTS "${TO}/libpinned.so.0")
@@ -20,9 +20,10 @@ file(MAKE_DIRECTORY "${TO}")
 run("${CMAKE_COMMAND}" -E copy "${FROM}/libpinned.so" libpinned.so.0)
 file(CREATE_LINK libpinned.so.0 "${TO}/libpinned.so" SYMBOLIC)
 
-file(STRINGS "${HEADER}" exports REGEX "^[a-z][a-z0-9_ ]* \\*?pinned_[a-z_]+\\(")
-string(REGEX MATCHALL "pinned_[a-z_]+\\(" exports "${exports}")
-list(TRANSFORM exports REPLACE "(.*)\\(" "--undefined=\\1")
+execute_process(COMMAND "${NM}" --dynamic --defined-only --format=posix "${FROM}/libpinned.so"
+  OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "pinned_[^ ]+" exports "${symbols}")
+list(TRANSFORM exports PREPEND --undefined=)
 run("${LD}" -r --gc-sections ${exports} "${FROM}/libpinned.a" -o pinned.o)
 run("${OBJCOPY}" --wildcard "--keep-global-symbol=pinned_*" -R .llvmbc -R .llvmcmd --strip-debug pinned.o)
 # The linker would drop a section group that another Rust library also has, and with it our now private symbols.

@@ -4,7 +4,7 @@
 # abidiff reads a library that holds a pointer to each of the header's functions. Unlike the debug information of the
 # Rust library, that does not change with rustc. Other tests tie the header to the Rust structs and to the exports.
 set -euo pipefail
-source "$(dirname "$0")/../package/scratch.sh"
+source "$(dirname "$0")/../../tests/support/scratch.sh"
 CC=${CC:-cc}
 
 functions() { "$CC" -E -P "$1/pinned.h" | grep -oE 'pinned_[a-z_]+\(' | tr -d '(' | sort; }
@@ -78,4 +78,4 @@ check_the_program_of_every_call_has_every_call() {
   diff <(functions "$INCLUDE") <(nm --undefined-only every_call.o | grep -oE 'pinned_[a-z_]+' | sort)
 }
 
-"$@"
+if test "$1" = write; then write "$2"; else run_check "$1"; fi

@@ -1,4 +1,2 @@
-# The program replaces malloc, and so does every checker.
-if(NOT CHECKER)
-  add_test_program(bookkeeping_tests "" failing_malloc.cpp)
-endif()
+# The program replaces malloc. So does every checker, and it does not run under them.
+add_test_program(bookkeeping_tests "" failing_malloc.cpp)

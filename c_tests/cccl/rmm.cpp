@@ -2,7 +2,7 @@
 // driver, so RMM's containers and its pool need a GPU.
 #include "cpp/expect.hpp"
 
-#include "rmm.inc"
+#include "manual/rmm.inc"
 
 #include <rmm/mr/failure_callback_resource_adaptor.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>

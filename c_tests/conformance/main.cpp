@@ -111,14 +111,17 @@ int check_kind(const MemoryKind &kind, const Calls &calls, bool report) {
 
 int main(int count, char **arguments) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  if (count == 2 && arguments[1] == std::string("--list")) {
+    for (const MemoryKind &kind : memory_kinds) std::puts(kind.name);
+    return 0;
+  }
   const bool report = count > 1 && arguments[1] == std::string("--report");
   std::vector<MemoryKind> kinds;
   for (int i = 1 + report; i < count; i++) {
     const auto is_named = [&](const MemoryKind &kind) { return kind.name == std::string(arguments[i]); };
     const auto kind = std::find_if(memory_kinds.begin(), memory_kinds.end(), is_named);
     if (kind == memory_kinds.end()) {
-      std::fprintf(stderr, "usage: %s [--report] [KIND...]\nThe kinds are:\n", arguments[0]);
-      for (const MemoryKind &known : memory_kinds) std::fprintf(stderr, "  %s\n", known.name);
+      std::fprintf(stderr, "usage: %s --list | [--report] [KIND...]\n", arguments[0]);
       return 2;
     }
     kinds.push_back(*kind);

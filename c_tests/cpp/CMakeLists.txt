@@ -1,5 +1,4 @@
 # pinned.hpp, as C++17, as C++20, and in a program of which half has no exceptions.
-extract_code(cpp)
 add_test_program(cpp17 cpp_ buffers.cpp owners.cpp containers.cpp process.cpp manual.cpp)
 add_test_program(cpp20 cpp20_ containers.cpp spans.cpp)
 # Most of a file's time goes on the headers.
@@ -11,15 +10,7 @@ set_source_files_properties(no_exceptions.cpp PROPERTIES COMPILE_OPTIONS "-fno-e
 # Nothing is inlined, so a function with one name in both halves would be shared.
 target_compile_options(cpp_mixed PRIVATE -O0)
 
-if(CHECKER)
-  return()
+if(NOT CHECKER)
+  add_shell_checks(compiles.sh PREFIX cpp_
+    ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER}" "INCLUDE=${include_dir}" "LIBRARY=$<TARGET_FILE:pinned::pinned>")
 endif()
-
-get_target_property(include_dir pinned::pinned INTERFACE_INCLUDE_DIRECTORIES)
-set(environment "CXX=${CMAKE_CXX_COMPILER}" "INCLUDE=${include_dir}" "LIBRARY=$<TARGET_FILE:pinned::pinned>")
-file(STRINGS compiles.sh checks REGEX "^check_")
-list(TRANSFORM checks REPLACE "^check_([a-z_]+).*" "\\1")
-foreach(name IN LISTS checks)
-  add_test(NAME package.cpp_${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/compiles.sh" ${name})
-  set_tests_properties(package.cpp_${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 300)
-endforeach()

@@ -1,10 +1,7 @@
 #!/usr/bin/env bash
 # What the installed headers in $INCLUDE compile to, and what they refuse. CMakeLists.txt makes a test of each check_.
 set -euo pipefail
-here=$(cd "$(dirname "$0")" && pwd)
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-cd "$scratch"
+source "$(dirname "$0")/../../tests/support/scratch.sh"
 
 strict=(-I"$INCLUDE" -Wall -Wextra -Werror -Wpedantic -Wshadow -Wconversion -Wsign-conversion -Wold-style-cast)
 
@@ -45,4 +42,4 @@ check_an_owner_does_not_link_across_the_two_error_modes() {
   grep 'make.*aborting' errors
 }
 
-"check_$1"
+run_check "$1"

@@ -5,7 +5,7 @@
 
 // The includes of the page are all made above, so they do nothing in here.
 namespace page {
-#include "cpp.inc"
+#include "manual/cpp.inc"
 }
 
 TEST(the_manuals_first_example_delivers_a_buffer_that_it_dropped, CUDA) {

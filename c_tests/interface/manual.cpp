@@ -28,11 +28,11 @@ void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
 void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
-#include "kv-cache.inc"
-#include "migrating.inc"
-#include "staging.inc"
-#include "troubleshooting.inc"
-#include "weights.inc"
+#include "manual/kv-cache.inc"
+#include "manual/migrating.inc"
+#include "manual/staging.inc"
+#include "manual/troubleshooting.inc"
+#include "manual/weights.inc"
 
 } // namespace
 

@@ -1,4 +1,5 @@
 // Runs one test on one machine: tests MACHINE NAME
+// Or prints each test with its machines: tests --list
 #include "test.hpp"
 
 #include <map>
@@ -8,8 +9,13 @@ namespace {
 std::string machine;
 thread_local std::string current_case;
 
-std::map<std::string, void (*)()> &all_tests() {
-  static std::map<std::string, void (*)()> tests;
+struct Test {
+  const char *machines;
+  void (*body)();
+};
+
+std::map<std::string, Test> &all_tests() {
+  static std::map<std::string, Test> tests;
   return tests;
 }
 
@@ -20,7 +26,11 @@ bool has_real_gpu(const char *program) {
 
 } // namespace
 
-bool list_test(const char *name, void (*body)()) { return all_tests().emplace(name, body).second; }
+bool list_test(const char *name, const char *machines, void (*body)()) {
+  if (!all_tests().emplace(name, Test{machines, body}).second)
+    fail(__FILE__, __LINE__, std::string("two tests are called ") + name);
+  return true;
+}
 
 void in_case(const std::string &description) { current_case = description; }
 
@@ -53,12 +63,16 @@ bool has_cuda() { return is_simulated() || machine_is("gpu"); }
 
 int main(int count, char **arguments) {
   if (count == 2 && std::string(arguments[1]) == "--find-gpu") return cu::Init(0) != 0 || cu::symbol("sim_count");
+  if (count == 2 && std::string(arguments[1]) == "--list") {
+    for (const auto &[name, test] : all_tests()) std::printf("%s %s\n", name.c_str(), test.machines);
+    return 0;
+  }
   if (count != 3 || !all_tests().count(arguments[2])) {
-    std::fprintf(stderr, "usage: %s gpu|sim|old|hollow|none TEST\n", arguments[0]);
+    std::fprintf(stderr, "usage: %s --list | gpu|sim|old|hollow|none TEST\n", arguments[0]);
     return 2;
   }
   machine = arguments[1];
   if (machine_is("gpu") && !has_real_gpu(arguments[0])) skip("there is no GPU");
   if (is_simulated()) CHECK(cu::symbol("sim_count"));
-  all_tests()[arguments[2]]();
+  all_tests()[arguments[2]].body();
 }

@@ -15,10 +15,14 @@
 
 constexpr size_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;
 
-// CMakeLists.txt reads these lines, and lists the machines that `machines` stands for.
+// The machines that each second argument of TEST stands for.
+constexpr char machines_ANY[] = "sim old none gpu", machines_CUDA[] = "sim old gpu", machines_MODERN[] = "sim gpu",
+               machines_SIMS[] = "sim old", machines_NO_GPU[] = "sim old none", machines_GPU[] = "gpu",
+               machines_SIM[] = "sim", machines_OLD[] = "old", machines_HOLLOW[] = "hollow", machines_NONE[] = "none";
+
 #define TEST(name, machines)                                                                                           \
   static void name();                                                                                                  \
-  [[maybe_unused]] static const bool name##_is_listed = list_test(#name, name);                                        \
+  [[maybe_unused]] static const bool name##_is_listed = list_test(#name, machines_##machines, name);                   \
   static void name()
 
 #define CHECK(condition) ((condition) ? void() : fail(__FILE__, __LINE__, #condition))
@@ -34,7 +38,7 @@ constexpr size_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;
 // The call fails with PINNED_ERR_<status>, and its message contains `words`.
 #define REFUSED(call, status, words) expect_status(call, PINNED_ERR_##status, words, __FILE__, __LINE__, #call)
 
-bool list_test(const char *name, void (*body)());
+bool list_test(const char *name, const char *machines, void (*body)());
 [[noreturn]] void fail(const char *file, int line, const std::string &what);
 [[noreturn]] void fail_comparison(const char *file, int line, const char *text, uint64_t left, uint64_t right);
 [[noreturn]] void skip(const char *reason);
@@ -112,7 +116,7 @@ CU_DECLARE(DevicePrimaryCtxReset, _v2, int)
 constexpr int out_of_memory = 2, not_supported = 801, unknown = 999;
 } // namespace cu
 
-// The controls of the simulated driver, which sim/src/control.rs documents.
+// The controls of the simulated driver, which tools/sim/src/control.rs documents.
 namespace sim {
 constexpr uint64_t for_good = UINT64_MAX;
 void fail(const char *prefix, int code, uint64_t count = for_good, uint64_t skip = 0);

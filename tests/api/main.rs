@@ -1,6 +1,6 @@
 //! The safe API, as a program sees it.
 //!
-//! A test that needs a driver is ignored here. `c_tests/rust` runs every test, each in a process of its own, on the
+//! A test that needs a driver is ignored here. CTest runs every test, each in a process of its own, on the
 //! machines that its `ignore` allows.
 
 mod buffers;

@@ -1,20 +1,4 @@
-//! What the fuzzers share: choices made from an input, and the part of `pinnedctl` that reads and draws a dump.
-
-#[allow(dead_code, unused_imports)]
-#[path = "../../pinnedctl/src/dump/mod.rs"]
-mod dump;
-#[allow(dead_code)]
-#[path = "../../pinnedctl/src/text.rs"]
-mod text;
-#[path = "../../pinnedctl/src/report"]
-mod report {
-    mod html;
-    mod legend;
-    mod map;
-    mod notes;
-    pub mod page;
-    mod pool;
-}
+//! What the fuzzers share: choices made from an input, and a check of what `pinnedctl` draws of a dump.
 
 use std::fs::File;
 use std::io::Seek;
@@ -52,10 +36,11 @@ pub fn scratch_file() -> File {
     unsafe { File::from_raw_fd(fd) }
 }
 
-/// Does what `pinnedctl report` does, and checks the page. Gives the reason if the dump is refused.
+/// Does what `pinnedctl report` does, and checks the page. Returns the reason if the dump is refused.
 pub fn report(mut file: File) -> Result<(), String> {
     file.rewind().unwrap();
-    let page = report::page::draw(&dump::read(&file).map_err(|error| format!("{error:#}"))?);
+    let dump = pinnedctl::dump::read(&file).map_err(|error| format!("{error:#}"))?;
+    let page = pinnedctl::report::render(&dump);
     assert!(page.len() < 2 << 20, "the page has {} bytes", page.len());
     for quoted in page.split("<bdi>").skip(1) {
         let (quoted, _) = quoted.split_once("</bdi>").expect("a quotation ends");

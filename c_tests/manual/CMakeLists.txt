@@ -1,0 +1,3 @@
+# Each PAGE.inc here is the C++ code of docs/PAGE.md. Tests in other folders include and run it.
+add_test_program(manual_tests "" pages.cpp)
+target_compile_definitions(manual_tests PRIVATE SOURCE_ROOT="${source_root}")

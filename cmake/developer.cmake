@@ -1,0 +1,117 @@
+# The targets for work on pinned itself. CMakePresets.json turns them on, and the Makefile has an alias for most.
+#
+# The examples, the benchmark and the tests are projects of their own, which know only the installed package.
+
+set(PINNED_JOBS "" CACHE STRING "How many compilers run at once. The default is one for each CPU")
+set(PINNED_ROWS "" CACHE STRING "The arguments of the benchmark")
+set(PINNED_DURATION "" CACHE STRING "The seconds that the soak, or each fuzzer, runs for")
+set(PINNED_CHECKER "" CACHE STRING "What the tests run under: asan, tsan, valgrind, compute-sanitizer or nothing")
+option(PINNED_ONLY_C_API "Build only the tests of the C API" OFF)
+
+set_property(GLOBAL PROPERTY TARGET_MESSAGES OFF)
+if(NOT PINNED_JOBS)
+  cmake_host_system_information(RESULT PINNED_JOBS QUERY NUMBER_OF_LOGICAL_CORES)
+endif()
+
+# All presets share this folder's prefix, sim and rust, which are what a machine without Rust needs.
+set(out "${PROJECT_SOURCE_DIR}/build")
+set(prefix "${out}/prefix")
+set(tools "${PROJECT_SOURCE_DIR}/.tools")
+set(fetch python3 "${PROJECT_SOURCE_DIR}/tools/fetch.py")
+set(release "pinned-${pinned_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR}")
+
+# Adds a target whose commands run in the source folder, with their output shown as it comes.
+function(add_task name)
+  add_custom_target(${name} ${ARGN} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" USES_TERMINAL VERBATIM)
+endfunction()
+
+# Sets `result` to the commands that configure the project of `source` in `binary`, and build `target` there.
+function(project_commands result source binary target)
+  set(${result}
+    COMMAND "${CMAKE_COMMAND}" -S ${source} -B "${binary}" "-DCMAKE_PREFIX_PATH=${prefix}" -DCMAKE_BUILD_TYPE=Release
+            --log-level=NOTICE ${ARGN}
+    COMMAND "${CMAKE_COMMAND}" --build "${binary}" --target ${target} --parallel ${PINNED_JOBS} PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to the commands that build both simulated drivers into `folder`. The other arguments are cargo's.
+function(sim_commands result folder)
+  pinned_cargo_command(old build -p pinned-sim --no-default-features ${ARGN}
+    COPY libcuda_sim.so "${folder}/old/libcuda.so.1")
+  pinned_cargo_command(modern build -p pinned-sim ${ARGN} COPY libcuda_sim.so "${folder}/modern/libcuda.so.1")
+  # cudarc tries the name without a version first.
+  set(${result}
+    COMMAND ${old} COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1 "${folder}/old/libcuda.so"
+    COMMAND ${modern} COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1 "${folder}/modern/libcuda.so"
+    PARENT_SCOPE)
+endfunction()
+
+# What needs Rust or the network.
+if(PINNED_PREBUILT)
+  foreach(name package sim rust-programs nixl rmm safetensors torch-headers)
+    add_custom_target(${name})
+  endforeach()
+else()
+  cmake_path(REPLACE_FILENAME PINNED_CARGO rustc OUTPUT_VARIABLE rustc)
+  execute_process(COMMAND "${rustc}" --print host-tuple OUTPUT_VARIABLE rust_host OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+  # The package is installed in one place and used from another, which shows that it is relocatable.
+  add_task(package
+    COMMAND "${CMAKE_COMMAND}" -E rm -rf "${prefix}" "${out}/staging"
+    COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${out}/staging" > /dev/null
+    COMMAND "${CMAKE_COMMAND}" -E rename "${out}/staging" "${prefix}")
+  add_dependencies(package pinned_build pinnedctl_build)
+
+  sim_commands(commands "${out}/sim" --profile sim)
+  add_task(sim ${commands})
+
+  pinned_cargo_command(command build --test api --example copies
+    COPY api "${out}/rust/api" copies "${out}/rust/copies")
+  add_task(rust-programs COMMAND ${command} COMMAND "${CMAKE_STRIP}" "${out}/rust/api" "${out}/rust/copies")
+  add_task(rust-test COMMAND "${PINNED_CARGO}" test --locked)
+
+  foreach(name nixl rmm safetensors torch-headers)
+    add_task(${name} COMMAND ${fetch} ${name})
+  endforeach()
+  include(cmake/lint.cmake)
+  add_subdirectory(tools/fuzz)
+endif()
+add_task(stage-nixl COMMAND ${fetch} stage-nixl)
+add_task(stage-rmm COMMAND ${fetch} stage-rmm)
+
+add_task(dist COMMAND "${CMAKE_COMMAND}" "-DPREFIX=${prefix}" "-DNAME=${release}" "-DTO=${out}/dist" -P cmake/archive.cmake)
+
+project_commands(commands examples "${out}/examples" all)
+add_task(demo ${commands} COMMAND "${out}/examples/demo")
+
+separate_arguments(rows UNIX_COMMAND "${PINNED_ROWS}")
+project_commands(commands bench "${out}/bench" all)
+add_task(bench ${commands} COMMAND "${out}/bench/bench" ${rows})
+
+foreach(name dist demo bench)
+  add_dependencies(${name} package)
+endforeach()
+
+if(PINNED_CHECKER)
+  set(tests_dir "${PROJECT_BINARY_DIR}/tests")
+  include(cmake/checkers.cmake)
+else()
+  set(tests_dir "${out}/tests")
+  set(options "-DSIM_DIR=${out}/sim" "-DRUST_DIR=${out}/rust" "-DARCHIVE=${out}/dist/${release}.tar.gz"
+    "-DCARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" "-DTOOLS_DIR=${tools}" "-DPREBUILT=${PINNED_PREBUILT}")
+
+  project_commands(commands tests "${tests_dir}" all ${options} -DFRAMEWORKS=OFF)
+  add_task(tests ${commands})
+  add_dependencies(tests dist sim rust-programs)
+
+  project_commands(commands tests "${tests_dir}" all ${options} -DFRAMEWORKS=ON)
+  add_task(all-tests ${commands})
+  add_dependencies(all-tests dist sim rust-programs nixl rmm safetensors torch-headers)
+
+  set(seconds "$<IF:$<BOOL:${PINNED_DURATION}>,${PINNED_DURATION},300>")
+  project_commands(commands tests "${tests_dir}" soak ${options})
+  add_task(soak ${commands} COMMAND "${tests_dir}/soak/soak" ${seconds})
+  add_dependencies(soak package)
+endif()
+
+# CTest runs the tests of that project from here. enable_testing() would only add a target called "test".
+file(CONFIGURE OUTPUT CTestTestfile.cmake CONTENT "subdirs(\"${tests_dir}\")\n")

@@ -1,0 +1,27 @@
+# The Python package, and its adapters for PyTorch and CuPy.
+add_library(hold_up MODULE hold_up.cpp)
+target_include_directories(hold_up PRIVATE "${source_root}/examples")
+target_link_libraries(hold_up PRIVATE ${CMAKE_DL_LIBS})
+
+if(TARGET torch_stand_in)
+  get_target_property(stand_in torch_stand_in TORCH_FOLDER)
+endif()
+
+# Makes a test of each function test_NAME in PREFIX_tests.py. Any output fails it, so exit has to be silent.
+function(add_python_tests machine prefix)
+  set(harness python3 "${CMAKE_CURRENT_SOURCE_DIR}/harness.py")
+  add_tests(LIST ${harness} --list "${CMAKE_CURRENT_SOURCE_DIR}/${prefix}_tests.py" MACHINES ${machine} PREFIX ${prefix}_
+    COMMAND ${harness} <MACHINE> ${prefix}_tests <NAME>
+    ENVIRONMENT "PYTHONPATH=$<TARGET_FILE_DIR:pinned::pinned>/python" PYTHONDONTWRITEBYTECODE=1 PYTHONOPTIMIZE=
+      "XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache" "HOLD_UP=$<TARGET_FILE:hold_up>" "STAND_IN=${stand_in}"
+      "TESTS=$<TARGET_FILE:tests>" "CMAKE=${CMAKE_COMMAND}"
+    PROPERTIES FAIL_REGULAR_EXPRESSION .)
+endfunction()
+
+add_python_tests(sim python)
+if(FRAMEWORKS)
+  set(label framework)
+  add_python_tests(sim shim)
+  add_python_tests(gpu pytorch)
+  add_python_tests(gpu cupy)
+endif()

@@ -1,0 +1,148 @@
+"""Fetches the tools and frameworks of the build from PyPI into .tools, without root. What is there already is kept."""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TOOLS = ROOT / ".tools"
+TORCH_VERSION = "2.11.0"
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True).strip()
+
+
+def find_pip() -> list[str | Path]:
+    if subprocess.run([sys.executable, "-m", "pip", "--version"], capture_output=True, check=False).returncode == 0:
+        return [sys.executable, "-m", "pip"]
+    # A Python without pip usually still has venv.
+    subprocess.check_call([sys.executable, "-m", "venv", TOOLS / "venv"])
+    return [TOOLS / "venv/bin/pip"]
+
+
+def install(folder: str, *arguments: str, keep: Callable[[Path], Path] = Path) -> None:
+    """Installs packages as TOOLS/folder, or nothing if it fails. `keep` returns the part of them that is wanted."""
+    if (TOOLS / folder).is_dir():
+        return
+    print("Fetching", *(argument for argument in arguments if not argument.startswith("-")), flush=True)
+    TOOLS.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
+        target = Path(scratch, "packages")
+        command = [*find_pip(), "install", "--quiet", "--disable-pip-version-check", "--target", target, *arguments]
+        subprocess.check_call(command, env={**os.environ, "PIP_ROOT_USER_ACTION": "ignore"})
+        keep(target).rename(TOOLS / folder)
+
+
+def torch_headers() -> None:
+    def headers_and_libc10(packages: Path) -> Path:
+        kept = packages / "kept"
+        (kept / "lib").mkdir(parents=True)
+        for part in "include", "lib/libc10.so":
+            (packages / "torch" / part).rename(kept / part)
+        return kept
+
+    options = "--no-deps", "--no-compile", "--no-cache-dir"
+    install(f"torch-{TORCH_VERSION}", *options, f"torch=={TORCH_VERSION}", keep=headers_and_libc10)
+    link(TOOLS / "torch", Path(f"torch-{TORCH_VERSION}"))
+
+
+def nixl() -> None:
+    # The wheel's dependencies, PyTorch among them, serve only its Python API.
+    install("nixl", "--no-deps", "nixl-cu12==1.5.2")
+
+
+def rmm() -> None:
+    # CUDA 13.0's CCCL has the old concepts, and RMM brings a later one. Only their C++ is used, so any Python will do.
+    cuda = "nvidia-cuda-cccl==13.0.85", "nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88"
+    install("cccl", "--no-deps", *cuda)
+    install("rmm", "--no-deps", "--ignore-requires-python", "librmm-cu13==26.10.0", "rapids-logger==0.3.0")
+
+
+def link(name: Path, target: Path) -> None:
+    name.unlink(missing_ok=True)
+    name.symlink_to(target)
+
+
+def stage(source: Path, files: Iterable[Path], folder: str) -> None:
+    """Copies files from under `source` to the same places under build/folder."""
+    destination = ROOT / "build" / folder
+    shutil.rmtree(destination, ignore_errors=True)
+    for file in files:
+        copy = destination / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+
+
+def stage_nixl() -> None:
+    """Copies what the example loads: the C API, the UCX plug-in and the wheel's libraries that they link."""
+    nixl()
+    wheel = (TOOLS / "nixl").resolve()
+    libraries = wheel / ".nixl_cu12.mesonpy.libs"
+    roots = [libraries / "libnixl_capi.so", libraries / "plugins/libplugin_UCX.so"]
+    linked = [Path(path).resolve() for path in re.findall(r"=> (/.*) \(0x", output_of("ldd", *roots))]
+    stage(wheel, {path for path in roots + linked if libraries in path.parents}, "nixl")
+
+
+def stage_rmm() -> None:
+    """Copies the headers and shared libraries, without CUB and Thrust, which no test includes."""
+    rmm()
+    cuda = "cccl/nvidia/cu13"
+    patterns = f"{cuda}/include/**/*", f"{cuda}/lib/libcudart.so.13", "rmm/*/include/**/*", "rmm/*/lib64/*.so"
+    files = [path for pattern in patterns for path in TOOLS.glob(pattern) if path.is_file()]
+    stage(TOOLS, [path for path in files if not {"cub", "thrust"} & set(path.relative_to(TOOLS).parts)], "cccl")
+
+
+def rust_src() -> Path:
+    """Returns the folder with the source of rustc's standard library, which micromamba or rustup fetches if need be."""
+    version = output_of("rustc", "--version").split()[1]
+    fetched = TOOLS / f"rust-src-{version}"
+    folders = [root / "lib/rustlib/src/rust/library" for root in (Path(output_of("rustc", "--print=sysroot")), fetched)]
+    micromamba = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(fetched), "--override-channels"]
+    micromamba += ["--channel", "conda-forge", f"rust-src={version}"]
+    for command in micromamba, ["rustup", "component", "add", "rust-src"]:
+        if not any(map(Path.is_dir, folders)) and shutil.which(command[0]):
+            print(f"Fetching rust-src {version} with {command[0]}", flush=True)
+            subprocess.call(command)
+    for folder in filter(Path.is_dir, folders):
+        return folder
+    sys.exit(f"This needs the source of Rust {version}'s library: rustup component add rust-src")
+
+
+RECIPES: dict[str, Callable[[], None]] = {
+    "cmake": partial(install, "cmake", "cmake==4.*"),
+    "clang-format": partial(install, "clang-format", "clang-format==23.*"),
+    "python-lint": partial(install, "python-lint", "ruff", "mypy"),
+    # The oldest NVRTC with wheels for both architectures, so that drivers from CUDA 11.8 on can load its PTX.
+    "nvrtc": partial(install, "nvrtc", "nvidia-cuda-nvrtc-cu11==11.8.89"),
+    "safetensors": partial(install, "safetensors", "safetensors==0.8.*", "numpy"),
+    "torch-headers": torch_headers,
+    "nixl": nixl,
+    "rmm": rmm,
+    "stage-nixl": stage_nixl,
+    "stage-rmm": stage_rmm,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RECIPES))
+    parser.add_argument("--link-rust-src", type=Path, metavar="LINK", help="link to the source of Rust's library")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        if name not in RECIPES:
+            parser.error(f"there is nothing called {name}")
+        RECIPES[name]()
+    if arguments.link_rust_src:
+        link(arguments.link_rust_src, rust_src())
+
+
+if __name__ == "__main__":
+    main()
