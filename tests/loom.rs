@@ -8,8 +8,6 @@ mod biased;
 mod custody;
 #[path = "../src/pool/line.rs"]
 mod line;
-#[path = "../src/fence/queue.rs"]
-mod queue;
 
 mod base {
     pub(crate) use crate::sync;
@@ -50,7 +48,6 @@ use custody::Custody;
 use line::Line;
 use loom::sync::{Arc, Mutex};
 use loom::thread::spawn;
-use queue::Queue;
 
 const BASE: usize = 0x1000;
 
@@ -102,40 +99,6 @@ fn a_stale_pointer_never_releases_the_next_block_of_its_record() {
         }
         assert_ne!(won, stale.join().unwrap());
         assert_eq!(custody.out_at(), won.then_some(2 * BASE));
-    });
-}
-
-#[test]
-fn a_poll_never_passes_an_event_that_the_stream_has_not_even_if_events_are_recycled() {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
-    model.check(|| {
-        // Each event holds the number under which it was last recorded. The stream stops after the second.
-        let (queue, recorded) = (Arc::new(Queue::new()), Arc::new(Mutex::new([1, 2, 0, 0])));
-        for event in [0, 1] {
-            queue.line_up(event);
-            queue.advance();
-        }
-        let poll = |queue: &Queue<usize>, recorded: &Mutex<[u64; 4]>| {
-            queue.poll(|event| Ok::<_, ()>(recorded.lock().unwrap()[event] <= 2)).unwrap();
-        };
-        let theirs = (queue.clone(), recorded.clone());
-        let poller = spawn(move || poll(&theirs.0, &theirs.1));
-        let mut next = Vec::new();
-        for number in [3, 4] {
-            if next.is_empty() {
-                queue.line_up_spare(&mut next);
-            }
-            let event = next.pop().unwrap_or_else(|| {
-                queue.line_up(number as usize - 1);
-                number as usize - 1
-            });
-            recorded.lock().unwrap()[event] = number;
-            assert_eq!(queue.advance(), number);
-            poll(&queue, &recorded);
-        }
-        poller.join().unwrap();
-        assert_eq!((queue.passed(), queue.recorded()), (2, 4));
     });
 }
 

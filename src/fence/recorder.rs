@@ -1,105 +1,105 @@
-//! Each thread's timelines. A timeline has one recording thread, so its events are in the stream's order without a lock around
-//! the driver's call.
+//! Recording events. Each thread has its own timeline for each stream, so a timeline's events are in stream order
+//! without a lock around the driver call.
 
-use super::Timeline;
 use super::event_pool::EventPool;
+use super::stream_map::StreamMap;
+use super::timeline::Timeline;
 use crate::base::error::Result;
-use crate::driver::stream::{Event, Stream};
+use crate::driver::{Event, Stream};
 use crate::os::fork;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-/// The streams that a thread remembers. Forgetting one only starts a new timeline for it.
-const REMEMBERED: usize = 32;
-/// With this many events waiting and none spare, a timeline polls before it takes another, so that they stay bounded.
+/// With this many events pending, a recorder polls before it takes more from the pool. This bounds the events of a
+/// timeline that nobody else polls.
 const POLL_AT: u64 = 64;
+/// The fewest records between two such polls, so that a busy stream is not queried at every record.
+const POLL_INTERVAL: u64 = 32;
 
+/// The recording end of a timeline.
 struct Recorder {
     timeline: Arc<Timeline>,
-    /// What is lined up in the timeline, last first.
-    next: Vec<Event>,
+    pool: Arc<EventPool>,
+    /// The events that are reserved in the timeline. The last is recorded next.
+    reserved: Vec<Event>,
+    /// How many events had been recorded at this recorder's last poll.
+    polled_at: u64,
 }
 
-/// The most recently used is first.
-struct Recorders(Vec<((u64, u64), Recorder)>);
+struct Recorders(StreamMap<Recorder>);
 
 thread_local! {
-    static RECORDERS: RefCell<Recorders> = const { RefCell::new(Recorders(Vec::new())) };
+    static RECORDERS: RefCell<Recorders> = const { RefCell::new(Recorders(StreamMap::new())) };
 }
 
-/// Records an event, and gives `keep` its timeline and number.
+/// Records an event on `stream`, and calls `then` with its timeline and number.
 #[inline(always)]
-pub fn record<R>(stream: Stream, keep: impl FnOnce(&Arc<Timeline>, u64) -> R) -> Result<R> {
-    let (identity, recorders) = (stream.identity()?, RECORDERS.try_with(std::ptr::from_ref).ok());
-    // SAFETY: it is this thread's, and is not destroyed during a call. `try_with` itself would not be inlined.
-    let mut remembered = identity.zip(recorders.map(|recorders| unsafe { &*recorders }.borrow_mut()));
-    let mut single;
-    let recorder = match &mut remembered {
-        Some((identity, recorders)) => recorders.find(*identity, stream)?,
-        // A stream with no identity, or a thread that is ending, gets a timeline for this one event.
-        None => {
-            single = Recorder::new(stream)?;
-            &mut single
+pub fn record<R>(stream: Stream, then: impl FnOnce(&Arc<Timeline>, u64) -> R) -> Result<R> {
+    let identity = stream.identity()?;
+    let (mut recorders, mut temporary);
+    // The work is done outside `try_with`, whose closure would not be inlined.
+    let recorder = match (identity, RECORDERS.try_with(std::ptr::from_ref)) {
+        (Some(identity), Ok(cell)) => {
+            // SAFETY: the value belongs to this thread, so it is not destroyed during this call.
+            recorders = unsafe { &*cell }.borrow_mut();
+            recorders.0.get_or_insert(identity, || Recorder::new(stream))?
+        }
+        // The driver has no stream ids, or the thread is exiting. The event gets a timeline of its own.
+        _ => {
+            temporary = Recorder::new(stream)?;
+            &mut temporary
         }
     };
     let count = recorder.record(stream)?;
-    Ok(keep(&recorder.timeline, count))
-}
-
-impl Recorders {
-    #[inline]
-    fn find(&mut self, identity: (u64, u64), stream: Stream) -> Result<&mut Recorder> {
-        match self.0.iter().position(|(known, _)| *known == identity) {
-            Some(0) => {}
-            Some(place) => self.0[..=place].rotate_right(1),
-            None => {
-                self.0.truncate(REMEMBERED - 1);
-                self.0.insert(0, (identity, Recorder::new(stream)?));
-            }
-        }
-        Ok(&mut self.0[0].1)
-    }
+    Ok(then(&recorder.timeline, count))
 }
 
 impl Recorder {
     #[cold]
     fn new(stream: Stream) -> Result<Self> {
-        Ok(Self { timeline: Arc::new(Timeline::new(EventPool::of(stream.context()?))), next: Vec::new() })
+        let pool = EventPool::of(stream.context()?);
+        Ok(Self { timeline: Arc::new(Timeline::new(pool.clone())), pool, reserved: Vec::new(), polled_at: 0 })
     }
 
     #[inline(always)]
     fn record(&mut self, stream: Stream) -> Result<u64> {
-        let event = self.next.last().copied().map_or_else(|| self.line_up(), Ok)?;
-        // SAFETY: the timeline's event_pool is that of the stream's context.
+        let event = match self.reserved.last() {
+            Some(&event) => event,
+            None => self.reserve_events()?,
+        };
+        // SAFETY: the event is from the pool of the stream's context.
         unsafe { stream.record(event) }?;
-        self.next.pop();
-        Ok(self.timeline.queue.advance())
+        self.reserved.pop();
+        Ok(self.timeline.queue().count_record())
     }
 
-    /// Gives the first of the events that it lines up.
+    /// Reserves at least one event, and returns the one to record next.
     #[cold]
-    fn line_up(&mut self) -> Result<Event> {
-        let Timeline { queue, event_pool, .. } = &*self.timeline;
-        queue.line_up_spare(&mut self.next);
-        if self.next.is_empty() && queue.recorded().saturating_sub(queue.passed()) >= POLL_AT {
+    fn reserve_events(&mut self) -> Result<Event> {
+        let queue = self.timeline.queue();
+        queue.reserve_recycled(&mut self.reserved);
+        let recorded = queue.recorded();
+        let poll_is_due = recorded >= queue.completed() + POLL_AT && recorded >= self.polled_at + POLL_INTERVAL;
+        if self.reserved.is_empty() && poll_is_due {
+            self.polled_at = recorded;
             self.timeline.poll();
-            queue.line_up_spare(&mut self.next);
+            queue.reserve_recycled(&mut self.reserved);
         }
-        if let Some(&event) = self.next.last() {
+        if let Some(&event) = self.reserved.last() {
             return Ok(event);
         }
-        let event = event_pool.take_event()?;
-        queue.line_up(event);
-        self.next.push(event);
+        let event = self.pool.take_event()?;
+        queue.reserve(event);
+        self.reserved.push(event);
         Ok(event)
     }
 }
 
 impl Drop for Recorders {
     fn drop(&mut self) {
-        // The event_pool' locks may be held for good in a forked child.
+        // Dropping a timeline locks its event pool. In a forked child, that lock may never be released.
         if fork::is_child() {
-            std::mem::forget(std::mem::take(&mut self.0));
+            std::mem::forget(std::mem::replace(&mut self.0, StreamMap::new()));
         }
     }
 }

@@ -1,125 +1,148 @@
-//! The uses of one block or registration, and waiting for them.
+//! The uses of one block, registration or device buffer, and waiting for them.
 
-use super::{Fence, State};
-use crate::base::error::{Error, Result, ensure, error};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use super::deadline::Deadline;
+use super::fence::Fence;
+use super::poll::Poll;
+use super::state::State;
+use crate::base::error::{Result, ensure, error};
+use std::time::Duration;
 
-/// The driver tells that a graph is gone a little after it is destroyed.
+/// A list shorter than this is pruned whenever it grows, and is not polled.
+const SHORT_LIST: usize = 16;
+/// How many fences of a longer list are polled for each one that is added. At two, a pass ends before the list doubles.
+const POLLED_PER_ADD: usize = 2;
+/// [`Uses::poll`] stops after this many busy streams.
+const MAX_BUSY_STREAMS: usize = 4;
+/// How long to wait for a graph's user object, which the driver destroys a little later than the graph.
 const GRAPH_GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Default)]
-pub struct Uses(pub(super) Vec<Fence>);
-
-/// When a wait gives up.
-#[derive(Clone, Copy)]
-pub struct Deadline {
-    start: Instant,
-    pub allowed: Duration,
-}
-
-impl Deadline {
-    pub fn after(allowed: Duration) -> Self {
-        Self { start: Instant::now(), allowed }
-    }
-
-    /// The time that is left, if any.
-    pub fn left(&self) -> Option<Duration> {
-        self.allowed.checked_sub(self.waited()).filter(|left| !left.is_zero())
-    }
-
-    pub fn waited(&self) -> Duration {
-        self.start.elapsed()
-    }
-
-    /// How long to sleep before the GPU is asked again, if there is time left. The driver has no wait with a timeout.
-    /// The sleeps grow with the wait, so that they make it an eighth longer at most, and a long one costs no CPU.
-    pub fn nap(&self) -> Option<Duration> {
-        Some((self.waited() / 8).clamp(Duration::from_micros(10), Duration::from_millis(2)).min(self.left()?))
-    }
+pub struct Uses {
+    /// Sorted by key, with one fence for each key.
+    fences: Vec<Fence>,
+    /// How far the current pass of polls has come. Finished uses are removed at the end of each pass.
+    cursor: usize,
 }
 
 impl From<Fence> for Uses {
     fn from(fence: Fence) -> Self {
-        Self(vec![fence])
+        Self { fences: vec![fence], cursor: 0 }
     }
 }
 
 impl Uses {
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.fences.is_empty()
     }
 
-    /// Adds a use, and forgets those that it outlasts or that are known to have ended.
-    pub fn add(&mut self, new: Fence) {
-        let covers = |first: &Fence, second: &Fence| match (first, second) {
-            (Fence::Stream(timeline, count), Fence::Stream(other, earlier)) => {
-                Arc::ptr_eq(timeline, other) && count >= earlier
-            }
-            (Fence::Graph(graph), Fence::Graph(other)) => Arc::ptr_eq(graph, other),
-            (Fence::Lost(epoch, _), Fence::Lost(other, _)) => epoch.is_none() || epoch == other,
-            _ => false,
-        };
-        self.0.retain(|old| !covers(&new, old) && old.state() != State::Done);
-        self.0.push(new);
-    }
-
-    /// Adds a use. Gives those to poll with no lock held, which is none until it is time to forget some.
-    pub fn add_and_count(&mut self, new: &Fence) -> Self {
-        match (&mut self.0[..], new) {
-            // A block that is copied again and again needs no counted reference each time.
-            ([Fence::Stream(timeline, count)], Fence::Stream(same, later)) if Arc::ptr_eq(timeline, same) => {
-                *count = *later.max(count)
-            }
-            _ => self.add(new.clone()),
+    /// Adds a use, or extends the one on the same timeline.
+    pub fn add(&mut self, fence: Fence) {
+        if !self.merge(&fence) {
+            self.insert(fence);
         }
-        if self.0.len() >= 16 && self.0.len().is_power_of_two() { self.clone() } else { Self::default() }
     }
 
-    /// The worst of their states.
+    /// Like [`Self::add`], for memory that may stay in use for long. The caller runs the poll once it holds no lock,
+    /// which keeps the list in proportion to the unfinished uses. The poll has at most two timelines.
+    pub fn add_and_start_poll(&mut self, fence: &Fence) -> Poll {
+        if self.merge(fence) {
+            return Poll::default();
+        }
+        self.insert(fence.clone());
+        if self.fences.len() < SHORT_LIST {
+            return Poll::default();
+        }
+        let due = self.fences.iter().skip(self.cursor).take(POLLED_PER_ADD);
+        self.cursor += POLLED_PER_ADD;
+        Poll::new(due.filter_map(Fence::unfinished_timeline).cloned().collect(), 0)
+    }
+
+    /// Folds `fence` into the one with the same key. Returns false if there is none.
+    fn merge(&mut self, fence: &Fence) -> bool {
+        let Ok(index) = self.fences.binary_search_by_key(&fence.key(), Fence::key) else { return false };
+        if let (Fence::Stream(_, count), Fence::Stream(_, new_count)) = (&mut self.fences[index], fence) {
+            *count = (*count).max(*new_count);
+        }
+        true
+    }
+
+    fn insert(&mut self, fence: Fence) {
+        if self.fences.len() < SHORT_LIST || self.cursor >= self.fences.len() {
+            self.fences.retain(|old| old.state() != State::Done);
+            self.cursor = 0;
+        }
+        let key = fence.key();
+        let index = self.fences.partition_point(|old| old.key() < key);
+        self.fences.insert(index, fence);
+    }
+
+    /// Removes and returns the worst unfinished use: a lost one before a graph, and a graph before a stream. Finished
+    /// uses that it meets are dropped.
+    #[inline]
+    pub(super) fn pop_unfinished(&mut self) -> Option<Fence> {
+        while let Some(fence) = self.fences.pop() {
+            if fence.state() != State::Done {
+                return Some(fence);
+            }
+        }
+        None
+    }
+
+    /// Returns the worst state of any use.
     pub fn state(&self) -> State {
-        self.0.iter().map(Fence::state).max().unwrap_or(State::Done)
+        self.fences.iter().map(Fence::state).max().unwrap_or(State::Done)
     }
 
-    /// Asks the driver. Gives false in a stream callback, which may not.
+    /// Asks the driver whether all uses have ended. A few busy streams settle that, so the rest are not queried.
+    /// Returns false in a stream callback, where the driver may not be called.
     pub fn poll(&self) -> bool {
-        self.0.iter().all(Fence::poll)
+        let mut busy = 0;
+        for fence in &self.fences {
+            if !fence.poll() {
+                return false;
+            }
+            busy += usize::from(fence.state() == State::Busy);
+            if busy == MAX_BUSY_STREAMS {
+                break;
+            }
+        }
+        true
     }
 
-    /// Keeps only the uses that a graph may replay, for after the GPUs were drained.
+    /// Keeps only the uses by graphs, which are all that a drain of the GPUs does not end.
     pub fn keep_graphs(&mut self) {
-        self.0.retain(|fence| matches!(fence, Fence::Graph(_) | Fence::Lost(None, _)));
+        self.fences.retain(|fence| matches!(fence, Fence::Graph(_) | Fence::Lost(None, _)));
     }
 
-    /// Sleeps until all have ended. One that cannot be followed fails it at once.
+    /// Sleeps until all uses have ended. Fails as soon as one is found that cannot be tracked.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
         loop {
-            ensure!(self.poll(), Unsupported, "a stream callback cannot ask the GPU; wait on another thread");
+            ensure!(self.poll(), Unsupported, "a stream callback cannot query the GPU; wait on another thread");
             let state = self.state();
-            if let Some(error) = self.failure() {
+            if state == State::Done {
+                return Ok(());
+            }
+            if let Some(error) = self.fences.iter().find_map(Fence::failure) {
                 return Err(error.during("a use by the GPU cannot be followed"));
             }
-            match (state, deadline.nap()) {
-                (State::Done, _) => return Ok(()),
-                (_, Some(nap)) => std::thread::sleep(nap),
-                (State::InGraph, None) => {
+            match deadline.next_sleep() {
+                Some(sleep) => std::thread::sleep(sleep),
+                None if state == State::InGraph => {
                     return Err(error!(Timeout, "a CUDA graph uses it; destroy the graph and its executables first"));
                 }
-                (_, None) => {
-                    return Err(error!(Timeout, "the GPU still uses it after {:?}; wait longer", deadline.allowed));
+                None => {
+                    return Err(error!(Timeout, "the GPU still uses it after {:?}; wait longer", deadline.allowed()));
                 }
             }
         }
     }
 
-    /// Sleeps for as long as streams need. A graph that lives on makes it fail instead of waiting for ever.
-    pub fn outlast(&self) -> Result<()> {
-        let streams = self.0.iter().filter(|fence| !matches!(fence, Fence::Graph(_)));
-        Self(streams.cloned().collect()).wait(Deadline::after(Duration::MAX))?;
+    /// Sleeps for as long as the streams take. A graph might never be destroyed, so a live one makes it time out.
+    pub fn wait_without_deadline(&self) -> Result<()> {
+        let mut streams = self.clone();
+        streams.fences.retain(|fence| !matches!(fence, Fence::Graph(_)));
+        streams.wait(Deadline::after(Duration::MAX))?;
         self.wait(Deadline::after(GRAPH_GRACE))
-    }
-
-    pub(super) fn failure(&self) -> Option<Error> {
-        self.0.iter().find_map(Fence::failure)
     }
 }
