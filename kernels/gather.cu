@@ -1,7 +1,7 @@
 // Copies many small blocks between pinned host memory and the GPU. `make ptx` compiles it to gather.ptx.
 //
 // A warp copies one tile at a time, and touches no byte outside it. Reads over the link take microseconds, so each lane
-// starts several before it uses the first.
+// starts several before it uses the first result.
 
 using Address = unsigned long long;
 
@@ -25,7 +25,8 @@ template <class Word, class Read> __device__ void copy_words(Word *to, unsigned 
 
 __device__ void copy_tile(char *to, const char *from, unsigned size, unsigned lane) {
   const bool in_step = (Address(to) ^ Address(from)) % 16 == 0;
-  // Out of step, each word is made of two aligned ones, which reach up to 7 bytes to either side of it.
+  // If the two ends are aligned differently, each word is assembled from two aligned reads. Those reach up to 7 bytes
+  // to either side of it, so the head and the tail, which are copied byte by byte, grow by a margin.
   const unsigned margin = in_step ? 0 : 8;
   const unsigned head = min(size, unsigned(-Address(to) % 16) + margin);
   const unsigned body = (size - min(size, head + margin)) / 16 * 16, tail = head + body;

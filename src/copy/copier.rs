@@ -1,29 +1,27 @@
-//! A copier, and the choice of a route for each copy.
+//! The copier's entry points. Each builds a plan and has the pipeline run it.
 
-use super::crew::Crew;
-use super::gather;
-use super::origin::Origin;
-use super::staging::{Staging, Usage};
-use super::stores::Stores;
-use super::survey::Survey;
-use crate::base::error::{Error, Kind, Result, ensure};
+use super::kernel::GatherKernel;
+use super::lookup::{FullLookup, QuickLookup};
+use super::pipeline::{Pipeline, Report};
+use super::plan::{CopyPlan, Entry};
+use super::staging::Staging;
+use super::stores::StorePolicy;
+use super::workers::WorkerPool;
+use crate::base::error::{Error, Kind, Result, ensure, error};
+use crate::base::log;
 use crate::base::units::{Bytes, MIB, round_down};
-use crate::base::{bookkeeping, log};
-use crate::driver::copy::{Direction, Kernel, Move, Queue};
-use crate::driver::stream::{Capture, Stream};
-use crate::driver::{Device, Driver};
+use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, Transfer};
+use crate::os::{self, file::File};
+use crate::process::pools;
 use crate::region::MemorySpec;
-use crate::{os, pool};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::{device, pool};
+use std::os::fd::RawFd;
 
-const STAGING: usize = 64 * MIB;
-const LEAST_STAGING: usize = MIB;
+const DEFAULT_STAGING: usize = 64 * MIB;
+const MIN_STAGING: usize = MIB;
 /// More threads than this do not make the link any fuller.
-const THREADS: usize = 16;
-const MOST_THREADS: usize = 256;
-/// What the lists of a batch take for each copy, at their peak.
-const BYTES_PER_COPY: usize = 256;
-const FIRST_COPIES: usize = 2048;
+const DEFAULT_THREADS: usize = 16;
+const MAX_THREADS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -31,242 +29,186 @@ pub struct Config {
     pub threads: Option<usize>,
     pub staging_bytes: Option<usize>,
     pub kernel: bool,
-    /// Whether the CPU's stores bypass its caches. `None` leaves that to us.
+    /// Whether the CPU's stores bypass its caches. With `None`, the copier chooses.
     pub streaming: Option<bool>,
 }
 
-/// The ways that bytes take.
-#[derive(Clone, Copy)]
-pub enum Route {
-    Direct,
-    Batched,
-    Gathered,
-    Staged,
-    /// The driver's own copy of pageable memory.
-    Pageable,
-}
-
 pub struct Copier {
+    // SHIM: use driver()
     pub driver: &'static Driver,
     gpu: Device,
-    pub(super) crew: Crew,
-    pub(super) staging: Staging,
-    pub(super) kernel: Option<Kernel>,
-    pub(super) stores: Stores,
-    /// Whether the driver's copy of pageable memory may outlast its call.
-    pub(super) pageable_is_async: bool,
-    bytes: [AtomicU64; 5],
-    file_bytes: AtomicU64,
-    waits: AtomicU64,
-}
-
-/// A snapshot. `pinned_copier_stats_t` documents the fields.
-pub struct Report {
-    pub gpu: Device,
-    pub threads: usize,
-    pub has_kernel: bool,
-    pub staging_bytes: usize,
-    pub staging: Usage,
-    /// By route.
-    pub bytes: [u64; 5],
-    pub file_bytes: u64,
-    pub waits: u64,
-}
-
-/// One call on a copier, with the stream's context current.
-pub(super) struct Call<'a> {
-    pub copier: &'a Copier,
-    pub queue: Queue,
-    pub capturing: bool,
+    pipeline: Pipeline,
 }
 
 impl Copier {
     pub fn new(config: Config) -> Result<Self> {
-        let staging = config.staging_bytes.unwrap_or(STAGING);
-        let threads = config.threads.unwrap_or_else(|| THREADS.min(os::parallel::cpus()));
+        let staging = config.staging_bytes.unwrap_or(DEFAULT_STAGING);
+        let threads = config.threads.unwrap_or_else(|| DEFAULT_THREADS.min(os::parallel::cpus()));
         pool::check_size(staging)?;
-        ensure!(staging >= LEAST_STAGING, InvalidArgument, "staging_bytes is {staging}; it must be 1 MiB at least");
-        ensure!(threads <= MOST_THREADS, InvalidArgument, "threads is {threads}; it must be {MOST_THREADS} at most");
+        ensure!(staging >= MIN_STAGING, InvalidArgument, "staging_bytes is {staging}; it must be 1 MiB at least");
+        ensure!(threads <= MAX_THREADS, InvalidArgument, "threads is {threads}; it must be {MAX_THREADS} at most");
         let spec = MemorySpec { gpu: config.gpu, ..MemorySpec::default() };
         let driver = spec.real_driver("a copier needs one")?;
         let gpu = spec.device(driver);
-        let (context, pageable_is_async) = (driver.primary(gpu)?, driver.reads_pageable_memory(gpu)?);
-        let unloaded = |error: &Error| log::warn(format_args!("a copier does without its kernel: {error}"));
-        let kernel = config.kernel.then(|| gather::load(context).inspect_err(unloaded).ok()).flatten();
-        // Loading a kernel waits for running ones.
+        let context = driver.primary(gpu)?;
+        let pageable_is_async = driver.capabilities().walks_host_page_tables(gpu)?;
+
+        let mut kernel = None;
+        if config.kernel {
+            match GatherKernel::load(context) {
+                Ok(loaded) => kernel = Some(loaded),
+                Err(error) => log::warn(format_args!("a copier cannot load its kernel, and runs without: {error}")),
+            }
+        }
+        // Loading a kernel waits for running ones, so such a call may also wait to free idle regions.
         pool::give_back_surplus(config.kernel);
-        let crew = Crew::new(threads - 1)?;
+
+        let workers = WorkerPool::new(threads)?;
         let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;
-        let (bytes, file_bytes, waits) = Default::default();
-        Ok(Self {
-            driver,
-            gpu,
-            crew,
-            staging,
-            kernel,
-            stores: Stores::new(config.streaming),
-            pageable_is_async,
-            bytes,
-            file_bytes,
-            waits,
-        })
+        let pipeline = Pipeline::new(kernel, workers, staging, StorePolicy::new(config.streaming), pageable_is_async);
+        Ok(Self { driver, gpu, pipeline })
     }
 
-    /// Waits for all the work of every GPU, its own copies among it.
+    /// Waits for all the work of every GPU, which includes this copier's copies.
     pub fn destroy(self) -> Result<()> {
-        self.staging.close().map_err(|error| error.during("the copier is destroyed, but its copies may not have ended"))
+        let closed = self.pipeline.close();
+        closed.map_err(|error| error.during("the copier is destroyed, but its copies may not have ended"))
     }
 
+    pub fn driver(&self) -> &'static Driver {
+        self.driver
+    }
+
+    pub fn report(&self) -> Report {
+        self.pipeline.report(self.gpu)
+    }
+
+    /// Makes one upload or download.
+    ///
     /// # Safety
     /// As for [`Self::copy_batch`].
     pub unsafe fn copy(&self, to: usize, from: usize, len: usize, direction: Direction, stream: Stream) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
-        // SAFETY: passed on to the caller.
-        let outcome = unsafe {
-            self.copy_whole(Move::new(to, from, len, direction), stream)
-                .unwrap_or_else(|| Call::new(self, stream)?.run(1, |survey| survey.add(to, from, len, Some(direction))))
-        };
-        outcome.map_err(|error| refusal(error, direction, len))
-    }
-
-    /// A copy that is over, at the host's end, when this returns. `lost` is told if a wait for the stream
-    /// fails, since the copy may then still be running.
-    ///
-    /// # Safety
-    /// The host range is the copy's until this returns, and the GPU's until the stream is past it.
-    pub unsafe fn copy_now(&self, copy: Move, stream: Stream, lost: impl FnOnce(&Error)) -> Result<()> {
-        let (Move { direction, len, .. }, (to, from), mut pinned) = (copy, copy.ends(), false);
+        let transfer = Transfer::new(to, from, len, direction);
         let attempt = || {
-            let call = Call::new(self, stream)?;
-            ensure!(!call.capturing, Unsupported, "a graph would outlive the borrow of a slice; copy a whole Buffer");
-            let add = |survey: &mut Survey| {
-                survey.add(to, from, len, Some(direction)).map(|()| pinned = !survey.pinned.is_empty())
-            };
-            // SAFETY: pinned parts are waited for below, and the rest is passed on to the caller.
-            let outcome = unsafe { call.run(1, add) };
-            // The driver may still be copying pageable memory, if it was a wait for that which failed.
-            let may_run = pinned || outcome.as_ref().is_err_and(|error| error.kind() == Kind::Cuda);
-            outcome.and(if may_run { call.queue.synchronize().inspect_err(lost) } else { Ok(()) })
+            let capturing = is_capturing(stream)?;
+            // The driver does not check the addresses of a copy that it only captures.
+            if !capturing {
+                let mut plan = CopyPlan::new(QuickLookup::new(self.driver), false);
+                if plan.add(transfer).is_ok()
+                    // SAFETY: passed on to the caller.
+                    && let Some(outcome) = unsafe { self.pipeline.try_run_quick(&plan, stream) }
+                {
+                    return outcome;
+                }
+            }
+            // SAFETY: passed on to the caller.
+            unsafe { self.plan_and_run(stream, capturing, |plan| plan.add(transfer)) }
         };
-        if len == 0 { Ok(()) } else { attempt().map_err(|error| refusal(error, direction, len)) }
+        attempt().map_err(|error| cannot_copy(error, transfer))
     }
 
-    /// `copy` gives the destination, source and size of each of `count` copies.
+    /// Makes one copy, and returns only once its host range is free again. If a wait for the stream fails, the copy may
+    /// still be running, and `wait_failed` is called.
     ///
     /// # Safety
-    /// Their ranges are the copy's: pageable ones until this returns, and the others until the stream is past it.
-    pub unsafe fn copy_batch(&self, count: usize, copy: impl Fn(usize) -> [usize; 3], stream: Stream) -> Result<()> {
+    /// The host range belongs to the copy until this returns, and the GPU range until the stream is past it.
+    pub unsafe fn copy_now(&self, transfer: Transfer, stream: Stream, wait_failed: impl FnOnce(&Error)) -> Result<()> {
+        if transfer.len == 0 {
+            return Ok(());
+        }
+        let attempt = || {
+            ensure!(
+                !is_capturing(stream)?,
+                Unsupported,
+                "a graph would outlive the borrow of a slice; copy a whole Buffer"
+            );
+            let stream = EnteredStream::new(stream)?;
+            let mut plan = CopyPlan::new(FullLookup::new(self.driver, &stream), false);
+            plan.add(transfer)?;
+            // SAFETY: pinned segments are waited for below, and the rest is passed on to the caller.
+            let outcome = unsafe { self.pipeline.run(&plan, &stream) };
+            // The driver may still be copying pageable memory too, if what failed was the wait for that.
+            let may_be_running =
+                !plan.pinned().is_empty() || outcome.as_ref().is_err_and(|error| error.kind() == Kind::Cuda);
+            let waited = if may_be_running { stream.synchronize().inspect_err(wait_failed) } else { Ok(()) };
+            outcome.and(waited)
+        };
+        attempt().map_err(|error| cannot_copy(error, transfer))
+    }
+
+    /// Makes `count` copies. `entry` returns the destination, source and size of each.
+    ///
+    /// # Safety
+    /// Pageable ranges belong to the copy until this returns, and all others until the stream is past it.
+    pub unsafe fn copy_batch(&self, count: usize, entry: impl Fn(usize) -> Entry, stream: Stream) -> Result<()> {
         if count == 0 {
             return Ok(());
         }
-        let add = |survey: &mut Survey, index: usize| {
-            let ahead = |by: usize| copy((index + by).min(count - 1));
-            survey.foresee(ahead(8), ahead(16));
-            let [to, from, len] = copy(index);
-            let added = if len == 0 { Ok(()) } else { survey.add(to, from, len, None) };
-            added.map_err(|error| error.during(format_args!("copies[{index}]")))
+        let attempt = || {
+            let capturing = is_capturing(stream)?;
+            // SAFETY: passed on to the caller.
+            unsafe { self.plan_and_run(stream, capturing, |plan| plan.add_batch(count, entry)) }
         };
-        // The lists are checked as they grow, since a bad copy may end the batch long before `count`.
-        let add_all = |survey: &mut Survey| {
-            let mut start = 0;
-            while start < count {
-                let end = count.min((2 * start).max(FIRST_COPIES));
-                bookkeeping::check_list(end, BYTES_PER_COPY)?;
-                (start..end).try_for_each(|index| add(survey, index))?;
-                start = end;
-            }
-            Ok(())
-        };
-        // SAFETY: passed on to the caller.
-        let outcome = Call::new(self, stream).and_then(|call| unsafe { call.run(count, add_all) });
-        outcome.map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
+        attempt().map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
     }
 
-    pub(super) fn count(&self, route: Route, bytes: usize) {
-        self.bytes[route as usize].fetch_add(bytes as u64, Relaxed);
-    }
-
-    pub(super) fn count_file(&self, bytes: usize) {
-        self.file_bytes.fetch_add(bytes as u64, Relaxed);
-    }
-
-    pub(super) fn count_wait(&self, new: bool) {
-        self.waits.fetch_add(new.into(), Relaxed);
-    }
-
-    pub fn report(&self) -> Report {
-        Report {
-            gpu: self.gpu,
-            threads: self.crew.size(),
-            has_kernel: self.kernel.is_some(),
-            staging_bytes: self.staging.len,
-            staging: self.staging.usage(),
-            bytes: self.bytes.each_ref().map(|bytes| bytes.load(Relaxed)),
-            file_bytes: self.file_bytes.load(Relaxed),
-            waits: self.waits.load(Relaxed),
-        }
-    }
-}
-
-fn refusal(error: Error, direction: Direction, len: usize) -> Error {
-    let verb = if direction == Direction::Up { "upload" } else { "download" };
-    error.during(format_args!("cannot {verb} {}", Bytes(len)))
-}
-
-impl<'a> Call<'a> {
-    pub fn new(copier: &'a Copier, stream: Stream) -> Result<Self> {
-        let capture = stream.capture()?;
-        ensure!(capture != Capture::Ruined, Cuda, "the stream's capture has failed; end it first");
-        Ok(Self { copier, queue: Queue::new(stream)?, capturing: capture == Capture::Active })
-    }
-
-    /// # Safety
-    /// As for [`Copier::copy_batch`].
-    unsafe fn run(&self, count: usize, add: impl FnOnce(&mut Survey) -> Result<()>) -> Result<()> {
-        let mut survey = Survey::new(self, count);
-        add(&mut survey)?;
-        let mut pageable = survey.pageable.iter();
-        if let Some(Move { host, .. }) = survey.pageable.first().filter(|_| self.capturing) {
-            let cause = format!("{host:#x} is pageable, and a graph can capture only copies of pinned memory");
-            return Err(Error::new(Kind::Unsupported, cause).advise("use pinned_alloc or pinned_register"));
-        }
-        // SAFETY: passed on to the caller.
-        let outcome = unsafe {
-            self.copy_pinned(&survey.pinned, count > 1)
-                .and_then(|()| pageable.try_for_each(|&copy| self.copy_unpinned(copy)))
-        };
-        // Some of it may be queued even after a failure.
-        outcome.and(survey.record_uses())
-    }
-
-    /// # Safety
-    /// The host range is pageable, and is the copy's until this returns.
-    unsafe fn copy_unpinned(&self, copy: Move) -> Result<()> {
-        let (Move { direction, host: from, len, .. }, stores) = (copy, &self.copier.stores);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match direction {
-                _ if self.copier.leaves_to_driver(direction, len) => self.copy_pageable(copy),
-                Direction::Up => stores.run(direction, len, |streaming| {
-                    self.upload_staged(copy, Origin::Memory { from, streaming }, 0, self.cut(len))
-                }),
-                Direction::Down => {
-                    stores.run(direction, len, |streaming| self.download_staged(copy, streaming, self.cut(len)))
-                }
-            }
-        }
-    }
-
-    /// Leaves pageable memory to the driver.
+    /// Reads `len` bytes from `offset` of a file into GPU memory.
     ///
     /// # Safety
-    /// As for [`Self::copy_unpinned`].
-    pub unsafe fn copy_pageable(&self, copy: Move) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.queue.stream.copy(copy) }?;
-        self.copier.count(Route::Pageable, copy.len);
-        if self.copier.pageable_is_async { self.queue.synchronize() } else { Ok(()) }
+    /// The GPU range belongs to the copy until the stream is past it.
+    pub unsafe fn upload_file(&self, device: usize, fd: RawFd, offset: u64, len: usize, stream: Stream) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let attempt = || {
+            let file = File::new(fd, offset, len)?;
+            let capturing = is_capturing(stream)?;
+            // SAFETY: passed on to the caller.
+            unsafe { self.plan_and_run(stream, capturing, |plan| plan.add_file(device, &file, offset, len)) }
+        };
+        attempt().map_err(|error| {
+            error.during(format_args!("cannot upload {} from offset {offset} of descriptor {fd}", Bytes(len)))
+        })
     }
+
+    /// Enters the stream's context, has `fill` add copies to a plan, and runs that.
+    ///
+    /// # Safety
+    /// As for [`Self::copy_batch`].
+    unsafe fn plan_and_run<'a>(
+        &self,
+        stream: Stream,
+        capturing: bool,
+        fill: impl FnOnce(&mut CopyPlan<'a, FullLookup>) -> Result<()>,
+    ) -> Result<()> {
+        let stream = EnteredStream::new(stream)?;
+        let mut plan = CopyPlan::new(FullLookup::new(self.driver, &stream), capturing);
+        fill(&mut plan)?;
+        // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
+        unsafe { self.pipeline.run(&plan, &stream) }
+    }
+}
+
+/// Stops trusting all memory and events from before now, on the host and on the GPUs, as after a device reset.
+pub fn invalidate() {
+    device::notice_resets();
+    pools::invalidate(None);
+}
+
+#[inline]
+fn is_capturing(stream: Stream) -> Result<bool> {
+    match stream.capture()? {
+        Capture::None => Ok(false),
+        Capture::Active => Ok(true),
+        Capture::Invalidated => Err(error!(Cuda, "the stream's capture has failed; end it first")),
+    }
+}
+
+#[cold]
+fn cannot_copy(error: Error, transfer: Transfer) -> Error {
+    let verb = if transfer.direction == Direction::Up { "upload" } else { "download" };
+    error.during(format_args!("cannot {verb} {}", Bytes(transfer.len)))
 }

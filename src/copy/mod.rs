@@ -1,23 +1,31 @@
-//! Copies between the host and a GPU: direct, staged, from files and in batches. And buffers on the GPU.
+//! Copies between the host and a GPU: single ones, batches, and uploads of files.
 //!
-//! Only the calling thread calls the driver, so every stream handle means what it does to the caller. A copier's own
-//! threads only move bytes on the host. Each lock here is a leaf, and none is held across a call to the driver.
+//! Every call takes the same three steps:
+//!
+//! 1. A `CopyPlan` validates the call's copies and splits them into `Segment`s, before anything is queued. It learns
+//!    what is at each address from a `Lookup`.
+//! 2. A `Router` chooses each segment's [`Route`]. It has no side effects.
+//! 3. The `Pipeline` runs the plan. Pinned segments go to the driver or to the `GatherKernel`. Pageable memory and
+//!    files go through `Staging`, which a `WorkerPool` fills or drains.
+//!
+//! Only the calling thread calls the driver, so a default stream's handle means what it means to the caller. The
+//! workers only move bytes on the host. No lock here is held while another is taken, or across a call to the driver.
 
 mod copier;
-mod crew;
-mod file;
-mod gather;
-mod origin;
+mod counters;
+mod kernel;
+mod lookup;
 mod pipeline;
-mod shortcut;
+mod plan;
+mod route;
+mod segment;
+mod source;
+mod span;
+mod staged;
 mod staging;
 mod stores;
-mod survey;
+mod workers;
 
-pub use copier::{Config, Copier, Report, Route};
-
-/// Trusts no memory and no event from before now, on the host or on a GPU, as after a device reset.
-pub fn invalidate() {
-    crate::device::notice_resets();
-    crate::process::pools::invalidate(None);
-}
+pub use copier::{Config, Copier, invalidate};
+pub use pipeline::Report;
+pub use route::Route;

@@ -1,220 +1,209 @@
-//! Moves pageable memory and files through staging, so that the CPU works on one piece while the GPU copies another.
+//! Runs copy plans. It owns what the routes need: the kernel, the staging and the workers.
 
-use super::copier::{Call, Route};
-use super::crew::Ticket;
-use super::origin::Origin;
-use super::staging::Piece;
+use super::counters::Counters;
+use super::kernel::{Gather, GatherKernel, TableMemory};
+use super::lookup::{FullLookup, QuickLookup};
+use super::plan::CopyPlan;
+use super::route::{Conditions, PieceSizes, Route, Router};
+use super::segment::{HostEnd, Segment};
+use super::source::CopySource;
+use super::staged::StagedCopy;
+use super::staging::{Staging, Usage};
+use super::stores::StorePolicy;
+use super::workers::WorkerPool;
 use crate::base::error::Result;
-use crate::base::units::{KIB, MIB};
-use crate::driver::copy::Move;
-use crate::fence::{Deadline, Fence, State};
-use crate::os::mapping::Mapping;
-use std::collections::VecDeque;
-use std::ops::Range;
-use std::time::Duration;
+use crate::driver::{Device, Direction, EnteredStream, Stream, Transfer};
 
-/// A call with nothing under way waits this long for staging that other calls hold, which is time for the link to drain
-/// it. Then it does without, so that a stuck stream holds up no other.
-const PATIENCE: Duration = Duration::from_millis(5);
-/// A wait for the GPU spins this long before it sleeps.
-const SPIN: Duration = Duration::from_millis(1);
-
-/// How a copy is cut up.
-#[derive(Clone, Copy)]
-pub struct Cut {
-    /// The unit of the GPU's work, and of one thread's.
-    pub piece: usize,
-    pub part: usize,
-    /// What the address of a piece's memory, and the room in it, have to be multiples of. It divides `piece`.
-    pub alignment: usize,
-    /// Whether it pays to wake the copier's threads.
-    pub shared: bool,
+pub struct Pipeline {
+    kernel: Option<GatherKernel>,
+    workers: WorkerPool,
+    staging: Staging,
+    stores: StorePolicy,
+    /// See [`Conditions::pageable_is_async`].
+    pageable_is_async: bool,
+    counters: Counters,
 }
 
-/// A piece, and the bytes of the copy that it holds.
-struct Load<'a> {
-    /// First, so that the threads have left the piece before it is dropped.
-    ticket: Option<Ticket>,
-    piece: Piece<'a>,
-    range: Range<usize>,
+/// A snapshot of a copier. `pinned_copier_stats_t` documents the fields.
+pub struct Report {
+    pub gpu: Device,
+    pub threads: usize,
+    pub has_kernel: bool,
+    pub staging_bytes: usize,
+    pub staging: Usage,
+    /// Indexed by [`Route`].
+    pub bytes: [u64; Route::COUNT],
+    pub file_bytes: u64,
+    pub waits: u64,
 }
 
-/// Hands out a copy's pieces in order.
-struct Supply<'a> {
-    call: &'a Call<'a>,
-    rest: Range<usize>,
-    cut: Cut,
-    /// Since when nothing has moved.
-    stalled: Option<Deadline>,
-    waited: bool,
-}
-
-impl Call<'_> {
-    /// Small pieces start the GPU early, and large ones spare it the 3 us that each costs.
-    pub fn cut(&self, len: usize) -> Cut {
-        let piece = 1 << (len / 8).clamp(128 * KIB, 4 * MIB).min(self.copier.staging.len / 8).ilog2();
-        Cut { piece, part: (piece / 2).min(256 * KIB), alignment: 1, shared: len > MIB }
+impl Pipeline {
+    pub fn new(
+        kernel: Option<GatherKernel>,
+        workers: WorkerPool,
+        staging: Staging,
+        stores: StorePolicy,
+        pageable_is_async: bool,
+    ) -> Self {
+        Self { kernel, workers, staging, stores, pageable_is_async, counters: Counters::default() }
     }
 
-    /// Uploads bytes `skip..skip + len` of `origin`.
+    /// Runs a plan, and records its uses. Pinned segments go first, so that the GPU copies them while the CPU stages
+    /// the others.
     ///
     /// # Safety
-    /// The origin is readable, and the GPU's range is the copy's.
-    pub unsafe fn upload_staged(&self, copy: Move, origin: Origin, skip: usize, cut: Cut) -> Result<()> {
-        let mut supply = Supply::new(self, skip + copy.len, cut);
-        let (mut filling, mut flying) = (VecDeque::<Load>::new(), VecDeque::<Fence>::new());
-        let upload = |base: usize, range: &Range<usize>| {
-            let start = range.start.max(skip);
-            Move {
-                device: copy.device + start - skip,
-                host: base + start - range.start,
-                len: range.end - start,
-                ..copy
-            }
-        };
-        // SAFETY: passed on to the caller, and the memory at `to` outlasts the ticket.
-        let fill = |to, range: &Range<usize>| unsafe {
-            self.copier.crew.start(origin.at(range.start), to, range.len(), cut.part, cut.shared)
-        };
-        while !supply.rest.is_empty() || !filling.is_empty() {
-            while let Some(mut load) = supply.next(filling.len() + flying.len()) {
-                load.ticket = Some(fill(load.piece.base, &load.range));
-                filling.push_back(load);
-            }
-            if let Some(mut load) = pop_done(&mut filling)? {
-                // SAFETY: the piece is pinned, and is fenced from here.
-                flying.extend(unsafe { self.queue_piece(upload(load.piece.base, &load.range), &mut load.piece) }?);
-            } else if !supply.rest.is_empty() && flying.front().map_or(Ok(false), has_passed)? {
-                flying.pop_front();
-            } else if !help(&filling) {
-                let Some(range) = supply.stall(filling.is_empty(), flying.is_empty()) else { continue };
-                let (base, _spare) = match origin {
-                    Origin::Memory { from, .. } => (from + range.start, None),
-                    Origin::File { .. } => {
-                        let spare = Mapping::dense(cut.piece, cut.alignment)?;
-                        fill(spare.range().start, &range).finish()?;
-                        (spare.range().start, Some(spare))
-                    }
-                };
-                // SAFETY: the memory is pageable, and lasts for the call.
-                unsafe { self.copy_unstaged(upload(base, &range)) }?;
-                continue;
-            }
-            supply.stalled = None;
-        }
-        Ok(())
+    /// The plan was made for `stream`. Its pageable ranges belong to the copy until this returns, and its other ranges
+    /// until the stream is past it.
+    pub unsafe fn run(&self, plan: &CopyPlan<FullLookup>, stream: &EnteredStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let copied = unsafe { self.copy_segments(plan, stream) };
+        // Some segments may be queued even after a failure.
+        let recorded = plan.record_uses(stream.stream);
+        copied.and(recorded)
     }
 
-    /// # Safety
-    /// The host range is writable and the copy's.
-    pub unsafe fn download_staged(&self, copy: Move, streaming: bool, cut: Cut) -> Result<()> {
-        let mut supply = Supply::new(self, copy.len, cut);
-        let (mut flying, mut draining) = (VecDeque::<Load>::new(), VecDeque::<Load>::new());
-        let arrived = |load: &Load| load.piece.fence.as_ref().map_or(Ok(true), has_passed);
-        while !supply.rest.is_empty() || !flying.is_empty() || !draining.is_empty() {
-            while let Some(mut load) = supply.next(flying.len() + draining.len()) {
-                let into_piece = Move { host: load.piece.base, ..copy.part(load.range.start, load.range.len()) };
-                // SAFETY: the piece is pinned, and is fenced from here.
-                unsafe { self.queue_piece(into_piece, &mut load.piece) }?;
-                flying.push_back(load);
-            }
-            if flying.front().map_or(Ok(false), arrived)? {
-                let mut load = flying.pop_front().expect("it has arrived");
-                let (origin, to) = (Origin::Memory { from: load.piece.base, streaming }, copy.host + load.range.start);
-                // SAFETY: the load keeps the piece until its ticket is dropped, and the caller vouches for the rest.
-                load.ticket =
-                    Some(unsafe { self.copier.crew.start(origin, to, load.range.len(), cut.part, cut.shared) });
-                load.piece.fence = None;
-                draining.push_back(load);
-            } else if pop_done(&mut draining)?.is_none() && !help(&draining) {
-                if let Some(range) = supply.stall(draining.is_empty(), flying.is_empty()) {
-                    // SAFETY: passed on to the caller.
-                    unsafe { self.copy_unstaged(copy.part(range.start, range.len())) }?;
-                }
-                continue;
-            }
-            supply.stalled = None;
-        }
-        Ok(())
-    }
-
-    /// Leaves a piece to the driver. It may start in a part that the program has pinned and the survey has not seen,
-    /// which the driver copies only on its own, and later.
+    /// Runs a plan from a quick lookup, if it takes a single driver call and the driver accepts that. Otherwise returns
+    /// `None`, with nothing queued.
     ///
     /// # Safety
-    /// The host range is the copy's until this returns.
-    unsafe fn copy_unstaged(&self, mut rest: Move) -> Result<()> {
-        while rest.len > 0 {
-            let pinned = self.queue.locate(rest.host)?.map(|known| known.range.end - rest.host);
-            let len = pinned.unwrap_or(rest.len).min(rest.len);
-            // SAFETY: passed on to the caller, since a copy that outlasts its call is waited for.
-            unsafe { self.copy_pageable(rest.part(0, len)) }?;
-            pinned.map_or(Ok(()), |_| self.queue.synchronize())?;
-            rest = rest.part(len, rest.len - len);
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// The copy's host range lies in `piece`.
-    unsafe fn queue_piece(&self, copy: Move, piece: &mut Piece) -> Result<Option<Fence>> {
-        // SAFETY: the fence keeps the piece for the copy.
-        unsafe { self.queue.stream.copy(copy) }?;
-        self.copier.count(Route::Staged, copy.len);
-        piece.keep_for(self.queue.stream).map(|()| piece.fence.clone())
-    }
-}
-
-impl<'a> Supply<'a> {
-    fn new(call: &'a Call<'a>, len: usize, cut: Cut) -> Self {
-        Self { call, rest: 0..len, cut, stalled: None, waited: false }
-    }
-
-    /// The next piece, for a call that has `held`. One call takes half of the staging at most.
-    fn next(&mut self, held: usize) -> Option<Load<'a>> {
-        let staging = &self.call.copier.staging;
-        if self.rest.is_empty() || (held + 1) * self.cut.piece > staging.len / 2 {
+    /// As for [`Self::run`].
+    #[inline]
+    pub unsafe fn try_run_quick(&self, plan: &CopyPlan<QuickLookup>, stream: Stream) -> Option<Result<()>> {
+        let (([segment], []) | ([], [segment])) = (plan.pinned(), plan.unpinned()) else { return None };
+        let conditions = Conditions { pageable_is_async: self.pageable_is_async, ..Conditions::default() };
+        let route = Router::new(conditions, plan.pinned()).route(segment);
+        if route == Route::Staged {
             return None;
         }
-        let piece = staging.take(self.rest.len().min(self.cut.piece), self.cut.alignment)?;
-        self.stalled = None;
-        Some(Load { ticket: None, piece, range: self.advance() })
+        // SAFETY: the driver checks what the lookup has assumed, and the rest is passed on to the caller.
+        unsafe { self.copy_by_driver(segment.transfer, route, stream) }.ok()?;
+        Some(if route == Route::Pageable { plan.record_gpu_uses(stream) } else { plan.record_uses(stream) })
     }
 
-    fn advance(&mut self) -> Range<usize> {
-        let start = self.rest.start;
-        self.rest.start = self.rest.end.min(start + self.cut.piece);
-        start..self.rest.start
-    }
-
-    /// Lets a moment pass. Gives the next bytes instead, if they are to go without staging.
-    fn stall(&mut self, cpu_idle: bool, gpu_idle: bool) -> Option<Range<usize>> {
-        let stalled = *self.stalled.get_or_insert_with(|| Deadline::after(Duration::MAX));
-        if cpu_idle && gpu_idle {
-            self.call.copier.count_wait(!std::mem::replace(&mut self.waited, true));
-            if stalled.waited() >= PATIENCE || self.rest.end <= MIB {
-                return Some(self.advance());
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn copy_segments(&self, plan: &CopyPlan<FullLookup>, stream: &EnteredStream) -> Result<()> {
+        let conditions = Conditions {
+            has_kernel: self.kernel.is_some_and(|kernel| kernel.runs_in(&stream.context)),
+            // The segments of a single copy are few and long, and gain nothing from the batch call.
+            has_batch_call: plan.is_batch() && !plan.is_capturing() && stream.can_copy_batch(),
+            pageable_is_async: self.pageable_is_async,
+        };
+        let router = Router::new(conditions, plan.pinned());
+        // SAFETY: the router gathers only if the kernel runs in this context. The rest is passed on to the caller.
+        let left = unsafe { self.gather(plan, &router, stream) }?;
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy_pinned(&left, router.driver_route(left.len()), stream) }?;
+        for segment in plan.unpinned() {
+            match router.route(segment) {
+                // SAFETY: passed on to the caller.
+                Route::Staged => unsafe { self.stage(segment, stream) }?,
+                // SAFETY: passed on to the caller. On this route, the driver is done with the host range on return.
+                route => unsafe { self.copy_by_driver(segment.transfer, route, stream.stream) }?,
             }
         }
-        match stalled.nap().filter(|_| stalled.waited() >= SPIN) {
-            Some(nap) => std::thread::sleep(nap),
-            None => std::thread::yield_now(),
-        }
-        None
+        Ok(())
     }
-}
 
-fn pop_done<'a>(loads: &mut VecDeque<Load<'a>>) -> Result<Option<Load<'a>>> {
-    let done = loads.front().and_then(|load| load.ticket.as_ref()).map_or(Ok(false), Ticket::is_done)?;
-    Ok(if done { loads.pop_front() } else { None })
-}
+    /// Queues the segments that are routed to the kernel. Returns the other pinned transfers.
+    ///
+    /// # Safety
+    /// As for [`Self::run`]. If any segment is routed to the kernel, the kernel runs in the stream's context.
+    unsafe fn gather(
+        &self,
+        plan: &CopyPlan<FullLookup>,
+        router: &Router,
+        stream: &EnteredStream,
+    ) -> Result<Vec<Transfer>> {
+        let is_gathered = |segment: &&Segment| router.route(segment) == Route::Gathered;
+        let (segments, count) = (plan.pinned(), router.gathered_segments());
+        let mut queued = 0;
+        if let Some(kernel) = self.kernel.filter(|_| count > 0) {
+            let table = if plan.is_capturing() { TableMemory::Graph } else { TableMemory::Staging(&self.staging) };
+            let gather = Gather::new(kernel, stream, table, &self.counters);
+            let transfers = segments.iter().filter(is_gathered).filter_map(Segment::for_kernel);
+            // SAFETY: the plan has found that the kernel reaches these ranges. The rest is passed on to the caller.
+            queued = unsafe { gather.run(transfers, count, router.gathered_bytes()) }?;
+        }
+        let mut left = Vec::with_capacity(segments.len() - queued);
+        if count < segments.len() {
+            left.extend(segments.iter().filter(|segment| !is_gathered(segment)).map(|segment| segment.transfer));
+        }
+        if queued < count {
+            // The memory for tables has run out, so the driver takes the rest.
+            left.extend(segments.iter().filter(is_gathered).skip(queued).map(|segment| segment.transfer));
+        }
+        Ok(left)
+    }
 
-/// Does one part of the oldest job that has any left.
-fn help(loads: &VecDeque<Load>) -> bool {
-    loads.iter().filter_map(|load| load.ticket.as_ref()).any(Ticket::help)
-}
+    /// # Safety
+    /// The host ranges are pinned, and all the ranges belong to the copy until the stream is past it.
+    unsafe fn copy_pinned(&self, transfers: &[Transfer], route: Route, stream: &EnteredStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        if route == Route::Batched && unsafe { stream.copy_batch(transfers) }? {
+            self.counters.add_bytes(Route::Batched, transfers.iter().map(|transfer| transfer.len).sum());
+            return Ok(());
+        }
+        for &transfer in transfers {
+            // SAFETY: passed on to the caller.
+            unsafe { self.copy_by_driver(transfer, Route::Direct, stream.stream) }?;
+        }
+        Ok(())
+    }
 
-fn has_passed(fence: &Fence) -> Result<bool> {
-    fence.poll();
-    fence.failure().map_or_else(|| Ok(fence.state() == State::Done), Err)
+    /// # Safety
+    /// As for [`Stream::copy`].
+    #[inline]
+    unsafe fn copy_by_driver(&self, transfer: Transfer, route: Route, stream: Stream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { stream.copy(transfer) }?;
+        self.counters.add_bytes(route, transfer.len);
+        Ok(())
+    }
+
+    /// Copies a segment through staging.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn stage(&self, &Segment { transfer, host }: &Segment, stream: &EnteredStream) -> Result<()> {
+        let Self { staging, workers, counters, .. } = self;
+        let staged = |sizes| StagedCopy::new(stream, staging, workers, counters, self.pageable_is_async, sizes);
+        if let HostEnd::File(&file) = host {
+            // A direct read starts on a boundary. The bytes from there to the segment's start are read but not uploaded.
+            let skip = transfer.host % file.alignment;
+            let source = CopySource::File { file, offset: (transfer.host - skip) as u64 };
+            let copy = staged(PieceSizes::for_file(transfer.len, staging.len(), file.alignment));
+            // SAFETY: a file is always readable, and the caller vouches for the GPU range.
+            unsafe { copy.upload(transfer, source, skip) }?;
+            counters.add_file_bytes(transfer.len);
+            return Ok(());
+        }
+        let copy = staged(PieceSizes::for_memory(transfer.len, staging.len()));
+        self.stores.run(transfer.direction, transfer.len, |streaming| match transfer.direction {
+            // SAFETY: passed on to the caller.
+            Direction::Up => unsafe {
+                copy.upload(transfer, CopySource::Memory { address: transfer.host, streaming }, 0)
+            },
+            // SAFETY: passed on to the caller.
+            Direction::Down => unsafe { copy.download(transfer, streaming) },
+        })
+    }
+
+    pub fn report(&self, gpu: Device) -> Report {
+        Report {
+            gpu,
+            threads: self.workers.threads(),
+            has_kernel: self.kernel.is_some(),
+            staging_bytes: self.staging.len(),
+            staging: self.staging.usage(),
+            bytes: self.counters.bytes(),
+            file_bytes: self.counters.file_bytes(),
+            waits: self.counters.waits(),
+        }
+    }
+
+    /// Waits for all the work of every GPU, and frees the staging.
+    pub fn close(self) -> Result<()> {
+        self.staging.close()
+    }
 }

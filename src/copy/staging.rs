@@ -1,44 +1,51 @@
-//! A copier's staging memory: one pinned block, from which calls cut pieces. A piece comes back when its copy has
-//! ended.
+//! A copier's staging memory: one pinned block, from which calls take buffers. A buffer is reused once the GPU has
+//! finished with it.
 
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
-use crate::driver::stream::Stream;
-use crate::fence::{Fence, ReclaimQueue, State, Uses};
+use crate::driver::Stream;
+use crate::fence::{self, Fence, Poll, ReclaimQueue, Reclaimable};
 use crate::heap::{Extent, Heap};
 use crate::os;
 use crate::pool::{self, After, Config, Keep, Pool, Request};
 use crate::process::pools;
 use crate::region::{MemorySpec, Progress};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-/// Before CUDA 12 each piece waits in a timeline of its own, so they are asked about before the staging is full.
-const MOST_LANES: usize = 64;
+/// Before CUDA 12 each buffer waits on a timeline of its own. With this many, they are polled even if there is room.
+const MAX_TIMELINES: usize = 64;
 
 pub struct Staging {
     pool: Arc<Pool>,
     base: usize,
-    pub len: usize,
+    len: usize,
     page: usize,
-    state: Mutex<Pieces>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
-struct Pieces {
+struct State {
     heap: Heap,
-    pending: ReclaimQueue<Extent>,
+    pending: ReclaimQueue<Slice>,
     peak: usize,
 }
 
-/// Staging memory that one call has to itself.
-pub struct Piece<'a> {
-    staging: &'a Staging,
+/// The memory of one buffer.
+#[derive(Clone, Copy)]
+struct Slice {
     extent: Extent,
-    pub base: usize,
-    /// What it waits for once it is dropped.
-    pub fence: Option<Fence>,
+    len: usize,
 }
 
+/// Staging memory that one call has to itself. Once dropped, it is reused after its fence.
+pub struct StagingBuffer<'a> {
+    staging: &'a Staging,
+    slice: Slice,
+    base: usize,
+    fence: Option<Fence>,
+}
+
+/// How much of the staging is taken, in bytes.
 pub struct Usage {
     pub in_use: usize,
     pub peak: usize,
@@ -48,51 +55,56 @@ pub struct Usage {
 impl Staging {
     pub fn new(len: usize, spec: MemorySpec) -> Result<Self> {
         let (name, page) = (Some("copier".into()), os::page_size());
-        // It has to be pinned whatever `PINNED_BACKING` says.
+        // It has to be pinned, whatever `PINNED_BACKING` says.
         let spec = MemorySpec { device_map: true, ..spec };
         let config = Config { name, spec, keep: Keep::Bytes(0), dedicated: true, ..Config::default() };
         let pool = pools::create(config, Progress::default(), None)?;
         let request = Request { size: len, alignment: page, ..Request::default() };
         let base = pool.acquire(request).inspect_err(|_| pools::destroy(&pool))?;
-        let mut pieces = Pieces::default();
-        let all = pieces.heap.add_span(base..base + len);
-        pieces.heap.free(all);
-        Ok(Self { pool, base, len, page, state: Mutex::new(pieces) })
+        let mut state = State::default();
+        let all = state.heap.add_span(base..base + len);
+        state.heap.free(all);
+        Ok(Self { pool, base, len, page, state: Mutex::new(state) })
     }
 
-    /// A piece that starts and ends on a page and on a multiple of `alignment`, if there is room now.
-    pub fn take(&self, len: usize, alignment: usize) -> Option<Piece<'_>> {
-        let unit = alignment.max(self.page);
-        if self.state.lock().unpoisoned().pending.timeline_count() >= MOST_LANES {
-            self.poll();
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Returns a buffer that starts and ends on a page and on a multiple of `alignment`, if there is room now.
+    pub fn take(&self, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
+        let alignment = alignment.max(self.page);
+        let len = len.next_multiple_of(alignment);
+        let mut state = self.state.lock().unpoisoned();
+        if state.pending.timeline_count() < MAX_TIMELINES {
+            state.free_done();
+            if let Some(buffer) = self.take_from(&mut state, len, alignment) {
+                return Some(buffer);
+            }
         }
-        let cut = || {
-            let mut pieces = self.state.lock().unpoisoned();
-            pieces.sweep();
-            let extent = pieces.heap.take(len.next_multiple_of(unit), unit)?;
-            pieces.peak = pieces.peak.max(self.len - pieces.heap.free_bytes());
-            Some(Piece { staging: self, extent, base: pieces.heap.range(extent).start, fence: None })
-        };
-        cut().or_else(|| self.poll().then(cut)?)
+        drop(state);
+        self.take_from(&mut self.poll(), len, alignment)
     }
 
-    /// Asks the driver about the pieces that wait, and gives whether there are any.
-    fn poll(&self) -> bool {
-        let timelines = self.state.lock().unpoisoned().pending.timelines();
-        timelines.iter().for_each(|timeline| _ = timeline.poll());
-        !timelines.is_empty()
+    fn take_from(&self, state: &mut State, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
+        let extent = state.heap.take(len, alignment)?;
+        state.peak = state.peak.max(self.len - state.heap.free_bytes());
+        let range = state.heap.range(extent);
+        Some(StagingBuffer { staging: self, slice: Slice { extent, len: range.len() }, base: range.start, fence: None })
+    }
+
+    /// Asks the driver about every pending buffer, frees those that are done, and returns the locked state.
+    fn poll(&self) -> MutexGuard<'_, State> {
+        fence::poll_locked(&self.state, |state| state.pending.start_poll(usize::MAX), State::finish_poll)
     }
 
     pub fn usage(&self) -> Usage {
-        self.poll();
-        let mut pieces = self.state.lock().unpoisoned();
-        pieces.sweep();
-        let lost = pieces.pending.states().filter(|(_, state)| *state == State::Unknown);
-        let quarantined = lost.map(|(&extent, _)| pieces.heap.range(extent).len()).sum();
-        Usage { in_use: self.len - pieces.heap.free_bytes() - quarantined, peak: pieces.peak, quarantined }
+        let state = self.poll();
+        let quarantined = state.pending.totals().quarantined_bytes;
+        Usage { in_use: self.len - state.heap.free_bytes() - quarantined, peak: state.peak, quarantined }
     }
 
-    /// Waits for all the work of every GPU, and gives the memory back. If that fails, it is quarantined.
+    /// Waits for all the work of every GPU, and frees the memory. If the wait fails, the memory is quarantined.
     pub fn close(self) -> Result<()> {
         let released = pool::release(self.base, None, After::Everything);
         pools::destroy(&self.pool);
@@ -100,27 +112,53 @@ impl Staging {
     }
 }
 
-impl Pieces {
-    fn sweep(&mut self) {
-        self.pending.sweep(|extent| _ = self.heap.free(extent));
+impl State {
+    fn finish_poll(&mut self, poll: Poll) -> Option<Poll> {
+        self.pending.finish_poll(poll, |slice| _ = self.heap.free(slice.extent))
+    }
+
+    /// Frees the buffers that are already known to be done, without asking the driver.
+    fn free_done(&mut self) {
+        self.pending.take_done(|slice| _ = self.heap.free(slice.extent));
     }
 }
 
-impl Piece<'_> {
-    /// Keeps it from other calls until what is queued on `stream` has ended.
-    pub fn keep_for(&mut self, stream: Stream) -> Result<()> {
+impl Reclaimable for Slice {
+    fn bytes(&self) -> usize {
+        self.len
+    }
+}
+
+impl StagingBuffer<'_> {
+    pub fn base(&self) -> usize {
+        self.base
+    }
+
+    /// Keeps the buffer from being reused until the work that is queued on `stream` has ended.
+    pub fn record_fence(&mut self, stream: Stream) -> Result<()> {
         self.fence = Fence::record(stream);
-        self.fence.as_ref().and_then(Fence::refusal).map_or(Ok(()), Err)
+        match self.fence.as_ref().and_then(Fence::record_error) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    pub fn fence(&self) -> Option<&Fence> {
+        self.fence.as_ref()
+    }
+
+    /// Forgets a fence that has passed, so that dropping the buffer frees it at once.
+    pub fn clear_fence(&mut self) {
+        self.fence = None;
     }
 }
 
-impl Drop for Piece<'_> {
+impl Drop for StagingBuffer<'_> {
     fn drop(&mut self) {
-        let mut pieces = self.staging.state.lock().unpoisoned();
+        let mut state = self.staging.state.lock().unpoisoned();
         match self.fence.take() {
-            None => _ = pieces.heap.free(self.extent),
-            Some(Fence::Stream(timeline, count)) => pieces.pending.push(self.extent, &timeline, count, Uses::default()),
-            Some(fence) => pieces.pending.push_all(self.extent, Uses::from(fence)),
+            Some(fence) => state.pending.push_after(self.slice, fence),
+            None => _ = state.heap.free(self.slice.extent),
         }
     }
 }

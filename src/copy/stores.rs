@@ -1,64 +1,74 @@
-//! Whether the CPU writes through its caches or around them.
+//! The choice between cached and streaming stores for a staged copy.
 //!
-//! Cached stores win where the staging stays in a cache that the GPU reads from, and lose badly where the cores have to
-//! take its lines from each other. That differs between machines of one kind, so a copier times its own large copies.
+//! Cached stores are faster where the staging stays in a cache that the GPU reads from, and much slower where the cores
+//! have to take its lines from each other. That differs between machines of one kind, so a copier times its own large
+//! copies.
 
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
 use crate::base::units::MIB;
-use crate::driver::copy::Direction;
+use crate::driver::Direction;
 use std::sync::Mutex;
 use std::time::Instant;
 
-/// A shorter copy is over before its rate shows.
-const TIMED_FROM: usize = 64 * MIB;
-/// One large copy in so many tries the slower way again.
+/// A shorter copy is too short to measure a rate.
+const MIN_TIMED: usize = 64 * MIB;
+/// One timed copy in this many tries the slower kind of stores again.
 const RETRY_EVERY: u32 = 16;
 
-pub struct Stores {
-    /// Whether to stream, if the caller has said.
-    named: Option<bool>,
-    records: [Mutex<Record>; 2],
+pub struct StorePolicy {
+    /// Whether to stream, if the copier's configuration says.
+    forced: Option<bool>,
+    /// One for each direction.
+    histories: [Mutex<History>; 2],
 }
 
 #[derive(Default)]
-struct Record {
+struct History {
     /// Bytes a second with cached stores and with streaming ones, or 0 until they are tried.
     rates: [f64; 2],
     copies: u32,
 }
 
-impl Record {
+impl History {
+    /// Returns whether the next copy streams.
     fn choose(&mut self) -> bool {
         self.copies = self.copies.wrapping_add(1);
         match self.rates {
             [0.0, _] => false,
             [_, 0.0] => true,
-            [cached, streaming] => (streaming > cached) != self.copies.is_multiple_of(RETRY_EVERY),
+            [cached, streaming] if self.copies.is_multiple_of(RETRY_EVERY) => streaming <= cached,
+            [cached, streaming] => streaming > cached,
         }
     }
 
-    /// A copy can be slow for other reasons, such as a busy stream, so a lower rate is believed only slowly.
-    fn note(&mut self, streaming: bool, rate: f64) {
+    /// A copy can be slow for other reasons, such as a busy stream, so one copy lowers a rate by a tenth at most.
+    fn record(&mut self, streaming: bool, rate: f64) {
         let known = &mut self.rates[usize::from(streaming)];
         *known = rate.max(0.9 * *known);
     }
 }
 
-impl Stores {
-    pub fn new(named: Option<bool>) -> Self {
-        Self { named, records: Default::default() }
+impl StorePolicy {
+    pub fn new(forced: Option<bool>) -> Self {
+        Self { forced, histories: Default::default() }
     }
 
-    /// Runs `copy`, which is told whether to stream.
+    /// Runs `copy`, and tells it whether to use streaming stores.
     pub fn run(&self, direction: Direction, len: usize, copy: impl FnOnce(bool) -> Result<()>) -> Result<()> {
-        // Nobody reads a short upload's staging but the GPU, and the program is about to read a short download.
-        if let Some(streaming) = self.named.or((len < TIMED_FROM).then_some(direction == Direction::Up)) {
+        if let Some(streaming) = self.forced {
             return copy(streaming);
         }
-        let record = || self.records[direction as usize].lock().unpoisoned();
-        let (streaming, start) = (record().choose(), Instant::now());
-        copy(streaming).map(|()| record().note(streaming, len as f64 / start.elapsed().as_secs_f64()))
+        if len < MIN_TIMED {
+            // Only the GPU reads an upload's staging, while the program is about to read a download.
+            return copy(direction == Direction::Up);
+        }
+        let history = &self.histories[direction as usize];
+        let streaming = history.lock().unpoisoned().choose();
+        let start = Instant::now();
+        copy(streaming)?;
+        history.lock().unpoisoned().record(streaming, len as f64 / start.elapsed().as_secs_f64());
+        Ok(())
     }
 }
 
@@ -66,22 +76,22 @@ impl Stores {
 mod tests {
     use super::*;
 
-    /// How many of `copies` stream, on a machine with these rates.
-    fn streamed(record: &mut Record, rates: [f64; 2], copies: usize) -> usize {
+    /// Returns how many of `copies` stream, on a machine with these rates.
+    fn streamed(history: &mut History, rates: [f64; 2], copies: usize) -> usize {
         let mut one = || {
-            let streaming = record.choose();
-            record.note(streaming, rates[usize::from(streaming)]);
+            let streaming = history.choose();
+            history.record(streaming, rates[usize::from(streaming)]);
             streaming
         };
         (0..copies).filter(|_| one()).count()
     }
 
     #[test]
-    fn the_faster_way_is_taken_and_a_change_is_noticed() {
-        let mut record = Record::default();
-        assert_eq!(streamed(&mut record, [47.0, 42.0], 32), 3);
-        streamed(&mut record, [1.0, 1.0], 1);
-        assert_eq!(streamed(&mut record, [47.0, 42.0], 14), 0);
-        assert!(streamed(&mut record, [23.0, 32.0], 64) >= 54);
+    fn the_faster_stores_are_chosen_and_a_change_is_noticed() {
+        let mut history = History::default();
+        assert_eq!(streamed(&mut history, [47.0, 42.0], 32), 3);
+        streamed(&mut history, [1.0, 1.0], 1);
+        assert_eq!(streamed(&mut history, [47.0, 42.0], 14), 0);
+        assert!(streamed(&mut history, [23.0, 32.0], 64) >= 54);
     }
 }
