@@ -231,8 +231,8 @@ impl<T: Pod, O> Buffer<T, ReadOnly<O>> {
 
 // These construct a `Buffer`. They are in this file because a buffer depends on its block, and not the reverse.
 impl Block {
-    /// Zeroes the block, and converts it to a buffer of `T`. Fails unless the block is aligned for `T` and holds a whole
-    /// number of elements.
+    /// Zeroes the block, and converts it to a buffer of `T`. Fails unless the block is aligned for `T` and holds a
+    /// whole number of elements.
     pub fn into_zeroed<T: Pod>(self) -> Result<Buffer<T>, Refused<Self>> {
         let (block, len) = check_fit::<T>(self)?;
         // SAFETY: the block owns these bytes.

@@ -3,7 +3,7 @@
 use super::proxy::{ProxyLease, cudarc_error};
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
-use crate::fence::{EventPool, Fence, Standing, State};
+use crate::fence::{EventPool, Fence, State};
 use crate::os::{self, fork};
 use cudarc::driver::sys::CUevent_wait_flags;
 use cudarc::driver::{CudaStream, SyncOnDrop, result};
@@ -69,7 +69,7 @@ impl CopyEvents {
             // A handle may have been reused for another stream, so a copy also waits for the event that it will reuse.
             if (copy.writes || earlier.writes || earlier.is_for(copy))
                 && let Some((event, event_pool)) = earlier.lease.event()
-                && event_pool.standing()? == Standing::Alive
+                && event_pool.is_usable()?
             {
                 let (stream, flags) = (copy.stream.cu_stream(), CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
                 // SAFETY: both are live. `CudaStream::wait` would consume an error that the program has yet to read.
@@ -79,8 +79,8 @@ impl CopyEvents {
         Ok(())
     }
 
-    /// Returns a guard to drop once the copy is queued. It records the event, or synchronizes the stream if the copy has
-    /// no event pool. `recorded` is whether the copy will also be among the buffer's recorded uses.
+    /// Returns a guard to drop once the copy is queued. It records the event, or synchronizes the stream if the copy
+    /// has no event pool. `recorded` is whether the copy will also be among the buffer's recorded uses.
     pub fn guard<'a>(&'a self, copy: PlannedCopy<'a, '_>, recorded: bool) -> Result<SyncOnDrop<'a>> {
         let mut events = self.0.lock().unpoisoned();
         let index = events.iter().position(|event| event.is_for(copy)).unwrap_or(events.len());

@@ -113,8 +113,8 @@ impl Pool {
         })
     }
 
-    /// Returns the pool's `pinned_pool_t *` for the C functions. It is valid while this pool or a clone exists, and must
-    /// not be passed to `pinned_pool_destroy`.
+    /// Returns the pool's `pinned_pool_t *` for the C functions. It is valid while this pool or a clone exists, and
+    /// must not be passed to `pinned_pool_destroy`.
     pub fn as_raw(&self) -> *mut pinned_pool {
         Arc::as_ptr(self.0.core()).cast_mut().cast()
     }

@@ -14,7 +14,8 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
-/// A `CudaContext` for a driver context that it does not own. It is never dropped, since that would destroy the context.
+/// A `CudaContext` for a driver context that it does not own. It is never dropped, because dropping it would destroy
+/// the driver context.
 struct Proxy {
     context: Arc<CudaContext>,
     /// A destroyed stream that cudarc still counts. It is kept so that a leak checker does not report it.
@@ -44,7 +45,7 @@ impl Proxy {
         let context = unsafe { CudaContext::from_raw_context(theirs.ordinal(), theirs.cu_device(), theirs.cu_ctx()) }?;
         std::mem::forget(context.clone());
         let Some(event_pool) = event_pool else { return Ok(Self { context, event: None, _counted: None }) };
-        if event_pool.context.is_green() {
+        if event_pool.context().is_green() {
             // cudarc records only events that it made in the stream's own context, so that context has to last.
             std::mem::forget(theirs.clone());
         }
@@ -113,7 +114,7 @@ impl ProxyLease {
         }
         let (event, event_pool) = self.proxy.event.as_ref()?;
         // SAFETY: the event is of this pool's context, and the fence holds the lease, which keeps it from being reused.
-        Some(unsafe { Fence::of_event(event_pool.clone(), Event::new(event.cu_event()), Box::new(self)) })
+        Some(unsafe { Fence::from_event(event_pool.clone(), Event::new(event.cu_event()), Box::new(self)) })
     }
 }
 

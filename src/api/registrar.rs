@@ -13,8 +13,8 @@ use std::ptr::NonNull;
 /// Pins the program's own memory, and wraps it in a [`Buffer`].
 ///
 /// Registering blocks, and so do other threads' launches, for about 30 ms a GiB. Unpinning waits for the recorded uses
-/// and for running kernels. A range that is pinned already is refused, and so is a read-only one that shares a page with
-/// a writable one, or the reverse.
+/// and for running kernels. A range that is pinned already is refused, and so is a read-only one that shares a page
+/// with a writable one, or the reverse.
 ///
 /// ```
 /// use pinned::Registrar;

@@ -158,7 +158,7 @@ impl Tracker {
 
     fn wait_for_uses(&self) -> Result<()> {
         let work = || format!("the buffer at {:#x} is not free for the CPU", self.address);
-        call(|| self.uses()?.outlast()).map_err(|error| error.during(work()))
+        call(|| self.uses()?.wait_without_deadline()).map_err(|error| error.during(work()))
     }
 
     #[inline]
@@ -185,7 +185,7 @@ impl Tracker {
     fn hand_over_uses(&self) {
         give_back(|| {
             if !self.outlives_graphs {
-                return self.uses().and_then(|uses| uses.outlast()).inspect_err(finish_or_abort);
+                return self.uses().and_then(|uses| uses.wait_without_deadline()).inspect_err(finish_or_abort);
             }
             let owner = Owner::of(self.address)?;
             for fence in self.copies.fences() {

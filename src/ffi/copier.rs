@@ -153,7 +153,7 @@ pub(super) unsafe fn on_stream(
         // SAFETY: passed on to the caller.
         let copier = unsafe { open(handle) }?;
         // SAFETY: passed on to the caller.
-        work(copier, unsafe { Stream::new(copier.driver, stream.cast()) })
+        work(copier, unsafe { Stream::new(copier.driver(), stream.cast()) })
     })
 }
 

@@ -61,19 +61,25 @@ pub unsafe extern "C" fn pinned_device_free(ptr: *mut c_void) -> pinned_status_t
 /// Like `pinned_free_after`, for a device buffer. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
-    // SAFETY: the caller's stream is live.
-    guard::give_back(
-        || if ptr.is_null() { Ok(()) } else { device::free(ptr as usize, unsafe { wrap_stream(stream) }?) },
-    )
+    guard::give_back(|| {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's stream is live.
+        device::free(ptr as usize, unsafe { wrap_stream(stream) }?)
+    })
 }
 
 /// Like `pinned_record_use`, for the device buffer that `ptr` points into, or NULL. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_device_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
-    // SAFETY: the caller's stream is live.
-    guard::call(
-        || if ptr.is_null() { Ok(()) } else { device::record_use(ptr as usize, unsafe { wrap_stream(stream) }?) },
-    )
+    guard::call(|| {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's stream is live.
+        device::record_use(ptr as usize, unsafe { wrap_stream(stream) }?)
+    })
 }
 
 /// Describes the device buffer that `ptr` points into. Never waits for the GPU.

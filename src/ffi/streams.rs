@@ -41,10 +41,13 @@ pub(super) unsafe fn wrap_stream(stream: pinned_stream_t) -> Result<Option<Strea
 /// If the use cannot be recorded, the call fails and the block is marked for quarantine. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_record_use(ptr: *const c_void, stream: pinned_stream_t) -> pinned_status_t {
-    // SAFETY: the caller's stream is live.
-    guard::call(
-        || if ptr.is_null() { Ok(()) } else { streams::record_use(ptr as usize, unsafe { wrap_stream(stream) }?) },
-    )
+    guard::call(|| {
+        if ptr.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's stream is live.
+        streams::record_use(ptr as usize, unsafe { wrap_stream(stream) }?)
+    })
 }
 
 /// Succeeds once the uses recorded so far, of the block or registration that `ptr` points into, have ended. A use in a

@@ -44,7 +44,7 @@ fn measure(route: Route, gpu: usize, size: usize) -> Result<Figures> {
     let mut device =
         stream.alloc_zeros::<u64>(words).with_context(|| format!("the GPU cannot spare {}", Bytes(size)))?;
     // No word is zero, and no two are the same.
-    let pattern = || (1..).map(|place: u64| place.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    let pattern = || (1..).map(|index: u64| index.wrapping_mul(0x9E37_79B9_7F4A_7C15));
     host.words()?.iter_mut().zip(pattern()).for_each(|(word, value)| *word = value);
     let up = rate(size, &stream, || host.upload(&mut device, &stream))?;
     host.words()?.fill(0);

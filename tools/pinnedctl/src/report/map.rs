@@ -31,8 +31,8 @@ pub fn draw(id: usize, blocks: &[Block], max_rows: usize) -> String {
     let height = rows * PITCH - (PITCH - ROW);
     let scale = format!("scale({},{})", 1.0 / COLUMNS as f32, 1.0 / height as f32);
     let (mut layers, mut shapes) = (String::new(), String::new());
-    for (place, shade) in SHADES.iter().enumerate().filter(|&(place, _)| heights.iter().any(|cell| cell[place] > 0)) {
-        let (class, path) = (shade.class, shape(&heights, place));
+    for (index, shade) in SHADES.iter().enumerate().filter(|&(index, _)| heights.iter().any(|cell| cell[index] > 0)) {
+        let (class, path) = (shade.class, shape(&heights, index));
         layers += &format!("<div class={class} style=\"clip-path:url(#{class}-{id})\"></div>");
         shapes += &format!(
             "<clipPath id={class}-{id} clipPathUnits=objectBoundingBox>\
