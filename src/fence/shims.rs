@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 // SHIM: use end_epoch
 pub fn start_afresh() -> Result<()> {
-    super::drain::end_epoch()
+    super::end_epoch()
 }
 
 // SHIM: use EventPool::is_usable
@@ -88,12 +88,5 @@ impl Reclaimable for crate::pool::block::Idle {
     #[inline]
     fn bytes(&self) -> usize {
         self.len
-    }
-}
-
-// SHIM: queue a type that knows its length
-impl Reclaimable for crate::heap::Extent {
-    fn bytes(&self) -> usize {
-        0
     }
 }

@@ -292,3 +292,51 @@ fn random_operations_hand_over_each_item_once_and_never_early() {
         }
     }
 }
+
+/// The C library has a global allocator of its own.
+#[cfg(not(feature = "c-library"))]
+mod allocations {
+    use super::*;
+    use std::alloc::{GlobalAlloc, Layout, System};
+
+    thread_local! {
+        static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    }
+
+    struct Counting;
+
+    #[global_allocator]
+    static ALLOCATOR: Counting = Counting;
+
+    // SAFETY: every request is passed on to the system's allocator.
+    unsafe impl GlobalAlloc for Counting {
+        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+            ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+            // SAFETY: passed on to the caller.
+            unsafe { System.alloc(layout) }
+        }
+
+        unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+            // SAFETY: passed on to the caller.
+            unsafe { System.dealloc(memory, layout) }
+        }
+    }
+
+    #[test]
+    fn a_steady_flow_on_one_stream_allocates_nothing() {
+        let (timeline, mut queue) = (Timeline::manual(640), ReclaimQueue::default());
+        for batch in 0..10 {
+            let (before, newest) = (ALLOCATIONS.get(), 64 * (batch + 1));
+            for count in newest - 63..=newest {
+                queue.push(Item(1), &timeline, count, Uses::default());
+            }
+            assert_eq!(ALLOCATIONS.get() > before, batch == 0);
+
+            timeline.complete_up_to(newest);
+            let before = ALLOCATIONS.get();
+            queue.take_done(drop);
+            assert_eq!(ALLOCATIONS.get(), before);
+            assert!(queue.is_empty());
+        }
+    }
+}
