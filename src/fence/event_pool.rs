@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 static POOLS: Mutex<Vec<Arc<EventPool>>> = Mutex::new(Vec::new());
 
 pub struct EventPool {
-    pub context: Context, // SHIM: use context(), and drop the `pub`
+    context: Context,
     created_in: Epoch,
     unused: Mutex<Vec<Event>>,
 }

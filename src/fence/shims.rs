@@ -2,7 +2,6 @@
 #![allow(dead_code)]
 
 use super::deadline::Deadline;
-use super::event_pool::EventPool;
 use super::fence::Fence;
 use super::poll::Poll;
 use super::reclaim_queue::ReclaimQueue;
@@ -17,20 +16,6 @@ pub fn start_afresh() -> Result<()> {
     super::end_epoch()
 }
 
-// SHIM: use EventPool::is_usable
-#[derive(PartialEq, Eq)]
-pub enum Standing {
-    Alive,
-    Gone,
-}
-
-impl EventPool {
-    // SHIM: use is_usable
-    pub fn standing(&self) -> Result<Standing> {
-        Ok(if self.is_usable()? { Standing::Alive } else { Standing::Gone })
-    }
-}
-
 impl Deadline {
     // SHIM: use next_sleep
     pub fn nap(&self) -> Option<std::time::Duration> {
@@ -43,12 +28,6 @@ impl Fence {
     #[inline]
     pub fn refusal(&self) -> Option<Error> {
         self.record_error()
-    }
-
-    // SHIM: use from_event
-    pub unsafe fn of_event(pool: Arc<EventPool>, event: crate::driver::Event, owner: Box<dyn Send + Sync>) -> Self {
-        // SAFETY: passed on to the caller.
-        unsafe { Self::from_event(pool, event, owner) }
     }
 }
 
