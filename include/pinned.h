@@ -1215,7 +1215,7 @@ pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
  * where CUDA may not be called, use `pinned_free`.
  *
  * Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
- * meanwhile, unless it is shareable, has another `block_size`, or is more than twice the requested size.
+ * meanwhile, unless it is shareable, has another `block_size`, or is at least twice the requested size.
  */
 pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 

@@ -21,27 +21,16 @@
 //!
 //! # The source
 //!
-//! The modules are layers. Each uses only those before it:
-//!
-//! 1. `error`, `units`, `sync`, `bookkeeping`, `backing`, `options`, `log`, `deferred`
-//! 2. `heap`: splitting and merging ranges
-//! 3. `os`: Linux
-//! 4. `cuda`: the driver
-//! 5. `region`: pinned ranges, the budget, and finding them by address
-//! 6. `fence`: when the GPU has finished with a block
-//! 7. `pool`: caches, growth, trimming, waiting, statistics
-//! 8. `process`: what there is one of
-//! 9. `transfer`: staged, file and batched copies, and device buffers
-//! 10. `dump`: all that is held, as JSON
-//! 11. `buffer`: the safe Rust types
-//! 12. `ffi`: the C functions
-//! 13. `internal`: what `pinnedctl` shares
+//! The modules are layers, and each uses only those before it: `base`, `heap`, `os`, `driver`, `region`, `fence`,
+//! `block`, `cache`, `pool`, `process`, `device`, `copy`, `dump`, `api`, `ffi`. `docs/architecture.md` describes them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinned supports 64-bit Linux only");
 
 mod api;
 mod base;
+mod block;
+mod cache;
 mod copy;
 mod device;
 mod driver;

@@ -2,12 +2,12 @@
 
 #![allow(dead_code)]
 
-#[path = "../src/pool/biased.rs"]
-mod biased;
-#[path = "../src/pool/custody.rs"]
-mod custody;
-#[path = "../src/pool/line.rs"]
-mod line;
+#[path = "../src/cache/biased_lock.rs"]
+mod biased_lock;
+#[path = "../src/block/state.rs"]
+mod state;
+#[path = "../src/pool/wait_queue.rs"]
+mod wait_queue;
 
 mod base {
     pub(crate) use crate::sync;
@@ -26,7 +26,7 @@ mod sync {
 
     pub mod checked {
         pub use loom::cell::UnsafeCell;
-        pub use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+        pub use loom::sync::atomic::{AtomicBool, AtomicUsize};
         pub use loom::sync::{Condvar, Mutex};
         pub use loom::thread::yield_now;
     }
@@ -43,46 +43,46 @@ mod os {
     }
 }
 
-use biased::Warden;
-use custody::Custody;
-use line::Line;
+use biased_lock::{BiasSet, BiasedLock};
 use loom::sync::{Arc, Mutex};
 use loom::thread::spawn;
+use state::BlockState;
+use wait_queue::WaitQueue;
 
 const BASE: usize = 0x1000;
 
 #[test]
-fn a_cache_is_never_used_by_its_owner_and_its_warden_at_once() {
+fn a_cache_is_never_used_by_its_owner_and_a_revoker_at_once() {
     loom::model(|| {
-        let (mut owner, warden) = biased::new(0);
-        let mut wardens = [warden];
-        wardens[0].thaw();
-        let adder = spawn(move || (0..2).filter_map(|_| owner.with(|count| *count += 1)).count());
-        let take = |wardens: &mut [Warden<usize>; 1]| {
-            Warden::freeze_all(wardens, None);
-            wardens[0].with(std::mem::take).unwrap()
-        };
-        let first = take(&mut wardens);
-        wardens[0].thaw();
-        let second = take(&mut wardens);
-        assert_eq!(first + second, adder.join().unwrap());
+        let (lock, mut set) = (std::sync::Arc::new(BiasedLock::new(0)), BiasSet::new());
+        let owned = lock.clone();
+        // SAFETY: there is one set, the adder is the one owner, and this thread claims to own nothing.
+        unsafe {
+            set.grant(&lock);
+            let adder = spawn(move || (0..2).filter_map(|_| owned.with(|count| *count += 1)).count());
+            let (mut first, mut second) = (0, 0);
+            set.revoke_all(None, |count| first = std::mem::take(count));
+            set.grant(&lock);
+            set.revoke_all(None, |count| second = std::mem::take(count));
+            assert_eq!(first + second, adder.join().unwrap());
+        }
     });
 }
 
-fn block_that_is_out() -> Arc<Custody<Vec<u8>>> {
-    let custody = Arc::new(Custody::default());
-    custody.hand_out(BASE);
-    custody
+fn live_block() -> Arc<BlockState<Vec<u8>>> {
+    let state = Arc::new(BlockState::default());
+    state.hand_out(BASE);
+    state
 }
 
 #[test]
 fn one_release_wins_and_gets_every_use_that_was_accepted() {
     loom::model(|| {
-        let custody = block_that_is_out();
-        let (recorder, rival) = (custody.clone(), custody.clone());
+        let state = live_block();
+        let (recorder, rival) = (state.clone(), state.clone());
         let recorder = spawn(move || recorder.with_uses(BASE, |uses| uses.push(7)).is_some());
         let rival = spawn(move || rival.take_back_unused(BASE).then(Vec::new));
-        let winners: Vec<_> = [custody.take_back(BASE), rival.join().unwrap()].into_iter().flatten().collect();
+        let winners: Vec<_> = [state.take_back(BASE), rival.join().unwrap()].into_iter().flatten().collect();
         assert_eq!(winners, [if recorder.join().unwrap() { vec![7] } else { vec![] }]);
     });
 }
@@ -90,22 +90,22 @@ fn one_release_wins_and_gets_every_use_that_was_accepted() {
 #[test]
 fn a_stale_pointer_never_releases_the_next_block_of_its_record() {
     loom::model(|| {
-        let custody = block_that_is_out();
-        let stale = custody.clone();
+        let state = live_block();
+        let stale = state.clone();
         let stale = spawn(move || stale.take_back(BASE).is_some());
-        let won = custody.take_back(BASE).is_some();
+        let won = state.take_back(BASE).is_some();
         if won {
-            custody.hand_out(2 * BASE);
+            state.hand_out(2 * BASE);
         }
         assert_ne!(won, stale.join().unwrap());
-        assert_eq!(custody.out_at(), won.then_some(2 * BASE));
+        assert_eq!(state.live_at(), won.then_some(2 * BASE));
     });
 }
 
 #[test]
 fn waiters_are_all_woken_and_served_in_order() {
     struct Pool {
-        line: Line<usize, usize>,
+        queue: WaitQueue<usize, usize>,
         free: usize,
         arrived: Vec<usize>,
         served: Vec<usize>,
@@ -117,37 +117,37 @@ fn waiters_are_all_woken_and_served_in_order() {
             Some(wanted)
         }
     }
-    // A release either serves the sleepers, or only rings, as when they need memory to be moved first.
+    // A release either serves the sleepers, or only notifies the first, as when they need memory to be moved first.
     for serves in [false, true] {
         loom::model(move || {
-            let pool = Arc::new(Mutex::new(Pool { line: Line::new(), free: 0, arrived: vec![], served: vec![] }));
+            let pool = Arc::new(Mutex::new(Pool { queue: WaitQueue::new(), free: 0, arrived: vec![], served: vec![] }));
             let waiters = [2, 1].map(|wanted| {
                 let pool = pool.clone();
                 spawn(move || {
                     let mut pool = pool.lock().unwrap();
-                    let (place, mut got) = (pool.line.join(false), None);
+                    let waiter = pool.queue.join();
                     pool.arrived.push(wanted);
-                    while got
-                        .or_else(|| (pool.line.ahead_of(Some(&place), false) == 0).then(|| pool.take(wanted))?)
-                        .is_none()
-                    {
-                        pool.line.doze(&place, wanted);
-                        pool.line.ring();
-                        pool = place.bell.wait(pool).unwrap();
-                        got = pool.line.wake(&place).inspect(|&gift| assert_eq!(gift, wanted));
+                    while pool.queue.ahead_of(Some(&waiter)) > 0 || pool.take(wanted).is_none() {
+                        pool.queue.before_sleep(&waiter, wanted);
+                        pool = waiter.condvar().wait(pool).unwrap();
+                        if let Some(grant) = pool.queue.after_sleep(&waiter) {
+                            assert_eq!(grant, wanted);
+                            break;
+                        }
                     }
-                    pool.line.leave(&place);
-                    pool.line.ring();
+                    pool.queue.leave(&waiter);
                 })
             });
             for released in [1, 2] {
                 let mut pool = pool.lock().unwrap();
                 pool.free += released;
-                pool.line.stir();
-                while let Some(gift) = pool.line.first_wish(false).filter(|_| serves).and_then(|wish| pool.take(wish)) {
-                    pool.line.serve_first(false, gift);
+                pool.queue.notify_first();
+                while serves
+                    && let Some(wanted) = pool.queue.first_request()
+                    && let Some(grant) = pool.take(wanted)
+                {
+                    pool.queue.grant_first(grant);
                 }
-                pool.line.ring();
             }
             waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
             let pool = pool.lock().unwrap();

@@ -6,7 +6,7 @@ use super::entry::{call, give_back};
 use super::shared_pool::SharedPool;
 use crate::base::error::{Result, error};
 use crate::os::fork;
-use crate::pool::Request;
+use crate::pool::{self, Request};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -48,11 +48,11 @@ impl Acquire {
         // A new request must not overtake those that are queued.
         let mut address = None;
         if size > 0 && queue.is_idle() {
-            address = core.acquire_cached(size).or_else(|| core.acquire_held(request));
+            address = core.acquire_cached(size).or_else(|| pool::try_acquire(core, size));
         }
         // The pool answers these at once.
-        if address.is_none() && (size == 0 || core.could_never_serve(&request)) {
-            address = Some(core.acquire(request)?);
+        if address.is_none() && (size == 0 || pool::could_never_serve(core, &request)) {
+            address = Some(pool::acquire(core, request)?);
         }
         if let Some(address) = address {
             // SAFETY: the pool has just returned this block.

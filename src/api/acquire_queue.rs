@@ -4,7 +4,7 @@ use super::block::Block;
 use super::entry::call;
 use crate::base::error::{Result, error};
 use crate::base::sync::Unpoisoned;
-use crate::pool::{Pool, Request};
+use crate::pool::{self, Pool, Request};
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
@@ -68,7 +68,7 @@ impl AcquireQueue {
         let was_queued = self.0.lock().unpoisoned().requests.remove(&request.sequence).is_some();
         let previous = request.replace_state(RequestState::Cancelled);
         if !was_queued && matches!(previous, RequestState::Waiting(_)) {
-            pool.withdraw(&request.cancelled);
+            pool.cancel(&request.cancelled);
         }
     }
 
@@ -114,7 +114,7 @@ impl QueuedRequest {
 
     fn acquire(&self, pool: &Pool) -> Result<Block> {
         let request = Request { size: self.size, timeout: Duration::MAX, ..Request::default() };
-        let address = pool.acquire_unless(request, Some(&self.cancelled))?;
+        let address = pool::acquire_unless(pool, request, Some(&self.cancelled))?;
         // SAFETY: the pool has just returned this block.
         Ok(unsafe { Block::adopt(address, self.size) })
     }

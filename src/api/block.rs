@@ -4,10 +4,12 @@ use super::elements::start_of;
 use super::entry::{call, give_back, record_or_lose};
 use super::memory::{Memory, Source};
 use crate::base::error::Result;
+use crate::block;
 use crate::fence::Fence;
 use crate::heap::class;
 use crate::os::fork;
-use crate::pool::{self, After, Request};
+use crate::pool::Request;
+use crate::process::release::{self, After};
 use crate::process::streams::Owner;
 use cudarc::driver::CudaStream;
 use std::alloc::Layout;
@@ -63,9 +65,9 @@ impl Block {
         if address == 0 {
             return Ok(Self { address, len: 0 });
         }
-        let len = call(|| match pool::block::around(address) {
+        let len = call(|| match block::containing(address) {
             Some(found) if found.range.start == address => Ok(found.range.len()),
-            _ => Err(pool::block::refusal(address, None)),
+            _ => Err(release::release_error(address, None)),
         })?;
         Ok(Self { address, len })
     }
@@ -100,9 +102,9 @@ impl Block {
         if address == 0 {
             return Ok(());
         }
-        let release = |stream| pool::release(address, None, After::Stream(stream));
+        let release = |stream| release::release(address, None, After::Stream(stream));
         let quarantine = |lost: &Fence| {
-            if let Some(found) = pool::block::around(address) {
+            if let Some(found) = block::containing(address) {
                 Owner::Block(found).add_use(lost);
             }
             give_back(|| release(None));
@@ -121,7 +123,7 @@ impl Drop for Block {
         let address = self.address;
         if address != 0
             && !fork::is_child()
-            && let Err(rest) = pool::release_cached(address, None)
+            && let Err(rest) = release::release_cached(address, None)
         {
             give_back(|| rest.finish(address, None));
         }

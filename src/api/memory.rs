@@ -4,7 +4,7 @@
 
 use crate::base::error::Result;
 use crate::pool::Request;
-use crate::process::builtin;
+use crate::process::alloc;
 use crate::region::{Backing, HugePages, MemorySpec, Numa, Progress};
 
 /// A source of blocks and buffers: a [`Pool`](crate::Pool), or the process's own pools for a kind of [`Memory`].
@@ -107,6 +107,6 @@ impl Source for Memory {}
 
 impl Allocate for Memory {
     fn allocate(&self, request: Request) -> Result<usize> {
-        builtin::allocate(request, self.spec, None, Progress::default())
+        alloc::allocate(request, self.spec, None, Progress::default())
     }
 }

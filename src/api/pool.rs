@@ -75,7 +75,7 @@ impl Pool {
 
     /// Grows the pool until it holds `bytes`, counting what is in use.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        call(|| self.core().reserve(bytes))
+        call(|| pool::reserve(self.core(), bytes))
     }
 
     /// Frees idle memory beyond `keep_bytes`, and returns the number of bytes freed. Waits for running kernels if it
@@ -102,7 +102,7 @@ impl Pool {
 
     /// Returns an exact snapshot, including the caches of all threads.
     pub fn stats(&self) -> Result<Stats> {
-        call(|| Ok(self.core().stats()))
+        call(|| Ok(pool::stats(self.core())))
     }
 
     /// Sets the two peaks to their current values.
@@ -136,7 +136,7 @@ impl Allocate for Pool {
         {
             return Ok(address);
         }
-        self.core().acquire(request)
+        pool::acquire(self.core(), request)
     }
 }
 

@@ -7,7 +7,7 @@ use super::memory::to_ordinal;
 use crate::base::error::Result;
 use crate::base::log::{self, Level as LogLevel, Sink};
 use crate::base::stats::Stats;
-use crate::process::pools;
+use crate::process::{pools, report};
 use crate::region::budget;
 use crate::{copy, device};
 use std::io::Write;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 /// Returns the statistics of every pool and registration.
 pub fn stats() -> Result<Stats> {
-    call(pools::stats)
+    call(report::stats)
 }
 
 /// Writes every pool, region, block and registration as versioned JSON, which `pinnedctl report` draws. The library

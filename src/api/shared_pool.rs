@@ -27,7 +27,7 @@ impl SharedPool {
     }
 
     pub fn queue_for(&self, size: usize) -> &AcquireQueue {
-        &self.queues[usize::from(self.core.waits_apart(size))]
+        &self.queues[self.core.config().wait_queue(size)]
     }
 }
 

@@ -101,8 +101,13 @@ pub fn validate(variable: &str, text: &str) -> Option<Result<Options>> {
 static OPTIONS: OnceLock<Result<Options>> = OnceLock::new();
 
 /// Returns the settings if an earlier call has read them and they are valid.
-pub fn if_read() -> Option<&'static Options> {
+fn if_read() -> Option<&'static Options> {
     OPTIONS.get()?.as_ref().ok()
+}
+
+/// Returns whether the settings have been read, and `PINNED_CHECK` is on.
+pub fn is_checking() -> bool {
+    if_read().is_some_and(|options| options.check)
 }
 
 /// Returns whether the settings have been read, and `PINNED_BACKING` names `backing`.

@@ -12,7 +12,7 @@ use crate::base::log;
 use crate::base::units::{Bytes, MIB, round_down};
 use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, Transfer};
 use crate::os::{self, file::File};
-use crate::process::pools;
+use crate::process::{pools, pressure};
 use crate::region::MemorySpec;
 use crate::{device, pool};
 use std::os::fd::RawFd;
@@ -34,8 +34,7 @@ pub struct Config {
 }
 
 pub struct Copier {
-    // SHIM: use driver()
-    pub driver: &'static Driver,
+    driver: &'static Driver,
     gpu: Device,
     pipeline: Pipeline,
 }
@@ -61,7 +60,7 @@ impl Copier {
             }
         }
         // Loading a kernel waits for running ones, so such a call may also wait to free idle regions.
-        pool::give_back_surplus(config.kernel);
+        pressure::free_surplus(config.kernel);
 
         let workers = WorkerPool::new(threads)?;
         let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;

@@ -8,8 +8,9 @@ use crate::base::sync::Unpoisoned;
 use crate::base::units::KIB;
 use crate::driver::{Context, EnteredStream, Kernel, Transfer};
 use crate::os;
-use crate::pool::{self, After, Request};
-use crate::process::builtin;
+use crate::pool::Request;
+use crate::process::alloc;
+use crate::process::release::{After, release};
 use crate::region::{MemorySpec, Progress};
 use std::ffi::CStr;
 use std::sync::Mutex;
@@ -131,11 +132,11 @@ impl<'a> Gather<'a> {
             TableMemory::Graph => {
                 let request = Request { size, never_unpins: true, ..Request::default() };
                 let spec = MemorySpec { device_map: true, ..MemorySpec::default() };
-                let Ok(table) = builtin::allocate(request, spec, None, Progress::default()) else { return Ok(false) };
+                let Ok(table) = alloc::allocate(request, spec, None, Progress::default()) else { return Ok(false) };
                 // SAFETY: the block has room for the tiles, and is not reused until the graph is gone.
                 let launched = unsafe { self.launch_with_table(table, tiles) };
                 let after = if matches!(launched, Ok(true)) { After::Stream(Some(stream)) } else { After::Nothing };
-                pool::release(table, None, after)?;
+                release(table, None, after)?;
                 launched
             }
         }

@@ -5,11 +5,11 @@ use super::segment::{HostEnd, Segment};
 use super::span::{SpanKind, SpanOwner};
 use crate::base::bookkeeping;
 use crate::base::error::{Error, Result, ensure, error};
+use crate::block;
 use crate::device;
 use crate::driver::{Direction, Stream, Transfer};
 use crate::fence::Fence;
 use crate::os::{file::File, inspect};
-use crate::pool::block;
 use crate::process::query;
 use crate::process::streams::Owner;
 use crate::region::address_map::{self, Occupant};
@@ -132,7 +132,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
             {
                 let host_end = usize::from(gpu.direction == Direction::Up);
                 let ahead = |distance: usize| entry((index + distance).min(count - 1))[host_end];
-                block::foresee(ahead(PREFETCH_DISTANCE), ahead(2 * PREFETCH_DISTANCE));
+                block::prefetch(ahead(PREFETCH_DISTANCE), ahead(2 * PREFETCH_DISTANCE));
             }
             self.add_entry(entry(index)).map_err(|error| error.during(format_args!("copies[{index}]")))?;
         }
@@ -223,7 +223,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
             }
             // A copy may leave a block only for the next block of the same pool.
             ensure!(
-                host + done != self.last_block.end || block::are_out_of_one_pool(self.last_block.start, host + done),
+                host + done != self.last_block.end || block::share_an_owner(self.last_block.start, host + done),
                 InvalidArgument,
                 "{len} bytes from {host:#x} run past the block, which ends after {done}"
             );
@@ -291,7 +291,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
     #[inline(always)]
     fn enter_block(&mut self, address: usize) -> Result<usize> {
         if !self.last_block.contains(&address) {
-            let block = block::around(address).ok_or_else(|| query::unknown(address))?;
+            let block = block::containing(address).ok_or_else(|| query::unknown(address))?;
             self.last_block = block.with_padding();
             self.blocks.push(Owner::Block(block));
         }

@@ -7,8 +7,9 @@ use crate::driver::Stream;
 use crate::fence::{self, Fence, Poll, ReclaimQueue, Reclaimable};
 use crate::heap::{Extent, Heap};
 use crate::os;
-use crate::pool::{self, After, Config, Keep, Pool, Request};
+use crate::pool::{self, Config, Pool, Request, SlotOptions};
 use crate::process::pools;
+use crate::process::release::{After, release};
 use crate::region::{MemorySpec, Progress};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -57,10 +58,11 @@ impl Staging {
         let (name, page) = (Some("copier".into()), os::page_size());
         // It has to be pinned, whatever `PINNED_BACKING` says.
         let spec = MemorySpec { device_map: true, ..spec };
-        let config = Config { name, spec, keep: Keep::Bytes(0), dedicated: true, ..Config::default() };
+        let one_slot = SlotOptions { block_size: Some(len), initial_blocks: Some(1), ..SlotOptions::default() };
+        let config = Config { name, spec, slots: one_slot.slots()?, ..Config::default() };
         let pool = pools::create(config, Progress::default(), None)?;
         let request = Request { size: len, alignment: page, ..Request::default() };
-        let base = pool.acquire(request).inspect_err(|_| pools::destroy(&pool))?;
+        let base = pool::acquire(&pool, request).inspect_err(|_| pools::destroy(&pool))?;
         let mut state = State::default();
         let all = state.heap.add_span(base..base + len);
         state.heap.free(all);
@@ -106,7 +108,7 @@ impl Staging {
 
     /// Waits for all the work of every GPU, and frees the memory. If the wait fails, the memory is quarantined.
     pub fn close(self) -> Result<()> {
-        let released = pool::release(self.base, None, After::Everything);
+        let released = release(self.base, None, After::Everything);
         pools::destroy(&self.pool);
         released
     }

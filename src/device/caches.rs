@@ -5,7 +5,8 @@ use crate::base::error::{Kind, Result};
 use crate::base::sync::Unpoisoned;
 use crate::driver::{Context, Device};
 use crate::fence::{self, Reclaimable};
-use crate::pool::{self, Released};
+use crate::pool::Released;
+use crate::process::pressure;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -84,7 +85,7 @@ pub fn shrink(gpu: Device, keep: impl FnOnce(&DeviceCache) -> usize) -> Released
     }
     if released.waited {
         // Unpinning waits for the GPU too, so pools put it off until a call that waits anyway.
-        pool::give_back_surplus(true);
+        pressure::free_surplus(true);
     }
     released
 }

@@ -3,12 +3,11 @@
 use super::schema::{self, Block, Device, Dump, Pool, Region, State, kind, role, status};
 use crate::base::bookkeeping;
 use crate::base::error::Result;
-use crate::base::stats::Stats;
+use crate::device;
 use crate::os::numa;
-use crate::pool::layout;
-use crate::process::{pools, registrations};
+use crate::pool::layout::{self, Layout};
+use crate::process::{registrations, report};
 use crate::region::RegionInfo;
-use crate::{device, pool};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 /// The peak size of a snapshot's lists, for each block or free range.
@@ -16,13 +15,14 @@ const BYTES_PER_EXTENT: usize = 256;
 
 pub fn take() -> Result<Dump> {
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    bookkeeping::check_list(pools::extent_count(), BYTES_PER_EXTENT)?;
+    bookkeeping::check_list(report::part_count(), BYTES_PER_EXTENT)?;
 
     let (infos, registered) = registrations::list();
     let registrations =
         infos.into_iter().map(|info| Region { read_only: Some(info.read_only), ..describe_memory(&info) }).collect();
     // The totals are summed from these same copies, so the dump adds up even while other threads allocate.
-    let (stats, pools) = pools::add_up(registered, describe_pool)?;
+    let (stats, layouts) = report::layouts(registered)?;
+    let pools: Vec<_> = layouts.into_iter().map(describe_pool).collect();
     let in_pools: u64 = pools.iter().map(|pool| pool.stats.held_bytes).sum();
     let mut devices = Vec::new();
     for gpu in device::gpus() {
@@ -42,33 +42,30 @@ pub fn take() -> Result<Dump> {
     })
 }
 
-fn describe_pool(pool: &pool::Pool) -> (Stats, Pool) {
-    let (config, layout) = (pool.config(), pool.layout());
+fn describe_pool(layout: Layout) -> Pool {
     let in_regions: usize = layout.regions.iter().map(|(info, _)| info.range.len()).sum();
-    let kind = match config.slots {
-        Some(_) => kind::SLOTS,
-        None if config.dedicated => kind::DEDICATED,
-        None => kind::MIXED,
+    let (kind, block_size, max_blocks) = match layout.kind {
+        layout::Kind::Mixed => (kind::MIXED, None, None),
+        layout::Kind::Slots(size, max) => (kind::SLOTS, Some(size as u64), max.map(|max| max as u64)),
+        layout::Kind::Dedicated => (kind::DEDICATED, None, None),
     };
-    let status = match (layout.closed, layout.destroyed) {
-        // A pool that was created for one request counts as destroyed from the start, but is not closed.
-        (false, _) => status::OPEN,
-        (true, false) => status::CLOSED,
-        (true, true) => status::DESTROYED,
+    let status = match layout.status {
+        layout::Status::Open => status::OPEN,
+        layout::Status::Closed => status::CLOSED,
+        layout::Status::Destroyed => status::DESTROYED,
     };
-    let described = Pool {
-        id: std::ptr::from_ref(pool).addr().into(),
-        name: config.name.clone(),
+    Pool {
+        id: layout.address.into(),
+        name: layout.name,
         kind: kind.into(),
         status: status.into(),
-        block_size: config.slots.map(|slots| slots.size as u64),
-        max_blocks: config.slots.filter(|slots| slots.max != usize::MAX).map(|slots| slots.max as u64),
+        block_size,
+        max_blocks,
         leaving_bytes: (layout.stats.held_bytes - in_regions) as u64,
         stats: layout.stats.into(),
         regions: layout.regions.iter().map(|(info, role)| describe_region(info, *role)).collect(),
         blocks: layout.parts.iter().map(describe_block).collect(),
-    };
-    (layout.stats, described)
+    }
 }
 
 /// Fills the fields that a pool's region and a registration have in common.

@@ -8,7 +8,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 #[derive(Clone, Copy)]
 pub struct Deadline {
     start: Instant,
-    pub allowed: Duration, // SHIM: use allowed(), and drop the `pub`
+    allowed: Duration,
 }
 
 impl Deadline {

@@ -21,7 +21,6 @@ mod graph;
 mod poll;
 mod reclaim_queue;
 mod recorder;
-mod shims;
 mod state;
 mod stream_map;
 #[cfg(test)]
@@ -36,9 +35,7 @@ pub use drain::{drain, end_epoch, note_current_context};
 pub use event_pool::EventPool;
 pub use fence::Fence;
 pub use poll::{Poll, poll_locked};
-#[allow(unused_imports)] // SHIM: until the pool names `Totals`
 pub use reclaim_queue::{ReclaimQueue, Totals};
-pub use shims::*;
 pub use state::State;
 pub use timeline::Timeline;
 pub use uses::Uses;

@@ -40,6 +40,20 @@ pub struct Totals {
     pub quarantined_bytes: usize,
 }
 
+impl Totals {
+    pub fn add(&mut self, bytes: usize, state: State) {
+        self.count += 1;
+        if state == State::Unknown {
+            self.quarantined_bytes += bytes
+        } else {
+            self.pending_bytes += bytes
+        }
+        if state == State::InGraph {
+            self.graph_bytes += bytes
+        }
+    }
+}
+
 impl<T> Default for ReclaimQueue<T> {
     fn default() -> Self {
         Self {
@@ -199,7 +213,7 @@ impl<T: Reclaimable> ReclaimQueue<T> {
         waiting.chain(self.ready.iter().map(|item| (item, State::Done)))
     }
 
-    pub(super) fn lists(&self) -> impl Iterator<Item = &WaitList<T>> {
+    fn lists(&self) -> impl Iterator<Item = &WaitList<T>> {
         self.timelines.iter().chain(self.graphs.iter()).chain(self.lost.iter())
     }
 }

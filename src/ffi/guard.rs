@@ -3,8 +3,9 @@
 use super::status::{PINNED_OK, pinned_status_t, report};
 use crate::base::error::{Error, Result, ensure, error};
 use crate::os::fork;
-use crate::pool::{self, Pool, Released, Unfinished};
+use crate::pool::{Pool, Released};
 use crate::process::entry;
+use crate::process::release::{self, Unfinished};
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -81,7 +82,7 @@ pub fn release(ptr: *mut c_void, pool: Option<&Pool>) -> pinned_status_t {
     if fork::is_child() {
         return PINNED_OK;
     }
-    match pool::release_cached(ptr as usize, pool) {
+    match release::release_cached(ptr as usize, pool) {
         Ok(()) => PINNED_OK,
         Err(rest) => finish(rest, ptr as usize, pool),
     }

@@ -7,7 +7,7 @@ use super::status::pinned_status_t;
 use super::{extensible, guard};
 use crate::base::log::{self, Level, Sink};
 use crate::copy;
-use crate::process::pools;
+use crate::process::{pools, report};
 use crate::region::budget;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
@@ -87,5 +87,5 @@ pub unsafe extern "C" fn pinned_trim(keep_bytes: usize, released: *mut usize) ->
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_stats(out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `out` is NULL or as large as it says.
-    guard::call(|| unsafe { extensible::write(out, || pools::stats().map(pinned_stats_t::new)) })
+    guard::call(|| unsafe { extensible::write(out, || report::stats().map(pinned_stats_t::new)) })
 }

@@ -7,7 +7,7 @@ use super::status::{PINNED_OK, pinned_status_t};
 use super::{extensible, guard};
 use crate::base::error::{Result, ensure};
 use crate::base::log;
-use crate::process::{builtin, query, registrations};
+use crate::process::{alloc, plain_pool, query, registrations};
 use crate::region::Progress;
 use std::ffi::{c_int, c_void};
 
@@ -26,16 +26,12 @@ use std::ffi::{c_int, c_void};
 pub unsafe extern "C" fn pinned_alloc(size: usize, flags: u32, out: *mut *mut c_void) -> pinned_status_t {
     let allocate = move || {
         let flags = Flags::for_allocation(flags)?;
-        builtin::allocate(flags.request(size, 0), flags.spec(), None, Progress::default())
+        alloc::allocate(flags.request(size, 0), flags.spec(), None, Progress::default())
     };
     let plain = flags & !ALWAYS == 0;
     // SAFETY: `out` is NULL or writable.
     unsafe {
-        if plain && guard::produce_cached(builtin::ordinary(), size, out) {
-            PINNED_OK
-        } else {
-            guard::produce(out, allocate)
-        }
+        if plain && guard::produce_cached(plain_pool(), size, out) { PINNED_OK } else { guard::produce(out, allocate) }
     }
 }
 

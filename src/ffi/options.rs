@@ -6,7 +6,7 @@ use super::extensible::impl_extensible;
 use super::flags::{self, FALLBACKS, Flags, KINDS, nonzero};
 use crate::base::error::{Result, ensure};
 use crate::pool::{Config, Keep, Request, SlotOptions};
-use crate::process::{builtin, registrations};
+use crate::process::{alloc, registrations};
 use crate::region::{MemorySpec, Progress, RegionCallback};
 use std::ffi::{CStr, c_char, c_void};
 use std::time::Duration;
@@ -162,7 +162,7 @@ impl pinned_alloc_options_t {
         let flags = Flags::for_allocation(self.flags)?;
         // SAFETY: passed on to the caller.
         let progress = unsafe { callbacks::progress(self.threads, self.progress, self.progress_data) };
-        builtin::allocate(
+        alloc::allocate(
             flags.request(size, self.alignment),
             memory_spec!(self, flags),
             nonzero(self.block_size),

@@ -5,7 +5,7 @@ use super::stats::pinned_stats_t;
 use super::status::{PINNED_OK, pinned_status_t};
 use super::{extensible, guard};
 use crate::base::error::{Error, Result, error};
-use crate::pool::{Pool, Request};
+use crate::pool::{self, Pool, Request};
 use crate::process::pools;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn pinned_pool_acquire(
         if guard::produce_cached(pool.cast::<Pool>().as_ref(), size, out) {
             return PINNED_OK;
         }
-        guard::produce(out, move || open(pool)?.acquire(Request { size, ..Request::default() }))
+        guard::produce(out, move || pool::acquire(open(pool)?, Request { size, ..Request::default() }))
     }
 }
 
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn pinned_pool_acquire_with(
     out: *mut *mut c_void,
 ) -> pinned_status_t {
     // SAFETY: as in `pinned_pool_acquire`, and `options` is NULL or as large as it says.
-    unsafe { guard::produce(out, || open(pool)?.acquire(extensible::read(options)?.translate(size)?)) }
+    unsafe { guard::produce(out, || pool::acquire(open(pool)?, extensible::read(options)?.translate(size)?)) }
 }
 
 /// Like `pinned_free`, but also checks that the block is from this pool. Never waits for the GPU.
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_reserve(pool: *mut pinned_pool_t, bytes: usize) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
-    guard::call(|| unsafe { open(pool) }?.reserve(bytes))
+    guard::call(|| pool::reserve(unsafe { open(pool) }?, bytes))
 }
 
 /// Like `pinned_trim`, for one pool.
@@ -176,7 +176,7 @@ pub unsafe extern "C" fn pinned_pool_invalidate(pool: *mut pinned_pool_t) -> pin
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_stats(pool: *const pinned_pool_t, out: *mut pinned_stats_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and `out` is NULL or as large as it says.
-    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_stats_t::new(open(pool)?.stats()))) })
+    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_stats_t::new(pool::stats(open(pool)?)))) })
 }
 
 /// Sets the pool's two peaks to their current values. Never waits for the GPU.

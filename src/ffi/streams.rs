@@ -6,7 +6,7 @@ use super::status::{PINNED_OK, pinned_status_t};
 use crate::base::error::Result;
 use crate::driver::{self, Stream};
 use crate::fence::Deadline;
-use crate::pool::{self, After};
+use crate::process::release::{After, release};
 use crate::process::streams;
 use std::ffi::c_void;
 use std::time::Duration;
@@ -66,14 +66,14 @@ pub unsafe extern "C" fn pinned_wait(ptr: *const c_void, timeout_us: u64) -> pin
 /// where CUDA may not be called, use `pinned_free`.
 ///
 /// Never waits for the GPU. A dedicated region stays cached until a call that WAITS for running kernels. It is reused
-/// meanwhile, unless it is shareable, has another `block_size`, or is more than twice the requested size.
+/// meanwhile, unless it is shareable, has another `block_size`, or is at least twice the requested size.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stream_t) -> pinned_status_t {
     if ptr.is_null() {
         return PINNED_OK;
     }
     // SAFETY: the caller's stream is live.
-    guard::give_back(|| pool::release(ptr as usize, None, After::Stream(unsafe { wrap_stream(stream) }?)))
+    guard::give_back(|| release(ptr as usize, None, After::Stream(unsafe { wrap_stream(stream) }?)))
 }
 
 /// Like `pinned_free_after`, but also checks that the block is from this pool. Never waits for the GPU.
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn pinned_pool_release_after(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle, and the caller's stream is live.
-    guard::give_back(|| unsafe { pool::release(ptr as usize, Some(open(pool)?), After::Stream(wrap_stream(stream)?)) })
+    guard::give_back(|| unsafe { release(ptr as usize, Some(open(pool)?), After::Stream(wrap_stream(stream)?)) })
 }
 
 /// The drop-in for `cudaFreeHost`: releases any block of this library, whatever was or was not recorded. It works when
@@ -100,5 +100,5 @@ pub unsafe extern "C" fn pinned_pool_release_after(
 /// with a primary context, or with another context that the library has seen, and the default GPU if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_free_sync(ptr: *mut c_void) -> pinned_status_t {
-    guard::give_back(|| pool::release(ptr as usize, None, After::Everything))
+    guard::give_back(|| release(ptr as usize, None, After::Everything))
 }

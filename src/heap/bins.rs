@@ -6,6 +6,11 @@ const ROW_BITS: u32 = 5;
 const ROW: usize = 1 << ROW_BITS;
 const ROWS: usize = 48;
 
+pub const COUNT: usize = ROWS * ROW;
+/// In the bins below this one, all extents have the same length.
+pub const FIRST_MIXED: usize = 2 * ROW;
+
+/// The end of a list of nodes.
 pub const NONE: u32 = u32::MAX;
 
 pub struct Bins {
@@ -27,7 +32,7 @@ pub fn of(len: usize) -> usize {
 
 impl Default for Bins {
     fn default() -> Self {
-        Self { rows: 0, columns: [0; ROWS], heads: vec![NONE; ROWS * ROW] }
+        Self { rows: 0, columns: [0; ROWS], heads: vec![NONE; COUNT] }
     }
 }
 

@@ -23,6 +23,12 @@ pub const fn block_len(size: usize) -> usize {
     (size + mask) & !mask
 }
 
+/// Rounds up to a power of two, without the division of `next_multiple_of`.
+#[inline]
+pub fn align_up(address: usize, alignment: usize) -> usize {
+    (address + alignment - 1) & !(alignment - 1)
+}
+
 /// The class of a size that is not zero. Sizes above [`LARGEST`] fall in the last class.
 #[inline(always)]
 pub fn of(size: usize) -> usize {

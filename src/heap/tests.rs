@@ -1,6 +1,7 @@
-use super::class::UNIT;
-use super::*;
+use super::class::{self, UNIT};
+use super::{Extent, Heap, Need};
 use crate::base::units::{GIB, KIB, MIB};
+use std::ops::Range;
 
 fn heap_of(spans: &[Range<usize>]) -> Heap {
     let mut heap = Heap::default();
@@ -18,14 +19,14 @@ fn empty_range(len: usize) -> Heap {
     heap
 }
 
-/// Takes `len` bytes, growing if needed. Gives the growth too.
+/// Takes `len` bytes, growing if needed. Also returns the growth.
 fn take_or_grow(heap: &mut Heap, len: usize) -> (Extent, usize) {
     if let Some(extent) = heap.take(len, 4 * KIB) {
         return (extent, 0);
     }
     let plan = heap.plan(Need { len, alignment: 4 * KIB, at_least: 0 }, 2 * MIB).unwrap();
     let claim = heap.claim(plan);
-    heap.settle(claim, true);
+    heap.end_claim(claim, true);
     (heap.take(len, 4 * KIB).unwrap(), plan.len)
 }
 
@@ -70,8 +71,42 @@ fn a_failed_growth_leaves_no_trace() {
     let plan = heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB).unwrap();
     let claim = heap.claim(plan);
     assert_eq!(heap.take(UNIT, UNIT), None, "the free tail belongs to the claim");
-    heap.settle(claim, false);
-    assert_eq!((heap.free_bytes(), heap.gaps.len()), (MIB, 1));
+    heap.end_claim(claim, false);
+    assert_eq!(heap.free_bytes(), MIB);
+    assert_eq!(take_or_grow(&mut heap, GIB - MIB).1, GIB - 2 * MIB, "the gap is whole again");
+}
+
+#[test]
+fn a_claim_can_give_up_its_neighbours_and_one_for_no_block_has_none() {
+    let mut heap = empty_range(GIB);
+    take_or_grow(&mut heap, MIB);
+    let ahead = heap.claim(heap.plan(Need { len: 0, alignment: UNIT, at_least: 8 * MIB }, 2 * MIB).unwrap());
+    assert_eq!(heap.free_bytes(), MIB);
+    heap.end_claim(ahead, false);
+
+    let mut claim = heap.claim(heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB).unwrap());
+    heap.free_neighbours(&mut claim);
+    assert!(heap.take(UNIT, UNIT).is_some());
+    heap.end_claim(claim, true);
+    assert_eq!((heap.free_bytes(), heap.free_extent_count()), (9 * MIB - UNIT, 1));
+}
+
+#[test]
+fn the_largest_extent_and_the_free_slots_stay_exact_in_a_crowded_bin() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let (mut heap, mut lens) = (Heap::with_slots(300 * KIB), Vec::new());
+    for round in 0..3000 {
+        if round % 1000 < 400 {
+            let len = MIB + random.usize(..100) * UNIT;
+            let span = heap.add_span(round * GIB..round * GIB + len);
+            heap.free(span);
+            lens.push(len);
+        } else if let Some(longest) = lens.pop() {
+            heap.take(longest, UNIT).unwrap();
+        }
+        lens.sort_unstable();
+        assert_eq!((heap.largest_free(), heap.free_slots()), (lens.last().copied().unwrap_or(0), 3 * lens.len()));
+    }
 }
 
 #[test]

@@ -1,88 +1,52 @@
-//! Blocks that were released while the GPU may still use them, and bringing them back.
+//! Brings back the blocks that the GPU has finished with.
 
-use super::Pool;
-use super::block::Idle;
-use super::central::Locked;
-use crate::fence::{State, Uses};
+#![forbid(unsafe_code)]
 
-/// The blocks that are released but cannot be reused yet.
-#[derive(Default)]
-pub struct Waiting {
-    pub pending: usize,
-    pub in_graphs: usize,
-    pub quarantined: usize,
-    pub blocks: usize,
-}
+use super::instance::{Guard, Pool};
 
-impl Pool {
-    /// If a batch has gathered in this thread's cache, moves the blocks that the GPU has finished with to its shelf.
-    pub(super) fn collect_own(&self, len: usize) {
-        let Some(timelines) = self.ticket.with_front(|front| front.due_timelines(len)).flatten() else { return };
-        for timeline in timelines {
-            timeline.poll();
+/// For [`collect`]: every stream, graph and quarantined block.
+pub const ALL: usize = usize::MAX;
+/// How many streams a call polls when it has no need of memory itself. It goes on only while that finds finished
+/// blocks. Together they keep up with a new stream at every call.
+const ROUTINE_POLLS: [usize; 3] = [2, 8, 32];
+
+/// Polls up to `streams` streams with the lock released, and reclaims the blocks whose uses have ended.
+pub fn collect(pool: &Pool, state: &mut Guard, streams: usize) {
+    let mut next = Some(state.pending.start_poll(streams));
+    // A block that was used on several streams moves on from each to the next.
+    while let Some(poll) = next {
+        if !poll.is_empty() {
+            state.unlocked(|| poll.run());
         }
-        if self.ticket.with_front(|front| front.unpark()) == Some(false) {
-            self.lock().unpark_front();
-        }
+        next = state.finish_poll(&pool.shared, poll);
     }
 }
 
-impl Locked<'_> {
-    pub fn park(&mut self, idle: Idle, uses: Uses) {
-        self.pending.push_all(idle, uses);
-        self.line.stir();
-    }
-
-    /// Takes over what is parked in this thread's cache, whose shelf has no room for it.
-    fn unpark_front(&mut self) {
-        self.pool.ticket.with_front(|front| front.hand_over_parked(&mut self.pending));
-        self.sweep();
-    }
-
-    /// Asks the driver, with the lock released, and takes back every block whose uses have ended.
-    pub fn collect(&mut self) {
-        // A block that was used on several streams moves on from each to the next.
-        loop {
-            let timelines = self.pending.timelines();
-            if !timelines.is_empty() {
-                self.unlocked(|| timelines.into_iter().all(|timeline| timeline.poll()));
-            }
-            if !self.sweep() {
-                return;
+/// Polls a few streams now and then.
+#[inline]
+pub fn collect_if_due(pool: &Pool, state: &mut Guard) {
+    if state.is_poll_due() {
+        for streams in ROUTINE_POLLS {
+            let carved = state.arenas.carved().blocks;
+            collect(pool, state, streams);
+            if state.arenas.carved().blocks >= carved || state.pending.is_empty() {
+                break;
             }
         }
     }
-
-    fn sweep(&mut self) -> bool {
-        let mut pending = std::mem::take(&mut self.pending);
-        let moved = pending.sweep(|idle| self.reclaim(idle));
-        self.pending = pending;
-        moved
-    }
-
-    /// Brings back what every thread has cached, or parked and no longer needs to. The caches end up frozen and empty.
-    pub fn gather(&mut self) {
-        self.recall();
-        if !self.pending.is_empty() {
-            self.collect();
-            self.shrink();
-            self.recall();
-        }
-    }
-
-    pub fn waiting(&self) -> Waiting {
-        Waiting::of(self.pending.states())
-    }
 }
 
-impl Waiting {
-    pub fn of<'a>(blocks: impl Iterator<Item = (&'a Idle, State)>) -> Self {
-        let mut waiting = Self::default();
-        for (idle, state) in blocks {
-            *(if state == State::Unknown { &mut waiting.quarantined } else { &mut waiting.pending }) += idle.len;
-            waiting.in_graphs += if state == State::InGraph { idle.len } else { 0 };
-            waiting.blocks += 1;
-        }
-        waiting
+/// After a miss for `len` bytes, polls the blocks that are pending in this thread's cache if that is due. No lock is
+/// held. Returns whether it polled.
+#[inline]
+pub fn collect_local(pool: &Pool, len: usize) -> bool {
+    let caches = &pool.shared.caches;
+    let Some(Some(poll)) = caches.with_local(|cache| cache.start_poll(len)) else { return false };
+    poll.run();
+    if caches.with_local(|cache| cache.finish_poll(poll)) == Some(true) {
+        let mut state = pool.lock();
+        caches.with_local(|cache| cache.evict_overflow(|block| state.arenas.coalesce(block)));
+        state.notify_waiters();
     }
+    true
 }

@@ -1,19 +1,16 @@
 //! What kind of pool it is, and what that means for a request.
 
+#![forbid(unsafe_code)]
+
+use super::request::{Fit, MAX_SIZE, Request};
 use crate::base::error::{Error, Kind, Result, ensure};
-use crate::base::units::{Bytes, GIB, MIB, round_down};
+use crate::base::units::{Bytes, MIB, round_down};
 use crate::heap::class;
 use crate::os;
 use crate::region::MemorySpec;
-use std::time::Duration;
 
-/// No machine has this much, and sums of such sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 46;
-const MAX_ALIGNMENT: usize = GIB;
-/// From this size a block that other code will see gets a region of its own.
-pub const DEDICATED: usize = 256 * MIB;
 /// The most that one thread's cache holds, unless two slots are more.
-const FRONT_BYTES: usize = 16 * MIB;
+const THREAD_CACHE_BYTES: usize = 16 * MIB;
 
 /// How much idle memory a pool keeps without being trimmed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,29 +22,25 @@ pub enum Keep {
     InUseOr(usize),
 }
 
+/// The slots of a fixed-slot pool.
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
     pub size: usize,
     pub initial: usize,
     pub max: usize,
+    /// The bytes that the checking mode adds to each.
     pub guard: usize,
+    /// Whether larger requests are served too.
     pub oversize: bool,
 }
 
-/// What a caller has said about slots, in C or in Rust.
+/// The slot settings as a caller gives them, before they are checked.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SlotOptions {
     pub block_size: Option<usize>,
     pub initial_blocks: Option<usize>,
     pub max_blocks: Option<usize>,
     pub no_oversize: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Tailored {
-    pub size: usize,
-    pub alignment: usize,
-    pub block_size: Option<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -57,49 +50,16 @@ pub struct Config {
     pub initial_bytes: usize,
     pub max_bytes: Option<usize>,
     pub keep: Keep,
+    /// `None` is a pool of mixed sizes.
     pub slots: Option<Slots>,
-    /// Each block is a region of its own, and freeing it gives that back even if it has to wait.
-    pub dedicated: bool,
-    /// A dedicated pool that is made for one request.
-    pub tailored: Option<Tailored>,
     /// The checking mode.
     pub check: bool,
-}
-
-/// What a caller asks of a pool.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Request {
-    pub size: usize,
-    /// Zero for the default.
-    pub alignment: usize,
-    pub zero: bool,
-    /// How long to wait at the pool's limit.
-    pub timeout: Duration,
-    /// It fails where it could only be served after a wait for running kernels.
-    pub never_unpins: bool,
-}
-
-/// The block that serves a request.
-#[derive(Clone, Copy, Debug)]
-pub struct Fit {
-    pub len: usize,
-    pub alignment: usize,
-    pub oversize: bool,
-    /// Whether any cached block of this length will do.
-    pub cacheable: bool,
 }
 
 impl Slots {
     #[inline]
     pub fn len(&self) -> usize {
         class::block_len(self.size + self.guard)
-    }
-}
-
-impl Fit {
-    /// The longest region that it may have to itself, where regions come in units of `page`.
-    pub fn longest_own_region(&self, page: usize) -> usize {
-        2 * (self.len + self.alignment + page)
     }
 }
 
@@ -119,24 +79,6 @@ impl SlotOptions {
         );
         ensure!(max != 0, InvalidArgument, "max_blocks is 0; leave it out for no limit");
         Ok(Some(Slots { size, initial, max, guard: 0, oversize: !no_oversize }))
-    }
-}
-
-pub fn check_size(size: usize) -> Result<()> {
-    ensure!(size <= MAX_SIZE, TooLarge, "{size} bytes is more than any machine has; check how the size was computed");
-    Ok(())
-}
-
-impl Request {
-    pub fn check(&self) -> Result<()> {
-        let alignment = self.alignment;
-        ensure!(
-            alignment == 0 || (alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT),
-            InvalidArgument,
-            "alignment is {alignment}; it must be a power of two up to {}, or 0 for the default",
-            Bytes(MAX_ALIGNMENT)
-        );
-        check_size(self.size)
     }
 }
 
@@ -175,7 +117,7 @@ impl Config {
     }
 
     /// Refuses a `max_bytes` that is too small once memory comes in huge pages.
-    pub fn check_in_pages_of(&self, page: usize) -> Result<()> {
+    pub fn check_page_size(&self, page: usize) -> Result<()> {
         let least = self.initial().max(self.slots.map_or(1, |slots| slots.len())).next_multiple_of(page);
         ensure!(
             page == os::page_size() || least <= self.limit(),
@@ -193,7 +135,7 @@ impl Config {
 
     /// The bytes added to each block to catch overruns. What fits in `max_bytes` must still fit when it is checked.
     fn guard(&self) -> usize {
-        if self.check && self.max_bytes.is_none() { self.in_units(class::UNIT) } else { 0 }
+        if self.check && self.max_bytes.is_none() { self.round_size(class::UNIT) } else { 0 }
     }
 
     /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
@@ -207,8 +149,8 @@ impl Config {
         self.acquire_may_unpin() || (self.max_bytes.is_none() && !self.spec.transport)
     }
 
-    /// Whether a request of `size` bytes got `error` for want of room.
-    pub fn is_refusal_by_a_limit(&self, error: &Error, size: usize) -> bool {
+    /// Whether a request of `size` bytes failed with `error` because of a limit.
+    pub fn is_limit_error(&self, error: &Error, size: usize) -> bool {
         match error.kind() {
             Kind::Exhausted | Kind::Timeout | Kind::OutOfMemory => true,
             Kind::TooLarge => self.slots.is_none_or(|slots| slots.oversize || size <= slots.size),
@@ -231,8 +173,8 @@ impl Config {
     }
 
     /// The most that one thread's cache may hold.
-    pub fn front_bytes(&self) -> usize {
-        let most = FRONT_BYTES.max(2 * self.largest_cached());
+    pub fn thread_cache_bytes(&self) -> usize {
+        let most = THREAD_CACHE_BYTES.max(2 * self.largest_cached());
         match self.keep {
             _ if self.check => 0,
             Keep::Everything => most,
@@ -240,7 +182,7 @@ impl Config {
         }
     }
 
-    /// Whether a thread may keep one such block, beyond [`Self::front_bytes`]. That could pass any `keep_bytes`.
+    /// Whether a thread may cache one such block beyond [`Self::thread_cache_bytes`]. That could exceed any `keep_bytes`.
     pub fn is_long(&self, fit: &Fit) -> bool {
         fit.len > self.largest_cached()
             && fit.alignment == class::alignment(fit.len)
@@ -251,15 +193,23 @@ impl Config {
     /// What a cached block must hold to serve `size`, if one can.
     #[inline(always)]
     pub fn cached_size(&self, size: usize) -> Option<usize> {
-        let (largest, needed) =
-            self.slots.map_or((class::LARGEST, self.in_units(size)), |slots| (slots.size, slots.size));
+        let (largest, needed) = match self.slots {
+            Some(slots) => (slots.size, slots.size),
+            None => (class::LARGEST, self.round_size(size)),
+        };
         (size.wrapping_sub(1) < largest).then_some(needed)
     }
 
+    /// The wait queue of a request for `size` bytes. Without `max_bytes`, slots and oversize blocks take nothing from
+    /// each other, so oversize requests have a second queue.
+    pub fn wait_queue(&self, size: usize) -> usize {
+        usize::from(self.slots.is_some_and(|slots| size > slots.size) && self.max_bytes.is_none())
+    }
+
     /// Rounds up a size in a pool of mixed sizes. A texture has to start at a multiple of 512 bytes, as all of
-    /// `cudaHostAlloc`'s blocks do, so those for other code are cut in that unit.
+    /// `cudaHostAlloc`'s blocks do, so `PINNED_DEVICE_MAP` blocks are cut in that unit.
     #[inline(always)]
-    pub fn in_units(&self, size: usize) -> usize {
+    pub fn round_size(&self, size: usize) -> usize {
         let mask = if self.spec.device_map { 2 * class::UNIT - 1 } else { 0 };
         size.wrapping_add(mask) & !mask
     }
@@ -269,8 +219,8 @@ impl Config {
         let cached = self.cached_size(request.size);
         let len = class::block_len(cached.unwrap_or(request.size) + self.guard());
         let natural = class::alignment(len);
-        let oversize = self.slots.filter(|_| cached.is_none());
-        if let Some(slots) = oversize {
+        let oversize = self.slots.is_some() && cached.is_none();
+        if oversize && let Some(slots) = self.slots {
             let size = slots.size;
             ensure!(
                 slots.oversize,
@@ -281,6 +231,6 @@ impl Config {
         let limit = self.limit();
         ensure!(len <= limit, TooLarge, "the block takes {len} bytes, and max_bytes leaves room for {limit}; raise it");
         let cacheable = cached.is_some() && !self.check && request.alignment <= natural;
-        Ok(Fit { len, alignment: request.alignment.max(natural), oversize: oversize.is_some(), cacheable })
+        Ok(Fit { len, alignment: request.alignment.max(natural), oversize, cacheable })
     }
 }

@@ -1,222 +1,163 @@
-//! Adding memory to a pool. One thread grows at a time, with the lock released.
+//! Carries out a growth plan. One thread grows a pool at a time, and others are served from idle memory meanwhile.
 
-use super::central::{Central, Locked};
-use super::plan::{Growth, Order};
-use super::stock::StockId;
-use super::{advise_trim, block, give_back_surplus, policy, relieve, unpin_idle_regions};
-use crate::base::error::{Error, Kind, Result, ensure};
+#![forbid(unsafe_code)]
+
+use super::instance::{Guard, Pool};
+use super::policy::growth::{self, Growth, RegionPlan};
+use super::policy::{self, Demand, Snapshot};
+use super::resize;
+use super::resizes::ResizeKind::Ordinary;
+use super::shortage::{Relief, Shortage};
+use super::state::PoolState;
+use crate::base::error::{Error, Kind, Result};
 use crate::base::log;
-use crate::base::units::{Bytes, GIB, round_down};
-use crate::fence;
-use crate::heap::Plan;
-use crate::os;
-use crate::region::budget;
-use crate::region::{self, Backing, Region};
+use crate::base::units::{Bytes, round_down};
+use crate::block::{self, ArenaId};
+use crate::region::{self, Backing, Region, Shape, Source, budget};
+use crate::{fence, heap, os};
 use std::ops::Range;
-use std::panic::AssertUnwindSafe;
-use std::time::{Duration, Instant};
 
-/// Free blocks merge only within one reservation of addresses, so a pool reserves this many times what it needs.
-const SPACE_FACTOR: usize = 32;
-/// Above this many addresses, it reserves only twice what it needs.
-const LARGE_SPACE: usize = 64 * GIB;
-/// Under `ulimit -v`, the same holds above this fraction of the limit.
-const ADDRESS_LIMIT_DIVISOR: usize = 64;
-
-/// Other threads may take the room that a wait for idle regions has made, so a request waits up to this often.
-const MAX_WAITING_RELIEFS: u32 = 16;
-
-/// What the pools may be asked to give back for a request that lacks memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Relief {
-    None,
-    WithoutWaiting,
-    /// Also the idle regions whose release waits for running kernels.
-    WithWaiting,
-}
-
-/// What came of a remedy for a lack of memory.
-pub enum Shortage {
-    /// The pools have given back what they could spare.
+/// What came of [`grow_or_relieve`].
+pub enum Outcome {
+    Grew,
+    /// The process was out of memory, and the pools have given back what they could.
     Relieved,
-    /// The pool has grown by what was left.
-    Scraped,
-    Final(Error),
+    /// The process is out of memory, and nothing more can be done about it.
+    OutOfMemory(Error),
 }
 
-/// What new memory needs besides itself.
-fn prepare(range: &Range<usize>) -> Result<()> {
+/// Takes one step toward `demand`. If the process is out of memory, takes the next step of `shortage` instead.
+pub fn grow_or_relieve(
+    pool: &Pool,
+    state: &mut Guard,
+    (demand, growth): (Demand, Growth),
+    shortage: &mut Shortage,
+    allowed: Relief,
+) -> Result<Outcome> {
+    let error = match grow(pool, state, demand, growth) {
+        Ok(()) => return Ok(Outcome::Grew),
+        Err(error) if error.kind() == Kind::OutOfMemory => error,
+        Err(error) => return Err(error),
+    };
+    if shortage.has_begun() && !error.is_from_driver() && grow_by_remainder(pool, state, demand)? {
+        return Ok(Outcome::Grew);
+    }
+    Ok(match state.unlocked(|| shortage.relieve(pool.process, allowed, demand.len(), error)) {
+        Ok(()) => Outcome::Relieved,
+        Err(error) => Outcome::OutOfMemory(error),
+    })
+}
+
+/// After the budget has refused the usual step, tries to grow by what it has left. Returns whether that worked.
+fn grow_by_remainder(pool: &Pool, state: &mut Guard, demand: Demand) -> Result<bool> {
+    let room = round_down(budget::room(), os::page_size()).min(pool.shared.room());
+    let plan = growth::plan(&Snapshot { room, ..state.snapshot(&pool.shared, demand) });
+    let Some(growth) = plan else { return Ok(false) };
+    match grow(pool, state, demand, growth) {
+        Err(error) if error.kind() == Kind::Cancelled => Err(error),
+        outcome => Ok(outcome.is_ok()),
+    }
+}
+
+/// Carries out `growth`, or failing that a growth of another backing. Success means that the heap is worth a new look.
+fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Result<()> {
+    let (arena, usual) = (state.arenas.serving(demand.is_oversize()).id(), state.source.backing());
+    let (backing, outcome) = match growth {
+        Growth::Addresses(needed) => (usual, add_addresses(pool, state, arena, demand, needed)),
+        Growth::InPlace(plan) => (usual, fill(pool, state, arena, plan)),
+        Growth::Region(plan) => (plan.backing, add_region(pool, state, arena, demand, plan)),
+    };
+    let Err(error) = outcome else { return Ok(()) };
+
+    let plan_region = |state: &PoolState, backing| growth::plan_region(&state.snapshot(&pool.shared, demand), backing);
+    if let Some(next) = state.source.step_down(backing, &error) {
+        if state.source.backing() == next {
+            return Ok(());
+        }
+        if let Some(growth) = plan_region(state, next) {
+            return grow(pool, state, demand, growth);
+        }
+    }
+    if state.source.may_page(&error)
+        && let Some(growth) = plan_region(state, Backing::Pageable)
+    {
+        grow(pool, state, demand, growth)?;
+        region::note_pageable(&error);
+        return Ok(());
+    }
+    Err(error)
+}
+
+fn add_addresses(pool: &Pool, state: &mut Guard, arena: ArenaId, demand: Demand, needed: usize) -> Result<()> {
+    let (source, total) = (state.source.clone(), pool.shared.held.level() + needed);
+    let space = resize::run_unlocked(pool, state, Ordinary, || {
+        // Addresses are kept, so a request that the budget refuses must not reserve any.
+        source.charge(demand.len())?;
+        let wanted = growth::address_space(total, pool.config().limit(), os::mapping::address_limit());
+        source.reserve(needed, wanted, demand.alignment())
+    })?;
+    state.arenas.get(arena).add_space(space);
+    Ok(())
+}
+
+fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Result<()> {
+    let source = state.source.clone();
+    let (space, range) = state.arenas.get(arena).begin_fill(plan);
+    let pieces = resize::run_unlocked(pool, state, Ordinary, move || -> Result<_> {
+        pool.process.free_surplus(false);
+        let pieces = source.fill(&space, range.clone())?;
+        prepare_for_blocks(&range)?;
+        Ok(pieces)
+    });
+    state.arenas.get(arena).end_fill(pieces.is_ok());
+    commit(pool, state, arena, pieces?);
+    Ok(())
+}
+
+fn add_region(pool: &Pool, state: &mut Guard, arena: ArenaId, demand: Demand, plan: RegionPlan) -> Result<()> {
+    let source = state.source.clone();
+    let region = resize::run_unlocked(pool, state, Ordinary, || {
+        pool.process.free_surplus(false);
+        pin_with_slack(&source, plan)
+    })?;
+    commit(pool, state, arena, vec![region]);
+    state.history.previous_block = demand.len();
+    Ok(())
+}
+
+/// Pins the planned region, or the shorter one if memory is short.
+fn pin_with_slack(source: &Source, plan: RegionPlan) -> Result<Region> {
+    let Some(shorter) = plan.shorter else { return pin(source, plan.backing, plan.shape) };
+    if plan.all_or_nothing || policy::is_affordable(plan.shape.len - shorter.len, budget::room()) {
+        match pin(source, plan.backing, plan.shape) {
+            Err(error) if error.kind() == Kind::OutOfMemory => {}
+            outcome => return outcome,
+        }
+    }
+    pin(source, plan.backing, shorter)
+}
+
+fn pin(source: &Source, backing: Backing, shape: Shape) -> Result<Region> {
+    let mut region = source.region(backing, shape)?;
+    prepare_for_blocks(&region.range())?;
+    if let Some(callback) = source.callback() {
+        region.announce(callback)?;
+    }
+    Ok(region)
+}
+
+/// Readies new memory for blocks: the page map covers it, and a wait for every GPU covers the current context.
+pub fn prepare_for_blocks(range: &Range<usize>) -> Result<()> {
     fence::note_current_context();
     block::prepare(range)
 }
 
-impl Locked<'_> {
-    /// Takes one step. Success means that it is worth looking at the heap again.
-    pub fn grow(&mut self, order: Order, growth: Growth) -> Result<()> {
-        let (usual, stock) = (self.source.backing, self.stocks[order.place()].id);
-        let (backing, grown) = match growth {
-            Growth::Addresses => (usual, self.add_addresses(stock, order)),
-            Growth::InPlace(plan) => (usual, self.fill(stock, plan)),
-            Growth::Region(backing, len) => (backing, self.add_region_up_to(stock, backing, len, order)),
-        };
-        grown.or_else(|error| self.fall_back(error, backing, order))
-    }
-
-    /// Takes the next step after a growth has failed with `error`, if that was for a lack of memory. `needed` bytes are
-    /// wanted in all. `shortages` counts the calls for one request.
-    pub fn make_do(
-        &mut self,
-        order: Order,
-        needed: usize,
-        error: Error,
-        shortages: &mut u32,
-        allowed: Relief,
-    ) -> Result<Shortage> {
-        let (neighbours, others) = (self.pool.neighbours, allowed != Relief::None);
-        if error.kind() != Kind::OutOfMemory {
-            return Err(error);
-        }
-        *shortages += 1;
-        if *shortages == 1 {
-            if others {
-                self.unlocked(|| relieve(neighbours, needed));
-            }
-            return Ok(Shortage::Relieved);
-        }
-        if self.grow_into_scraps(order, &error)? {
-            return Ok(Shortage::Scraped);
-        }
-        if allowed == Relief::WithWaiting && *shortages <= MAX_WAITING_RELIEFS {
-            // Another thread may have made room since the budget refused.
-            let has_room = || !error.is_from_driver() && needed <= budget::room();
-            if self.unlocked(|| unpin_idle_regions(neighbours(), needed) || has_room()) {
-                return Ok(Shortage::Relieved);
-            }
-        }
-        Ok(Shortage::Final(if others { self.unlocked(|| advise_trim(neighbours, error)) } else { error }))
-    }
-
-    /// After the budget refused the usual step with `error`, tries what it has left. Gives whether that worked.
-    fn grow_into_scraps(&mut self, order: Order, error: &Error) -> Result<bool> {
-        let scraps = round_down(budget::room(), os::page_size()).min(self.room());
-        let possible = !error.is_from_driver() && self.resizers.is_empty();
-        match self.plan(order, scraps).filter(|_| possible).map(|growth| self.grow(order, growth)) {
-            Some(Err(error)) if error.kind() == Kind::Cancelled => Err(error),
-            grown => Ok(matches!(grown, Some(Ok(())))),
-        }
-    }
-
-    /// After `failed` gave `error`, tries the next backing, and at last pageable memory if that is allowed.
-    fn fall_back(&mut self, error: Error, failed: Backing, order: Order) -> Result<()> {
-        if let Some(next) = self.source.step_down(failed, &error) {
-            if self.source.backing == next {
-                return Ok(());
-            }
-            if let Some(growth) = self.plan_region(order, next, self.room()) {
-                return self.grow(order, growth);
-            }
-        }
-        match self.plan_region(order, Backing::Pageable, self.room()) {
-            Some(growth) if self.source.may_page(&error) => {
-                self.grow(order, growth).inspect(|()| region::note_pageable(&error))
-            }
-            _ => Err(error),
-        }
-    }
-
-    fn add_addresses(&mut self, stock: StockId, order: Order) -> Result<()> {
-        let (source, limit) = (self.source.clone(), self.pool.config.limit());
-        let needed = order.len().max(source.step(0));
-        let total = self.pool.held.level() + needed;
-        let most = LARGE_SPACE.min(os::mapping::address_limit() / ADDRESS_LIMIT_DIVISOR);
-        let wanted = (SPACE_FACTOR * total).min(most).max(2 * total).min(4 * limit);
-        // Addresses are kept, so a request that the budget refuses must not reserve any.
-        let affordable = || source.charge(order.len()).map(drop);
-        let space = self.resize(|| affordable().and_then(|()| source.reserve(needed, wanted, order.alignment())))?;
-        self.stock(stock).add_space(space);
-        Ok(())
-    }
-
-    fn fill(&mut self, id: StockId, plan: Plan) -> Result<()> {
-        let (source, stock) = (self.source.clone(), self.stock(id));
-        let claim = stock.heap_mut().claim(plan);
-        let range = stock.heap().range(claim.gap);
-        let space = stock.space_at(range.start).expect("a gap lies in a space").clone();
-        let regions = self.resize(move || {
-            give_back_surplus(false);
-            source.fill(&space, range.clone()).and_then(|regions| prepare(&range).map(|()| regions))
-        });
-        self.stock(id).heap_mut().settle(claim, regions.is_ok());
-        regions.map(|regions| self.adopt(id, regions))
-    }
-
-    /// Adds a region of `len` bytes, or one without slack if memory is short.
-    fn add_region_up_to(&mut self, id: StockId, backing: Backing, mut len: usize, order: Order) -> Result<()> {
-        let shortest = self.shortest_region(order, backing);
-        let has_slack = shortest < len && !self.is_one_region(order);
-        if has_slack && !policy::is_affordable(len - shortest, self.resize(budget::room)) {
-            len = shortest;
-        }
-        match self.add_region(id, backing, len, order) {
-            Err(error) if error.kind() == Kind::OutOfMemory && shortest < len => {
-                self.add_region(id, backing, shortest, order)
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn add_region(&mut self, id: StockId, backing: Backing, len: usize, order: Order) -> Result<()> {
-        let (source, shape) = (self.source.clone(), self.shape(order, len));
-        let region = self.resize(|| -> Result<_> {
-            give_back_surplus(false);
-            let mut region = source.region(backing, shape)?;
-            prepare(&region.range())?;
-            source.watcher.iter().try_for_each(|watcher| region.announce(watcher))?;
-            Ok(region)
-        })?;
-        self.adopt(id, vec![region]);
-        self.previous_block = order.len();
-        Ok(())
-    }
-
-    fn adopt(&mut self, stock: StockId, regions: Vec<Region>) {
-        let bytes = regions.iter().map(|region| region.range().len()).sum();
-        let backing = regions[0].info().backing.name();
-        log::info(format_args!("{} grew by {} of {backing} memory", self.pool, Bytes(bytes)));
-        self.pool.held.raise(bytes);
-        self.least_carved = usize::MAX;
-        regions.into_iter().for_each(|region| self.stock(stock).add(region));
-    }
-
-    /// Runs `work` unlocked. Threads that find no memory meanwhile wait to see what comes of it.
-    pub fn resize<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        self.listed_in(|central| &mut central.resizers, work)
-    }
-
-    /// Runs `work` unlocked, with this thread in a list of those that others may wait for.
-    pub fn listed_in<R>(&mut self, list: fn(&mut Central) -> &mut Vec<usize>, work: impl FnOnce() -> R) -> R {
-        let (thread, start) = (os::thread::identity(), Instant::now());
-        list(self).push(thread);
-        let (result, time) = self.unlocked(|| (std::panic::catch_unwind(AssertUnwindSafe(work)), start.elapsed()));
-        self.line.stir();
-        self.tally.driver_ns += time.as_nanos() as u64;
-        let place = list(self).iter().position(|&other| other == thread).expect("it was added above");
-        list(self).swap_remove(place);
-        self.pool.resized.notify_all();
-        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-
-    /// If a resize is under way, sleeps until one ends and gives true.
-    pub fn await_resize(&mut self) -> Result<bool> {
-        ensure!(
-            !self.resizers.contains(&os::thread::identity()),
-            InvalidArgument,
-            "it would have to grow inside its own callback; take the block after the callback has returned"
-        );
-        let resizing = !self.resizers.is_empty();
-        if resizing {
-            self.sleep(&self.pool.resized, Duration::MAX);
-        }
-        Ok(resizing)
+fn commit(pool: &Pool, state: &mut PoolState, arena: ArenaId, regions: Vec<Region>) {
+    let bytes = regions.iter().map(|region| region.range().len()).sum();
+    log::info(format_args!("{pool} grew by {} of {} memory", Bytes(bytes), regions[0].info().backing.name()));
+    pool.shared.held.raise(bytes);
+    state.history.least_carved = usize::MAX;
+    for region in regions {
+        state.arenas.get(arena).add(region);
     }
 }

@@ -1,197 +1,119 @@
-//! Making, sizing and ending a pool.
+//! Reserves memory ahead of need, and retires all of a pool's memory.
 
-use super::central::{Central, Locked};
-use super::config::{self, Config};
-use super::grow::{Relief, Shortage};
-use super::plan::Order;
-use super::seat::Ticket;
-use super::shortcut::Shortcuts;
-use super::shrink::Released;
-use super::{Neighbours, Pool, give_back_surplus};
-use crate::base::error::{Kind, Result, ensure};
-use crate::base::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE};
+#![forbid(unsafe_code)]
+
+use super::grow::{self, Outcome};
+use super::instance::{Guard, Pool};
+use super::policy::{Demand, growth};
+use super::request::check_size;
+use super::resizes::ResizeKind;
+use super::shortage::{Relief, Shortage};
+use super::state::Status;
+use super::{resize, shrink};
+use crate::base::error::{Result, ensure, error};
 use crate::base::units::{Bytes, round_down};
 use crate::fence;
-use crate::os::barrier;
-use crate::region::{Progress, Region, RegionInfo, Source};
-use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex};
+use crate::region::{Region, RegionInfo};
+use std::time::Duration;
 
-impl Pool {
-    /// An empty pool for a checked configuration.
-    pub fn new(config: Config, source: Source, neighbours: Neighbours, overflow: Option<Arc<Self>>) -> Arc<Self> {
-        barrier::prepare();
-        Arc::new_cyclic(|this| Self {
-            ticket: Ticket::issue(),
-            shortcuts: Shortcuts::new(),
-            this: this.clone(),
-            neighbours,
-            overflow,
-            held: Gauge::new(Some(&PROCESS_HELD)),
-            in_use: Gauge::new(Some(&PROCESS_IN_USE)),
-            central: Mutex::new(Central::new(&config, source)),
-            resized: Condvar::new(),
-            config,
-        })
-    }
+/// Grows until the pool holds `bytes`.
+pub fn reserve(pool: &Pool, bytes: usize) -> Result<()> {
+    let outcome = check_reserve(pool, bytes).and_then(|()| grow_to(pool, &mut pool.lock(), bytes));
+    outcome.map_err(|error| error.during(format_args!("{pool} cannot reserve {}", Bytes(bytes))))
+}
 
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
+fn check_reserve(pool: &Pool, bytes: usize) -> Result<()> {
+    check_size(bytes)?;
+    let in_slots = pool.config().slots.map_or(usize::MAX, |slots| slots.max.saturating_mul(slots.len()));
+    let most = pool.config().max_bytes.unwrap_or(usize::MAX).min(in_slots);
+    ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise max_bytes or max_blocks");
+    Ok(())
+}
 
-    pub fn overflow(&self) -> Option<&Self> {
-        self.overflow.as_deref()
-    }
-
-    /// Runs `work`, which gets the first `bytes` of a new pool, as `progress` says.
-    pub fn start_up(&self, progress: Progress, bytes: usize, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (later, progress) = (Progress::new(progress.threads, None), progress.begin(bytes)?);
-        self.lock().source.progress = progress.clone();
-        let outcome = work();
-        self.lock().source.progress = later;
-        outcome.and_then(|()| progress.finish())
-    }
-
-    /// Its regions, by address.
-    pub fn regions(&self) -> Vec<Range<usize>> {
-        let mut all: Vec<_> = self.lock().stocks.iter().flat_map(|stock| stock.regions()).map(Region::range).collect();
-        all.sort_by_key(|range| range.start);
-        all
-    }
-
-    /// Grows until the pool holds `bytes`.
-    pub fn reserve(&self, bytes: usize) -> Result<()> {
-        let reserve = || {
-            config::check_size(bytes)?;
-            let in_slots = self.config.slots.map_or(usize::MAX, |slots| slots.max.saturating_mul(slots.len()));
-            let most = self.config.max_bytes.unwrap_or(usize::MAX).min(in_slots);
-            ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise max_bytes or max_blocks");
-            self.lock().reserve(bytes)
+fn grow_to(pool: &Pool, state: &mut Guard, bytes: usize) -> Result<()> {
+    let (shared, config) = (&pool.shared, pool.config());
+    let block_len = config.slots.map_or(1, |slots| slots.len());
+    let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
+    let mut shortage = Shortage::default();
+    loop {
+        state.check_open()?;
+        let unit = growth::cost(&state.snapshot(shared, Demand::Reserve(1)));
+        let (reachable, held) = (round_down(round_down(config.limit(), unit), block_len), state.arenas.main().held());
+        let missing = bytes.min(reachable).saturating_sub(held);
+        if missing == 0 {
+            state.history.floor = state.history.floor.max(bytes.next_multiple_of(state.source.granule()).min(held));
+            return Ok(());
+        }
+        if state.resizes.any(ResizeKind::Ordinary) {
+            resize::wait(pool, state, Duration::MAX)?;
+            continue;
+        }
+        let demand = Demand::Reserve(missing.next_multiple_of(block_len).min(shared.room()).max(missing));
+        let Some(growth) = growth::plan(&state.snapshot(shared, demand)) else {
+            let other = Bytes(shared.held.level() - held);
+            return Err(error!(
+                Exhausted,
+                "oversize or invalidated blocks hold {other} of max_bytes; release them and trim"
+            ));
         };
-        reserve().map_err(|error| error.during(format_args!("{self} cannot reserve {}", Bytes(bytes))))
-    }
-
-    /// Gives back idle memory beyond `keep` bytes. It may wait for the GPU.
-    pub fn trim(&self, keep: usize) -> Released {
-        let mut pool = self.lock();
-        let mut released = pool.trim(keep);
-        released.add(pool.give_back_surplus(true));
-        released
-    }
-
-    pub fn idle_bytes(&self) -> usize {
-        let mut pool = self.lock();
-        pool.recall();
-        pool.idle_bytes()
-    }
-
-    pub fn close(&self) {
-        let mut pool = self.lock();
-        pool.closed = true;
-        pool.recall();
-        pool.line.stir();
-    }
-
-    /// Starts a new generation: no memory of the present one is handed out again.
-    pub fn invalidate(&self) {
-        let waited = self.lock().retire();
-        give_back_surplus(waited);
-    }
-
-    /// Closes the pool and gives back all that is idle. The rest follows when its blocks come back.
-    pub fn destroy(&self) {
-        self.close();
-        let mut pool = self.lock();
-        // A watcher may be gone once this returns, so no region is left for a later trim, or another thread's, to
-        // remove.
-        let watched = pool.source.watcher.is_some();
-        if watched && !pool.pending.is_empty() {
-            // What the GPU has not finished with after a failure stays, as the header says.
-            let _ = pool.unlocked(fence::drain);
+        if let Outcome::OutOfMemory(error) =
+            grow::grow_or_relieve(pool, state, (demand, growth), &mut shortage, allowed)?
+        {
+            return Err(error);
         }
-        let may_wait = pool.retire();
-        if watched {
-            pool.await_trims();
-        }
-        pool.destroyed = true;
-        drop(pool);
-        if let Some(overflow) = self.overflow() {
-            overflow.destroy();
-        }
-        give_back_surplus(may_wait);
-    }
-
-    /// Lets the pool be finished as soon as it holds nothing, though it still serves what it holds.
-    pub fn abandon(&self) {
-        self.lock().destroyed = true;
-        if let Some(overflow) = self.overflow() {
-            overflow.abandon();
-        }
-    }
-
-    /// Whether it is destroyed and holds nothing, so that no block points to it.
-    pub fn is_finished(&self) -> bool {
-        let pool = self.lock();
-        pool.destroyed && self.held.level() == 0
     }
 }
 
-impl Locked<'_> {
-    fn reserve(&mut self, bytes: usize) -> Result<()> {
-        let config = &self.pool.config;
-        let unit = config.slots.map_or(1, |slots| slots.len());
-        let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
-        let mut shortages = 0;
-        loop {
-            self.check_open()?;
-            let whole_granules = round_down(config.limit(), self.cost(Order::Reserve(1)));
-            let missing = bytes.min(round_down(whole_granules, unit)).saturating_sub(self.main().held());
-            if missing == 0 {
-                self.floor = self.floor.max(bytes.next_multiple_of(self.source.granule).min(self.main().held()));
-                return Ok(());
-            }
-            if self.await_resize()? {
-                continue;
-            }
-            let order = Order::Reserve(missing.next_multiple_of(unit).min(self.room()).max(missing));
-            let Some(growth) = self.plan(order, self.room()) else {
-                let other = Bytes(self.pool.held.level() - self.main().held());
-                let cause = format!("oversize or invalidated blocks hold {other} of max_bytes; release them and trim");
-                return Err(crate::base::error::Error::new(Kind::Exhausted, cause));
-            };
-            if let Err(error) = self.grow(order, growth)
-                && let Shortage::Final(error) = self.make_do(order, missing, error, &mut shortages, allowed)?
-            {
-                return Err(error);
-            }
-        }
-    }
+/// Makes sure that no memory which the pool holds now is handed out again.
+pub fn invalidate(pool: &Pool) {
+    let waited = retire(pool, &mut pool.lock());
+    pool.process.free_surplus(waited);
+}
 
-    /// Gives up the present stocks. Memory that cannot be given back now stays counted, and is a surplus. Returns
-    /// whether the pool had memory whose release waits, in which case its caller expects a wait.
-    fn retire(&mut self) -> bool {
-        self.recall();
-        self.new_generation();
-        self.floor = 0;
-        self.notice_resets();
-        let waits = self.stocks.iter().any(|stock| stock.has_regions_whose_release_waits());
-        self.trim(0).logged();
-        self.list_if_surplus();
-        self.line.stir();
-        waits
+/// Closes the pool and gives back all that is idle. The rest follows as its blocks come back.
+pub fn destroy(pool: &Pool) {
+    pool.close();
+    let mut state = pool.lock();
+    // A region callback may be gone once this returns, so no region is left for a later call, or another thread, to
+    // remove.
+    let has_callback = state.source.callback().is_some();
+    if has_callback && !state.pending.is_empty() {
+        // After a failure, what the GPU has not finished with stays, as the header says.
+        let _ = state.unlocked(fence::drain);
     }
+    let waited = retire(pool, &mut state);
+    if has_callback {
+        resize::wait_for_unpins(pool, &mut state);
+    }
+    state.status = Status::Destroyed;
+    pool.raise_upkeep(&mut state);
+    drop(state);
+    if let Some(overflow) = pool.overflow() {
+        destroy(overflow);
+    }
+    pool.process.free_surplus(waited);
+}
 
-    /// Finds the regions that a device reset has unpinned. They count as pageable, and go back without waiting.
-    fn notice_resets(&mut self) {
-        let regions = self.stocks.iter().flat_map(|stock| stock.regions());
-        let mut info: Vec<RegionInfo> =
-            regions.map(Region::info).filter(|info| info.context.is_some()).cloned().collect();
-        self.unlocked(|| info.retain_mut(RegionInfo::refresh));
-        for gone in info {
-            self.stocks
-                .iter_mut()
-                .skip(super::central::OVERSIZE + 1)
-                .for_each(|old| old.mark_unpinned(gone.range.start));
-        }
+/// Retires the arenas, and gives back their idle regions. Returns whether the pool had regions whose release waits, in
+/// which case the caller expects a wait.
+fn retire(pool: &Pool, state: &mut Guard) -> bool {
+    state.flush_caches(&pool.shared);
+    state.arenas.retire_all();
+    state.history.floor = 0;
+    notice_resets(state);
+    let waits = state.arenas.iter().any(|(_, arena)| arena.has_regions(true));
+    shrink::trim_locked(pool, state, 0).logged();
+    pool.raise_upkeep(state);
+    state.notify_waiters();
+    waits
+}
+
+/// Finds the retired regions that a device reset has unpinned. They count as pageable, and go back without a wait.
+fn notice_resets(state: &mut Guard) {
+    let regions = state.arenas.retired().iter().flat_map(|arena| arena.regions());
+    let mut pinned: Vec<_> = regions.map(Region::info).filter(|info| info.context.is_some()).cloned().collect();
+    state.unlocked(|| pinned.retain_mut(RegionInfo::refresh));
+    for unpinned in pinned {
+        state.arenas.mark_unpinned(unpinned.range.start);
     }
 }

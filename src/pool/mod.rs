@@ -1,80 +1,59 @@
-//! Pools: front caches for each thread, over one locked heap that grows and shrinks.
+//! Pools: a heap that grows and shrinks, behind one lock and the thread caches.
 //!
-//! Locks are taken in this order: the list of pools or the registrations; one pool's [`Central`]; a block's uses; then
-//! the leaves (a timeline, a event_pool, spare records, tickets, the pools with a surplus, the region directory, the budget).
-//! None is held across a call to the driver, except in the checking mode, which has no warm path.
+//! The files come in four groups. Each uses only those before it.
+//!
+//! | Group | Files | Does |
+//! |---|---|---|
+//! | Settings and policy | `config`, `request`, `policy/` | Pure functions that decide what to add and what to give back |
+//! | Parts of the state | `arena`, `arenas`, `held_back`, `resizes`, `wait_queue` | Keep their own invariants |
+//! | The pool | `shared`, `state`, `instance` | Move blocks between the parts. They never call the driver |
+//! | Operations | `collect`, `shrink`, `grow`, `attempt`, `wait`, `acquire`, `release`, `lifecycle`, `report` | Call the driver, with the lock released |
+//!
+//! A function that takes a `&mut Guard` may release the lock, through `Guard::unlocked` or `Guard::wait`. A method of
+//! `PoolState` or of one of its parts cannot.
+//!
+//! Locks are taken in this order: the list of pools, or the registrations; one pool, or the dedicated regions; a
+//! block's uses; then the leaves, such as a timeline, the address map and the budget. None is held across a call to
+//! the driver, except in the checking mode, which has no warm path.
 
 mod acquire;
-mod biased;
-pub mod block;
-mod central;
-mod check;
+mod arena;
+mod arenas;
+mod attempt;
 mod collect;
 mod config;
-mod custody;
-mod front;
+mod exhaustion;
 mod grow;
+mod held_back;
+mod hooks;
+mod instance;
 pub mod layout;
 mod lifecycle;
-mod line;
-mod plan;
+mod lock;
 mod policy;
-mod pressure;
-mod refusal;
 mod release;
-mod seat;
-mod shelf;
-mod shortcut;
+mod released;
+mod report;
+mod request;
+mod resize;
+mod resizes;
+mod shared;
+mod shortage;
 mod shrink;
-mod stats;
-mod stock;
-mod surplus;
+mod state;
 mod wait;
+mod wait_queue;
 
-pub use config::{Config, DEDICATED, Keep, Request, SlotOptions, Tailored, check_size};
-pub use pressure::{advise_trim, relieve, unpin_idle_regions};
-pub use release::{After, Unfinished, release, release_cached};
-pub use shrink::Released;
-pub use surplus::give_back_surplus;
-
-use crate::base::stats::Gauge;
-use central::Central;
-use seat::Ticket;
-use shortcut::Shortcuts;
-use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, Weak};
-
-/// Lists every pool of the process, so that one that is out of memory can ask the others for theirs.
-pub type Neighbours = fn() -> Vec<Arc<Pool>>;
-
-/// A pool. Whoever makes one keeps it alive until [`Pool::is_finished`], since its blocks point to it.
-pub struct Pool {
-    ticket: Ticket,
-    shortcuts: Shortcuts,
-    config: Config,
-    this: Weak<Pool>,
-    neighbours: Neighbours,
-    /// With `PINNED_PAGEABLE_AT_LIMIT`, the pool of pageable memory that serves what a limit refuses.
-    overflow: Option<Arc<Pool>>,
-    held: Gauge,
-    in_use: Gauge,
-    central: Mutex<Central>,
-    /// Signalled when a resize or a trim ends.
-    resized: Condvar,
-}
-
-impl fmt::Display for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.config.name {
-            Some(name) => write!(f, "pool {name:?}"),
-            None => write!(f, "the pool at {self:p}"),
-        }
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        surplus::unlist(self);
-        self.ticket.give_back();
-    }
-}
+pub use acquire::{acquire, acquire_unless, could_never_serve, try_acquire};
+pub use config::{Config, Keep, SlotOptions};
+pub use grow::prepare_for_blocks;
+pub use hooks::{PoolId, ProcessHooks, Upkeep};
+pub use instance::{Pool, report_leaks};
+pub use lifecycle::{destroy, invalidate, reserve};
+pub use policy::LONG_BLOCK;
+pub use release::release;
+pub use released::Released;
+pub use report::{layout, stats};
+pub use request::{Request, check_size};
+pub use shortage::{Relief, Shortage};
+pub use shrink::{free_idle, free_surplus, trim, unpin_idle, unpinnable_bytes};

@@ -1,152 +1,181 @@
-//! Back-pressure: waiting at a pool's limit.
+//! Back-pressure: requests are served in order of arrival, and one with a timeout sleeps at the pool's limit.
 
-use super::Pool;
-use super::acquire::{Effort, Unpin};
-use super::block::Idle;
-use super::central::Locked;
-use super::config::{Fit, Request};
-use super::line::Place;
-use crate::base::error::{Kind, Result, ensure, error};
+#![forbid(unsafe_code)]
+
+use super::attempt::{Effort, Unpin, attempt};
+use super::exhaustion;
+use super::instance::{Guard, Pool};
+use super::request::{Fit, Request};
+use super::state::PoolState;
+use super::wait_queue::Waiter;
+use crate::base::error::{Error, Kind, Result, ensure, error};
+use crate::block::Block;
 use crate::fence::Deadline;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-/// Trading idle pieces for room takes milliseconds. A waiter first gives the GPU this long to hand blocks back.
-const PATIENCE: Duration = Duration::from_millis(5);
-/// How often a waiter at the process's budget takes idle memory from other pools, which empties their caches.
+/// Trading idle pieces for room takes milliseconds, so a waiter first gives the GPU this long to hand blocks back.
+const TRADE_AFTER: Duration = Duration::from_millis(5);
+/// How often a waiter at the process's budget takes idle memory from other pools, which flushes their caches.
 const RELIEF_PERIOD: Duration = Duration::from_millis(100);
-/// How often a waiter that may give back idle regions tries again after its wait has come to seem hopeless.
+/// How often a waiter that may unpin idle regions tries again after its wait has come to look hopeless.
 const LAST_TRIES: u32 = 2;
 
-impl Pool {
-    /// Without `max_bytes`, slots and oversize blocks take nothing from each other, so they wait in two lines.
-    pub fn waits_apart(&self, size: usize) -> bool {
-        self.config.slots.is_some_and(|slots| size > slots.size) && self.config.max_bytes.is_none()
+/// Serves a request once the earlier ones are served. A wait ends early if `cancelled` is set.
+#[inline]
+pub fn obtain(
+    pool: &Pool,
+    state: &mut Guard,
+    request: &Request,
+    fit: &Fit,
+    cancelled: Option<&AtomicBool>,
+) -> Result<Block> {
+    state.serve_waiters(&pool.shared);
+    let queue = pool.config().wait_queue(request.size);
+    let may_unpin = pool.config().acquire_may_unpin() && !request.never_unpins;
+    let unpin = if may_unpin { Unpin::AsLastResort } else { Unpin::Never };
+    let utmost = Effort { trade: true, relieve: true, unpin, deadline: None };
+    if request.timeout.is_zero() {
+        return attempt_in_turn(pool, state, fit, (queue, None), utmost);
     }
 
-    /// Whether a checked request would fail however long it waited.
-    pub fn could_never_serve(&self, request: &Request) -> bool {
-        self.config.fit(request).map_or(true, |fit| self.lock().could_never_hold(&fit))
+    let deadline = Deadline::after(request.timeout);
+    let mild = Effort { trade: false, relieve: true, unpin: Unpin::Never, deadline: Some(deadline) };
+    match attempt_in_turn(pool, state, fit, (queue, None), mild) {
+        Err(error) if exhaustion::is_temporary(&pool.shared, &error, fit) => {}
+        // No release to this pool would help, but the other pools' idle regions may.
+        Err(error) if may_unpin && error.kind() == Kind::OutOfMemory => {
+            return attempt_in_turn(pool, state, fit, (queue, None), Effort { deadline: Some(deadline), ..utmost });
+        }
+        outcome => return outcome,
     }
+    let waiter = state.waiters[queue].join();
+    let outcome = Wait::new(pool, *fit, queue, &waiter, deadline).run(state, cancelled);
+    state.waiters[queue].leave(&waiter);
+    state.serve_waiters(&pool.shared);
+    outcome
+}
 
-    /// Ends the wait of [`Self::acquire_unless`] as soon as it would hold anyone up.
-    pub fn withdraw(&self, withdrawn: &AtomicBool) {
-        let mut pool = self.lock();
-        withdrawn.store(true, Relaxed);
-        pool.line.stir();
+/// Makes an attempt if no waiter is ahead of the given one, or of a newcomer, in the given queue.
+#[inline]
+fn attempt_in_turn(
+    pool: &Pool,
+    state: &mut Guard,
+    fit: &Fit,
+    (queue, waiter): (usize, Option<&Waiter>),
+    effort: Effort,
+) -> Result<Block> {
+    state.check_open()?;
+    match state.waiters[queue].ahead_of(waiter) {
+        0 => attempt(pool, state, fit, effort),
+        _ if exhaustion::exceeds_limit(&pool.shared, state, fit) => Err(exhaustion::error(&pool.shared, state, fit)),
+        ahead => Err(error!(Exhausted, "it is at its limit, and {ahead} earlier requests are waiting; pass a timeout")),
     }
 }
 
-impl Locked<'_> {
-    pub fn obtain_in_turn(&mut self, fit: &Fit, request: &Request, withdrawn: Option<&AtomicBool>) -> Result<Idle> {
-        let (apart, timeout) = (self.pool.waits_apart(request.size), request.timeout);
-        self.serve_sleepers();
-        let may_unpin = self.pool.config.acquire_may_unpin() && !request.never_unpins;
-        let unpin = if may_unpin && timeout.is_zero() { Unpin::AsLastResort } else { Unpin::Never };
-        let first = self.attempt(fit, None, apart, Effort { trade: timeout.is_zero(), relieve: true, unpin });
-        match &first {
-            Err(error) if !timeout.is_zero() && self.may_pass(error, fit) => {}
-            // No release to this pool would help, but the other pools' idle regions may.
-            Err(error) if !timeout.is_zero() && may_unpin && error.kind() == Kind::OutOfMemory => {
-                return self.attempt(
-                    fit,
-                    None,
-                    apart,
-                    Effort { trade: true, relieve: true, unpin: Unpin::AsLastResort },
-                );
-            }
-            _ => return first,
-        }
-        let (place, deadline) = (self.line.join(apart), Deadline::after(timeout));
-        let outcome = self.wait_in_line(fit, &place, apart, deadline, withdrawn);
-        self.line.leave(&place);
-        self.serve_sleepers();
-        outcome
+/// A request in a wait queue. Its effort rises with the time that it has waited.
+struct Wait<'a> {
+    pool: &'a Pool,
+    fit: Fit,
+    queue: usize,
+    waiter: &'a Waiter,
+    deadline: Deadline,
+    /// After how long a wait the next attempt takes idle memory from other pools.
+    next_relief: Duration,
+    last_tries: u32,
+    /// Whether the previous look saw a failing stream. One failed query is not yet a fault.
+    saw_fault: bool,
+    has_slept: bool,
+}
+
+/// What follows a failed attempt, unless the request fails.
+enum Next {
+    Retry,
+    Sleep(Duration),
+}
+
+impl<'a> Wait<'a> {
+    fn new(pool: &'a Pool, fit: Fit, queue: usize, waiter: &'a Waiter, deadline: Deadline) -> Self {
+        let next_relief = TRADE_AFTER;
+        Self { pool, fit, queue, waiter, deadline, next_relief, last_tries: 0, saw_fault: false, has_slept: false }
     }
 
-    /// Gives free memory to the sleeping waiters, in order, for as long as it lasts.
-    #[inline]
-    pub fn serve_sleepers(&mut self) {
-        if self.line.is_empty() || self.closed {
-            return;
-        }
-        for apart in [false, true] {
-            while let Some(idle) = self.line.first_wish(apart).and_then(|fit| self.take(&fit)) {
-                self.tally.hits += 1;
-                self.line.serve_first(apart, idle);
-            }
-        }
-    }
-
-    fn attempt(&mut self, fit: &Fit, place: Option<&Place>, apart: bool, effort: Effort) -> Result<Idle> {
-        self.check_open()?;
-        match self.line.ahead_of(place, apart) {
-            0 => self.obtain(fit, effort),
-            _ if self.could_never_hold(fit) => Err(self.exhausted(fit)),
-            ahead => {
-                Err(error!(Exhausted, "it is at its limit, and {ahead} earlier requests are waiting; pass a timeout"))
-            }
-        }
-    }
-
-    fn wait_in_line(
-        &mut self,
-        fit: &Fit,
-        place: &Place,
-        apart: bool,
-        deadline: Deadline,
-        withdrawn: Option<&AtomicBool>,
-    ) -> Result<Idle> {
-        let (mut counted, mut faulted, mut next_relief, mut last_tries) = (false, false, PATIENCE, 0);
+    #[inline(never)]
+    fn run(mut self, state: &mut Guard, cancelled: Option<&AtomicBool>) -> Result<Block> {
         loop {
-            let waited = deadline.waited();
-            let (trade, expired) = (waited >= PATIENCE.min(deadline.allowed), waited >= deadline.allowed);
-            let unpin = match self.pool.config.acquire_may_unpin() {
-                true if expired || last_tries > 0 => Unpin::AsLastResort,
-                true if trade => Unpin::UnlessBlocksReturn,
-                _ => Unpin::Never,
-            };
-            let effort = Effort { trade, relieve: waited >= next_relief, unpin };
-            next_relief = if effort.relieve { waited + RELIEF_PERIOD } else { next_relief };
-            let error = match self.attempt(fit, Some(place), apart, effort) {
-                Err(error) if self.may_pass(&error, fit) => error,
+            let waited = self.deadline.waited();
+            let effort = self.effort_after(waited);
+            let error = match attempt_in_turn(self.pool, state, &self.fit, (self.queue, Some(self.waiter)), effort) {
+                Err(error) if exhaustion::is_temporary(&self.pool.shared, &error, &self.fit) => error,
                 outcome => return outcome,
             };
-            let first = self.line.ahead_of(Some(place), apart) == 0;
-            let unrelieved = effort.trade && !effort.relieve && error.kind() == Kind::OutOfMemory;
-            if unrelieved && (deadline.left().is_none() || self.is_hopeless(fit)) {
-                next_relief = Duration::ZERO;
-                continue;
-            }
-            if first && effort.trade {
-                // One failed query is not yet a fault.
-                match self.pending.fault() {
-                    Some(fault) if faulted => {
-                        return Err(fault.during("the GPU has failed, and its blocks are in quarantine"));
-                    }
-                    None if self.is_hopeless(fit) => {
-                        // The last block may have come back after this try had looked for idle regions.
-                        if unpin == Unpin::Never || last_tries == LAST_TRIES {
-                            return Err(error.advise("no release could end a wait"));
-                        }
-                        (last_tries, next_relief) = (last_tries + 1, Duration::ZERO);
-                        continue;
-                    }
-                    fault => faulted = fault.is_some(),
+            if let Next::Sleep(timeout) = self.decide(state, effort, waited, error)? {
+                ensure!(!cancelled.is_some_and(|flag| flag.load(Relaxed)), Cancelled, "the request was cancelled");
+                if let Some(granted) = self.sleep(state, timeout) {
+                    return Ok(granted);
                 }
             }
-            if expired && !unrelieved {
-                return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", deadline.allowed)));
-            }
-            ensure!(!withdrawn.is_some_and(|flag| flag.load(Relaxed)), Cancelled, "the request was withdrawn");
-            self.tally.waits += u64::from(!std::mem::replace(&mut counted, true));
-            // Nothing rings when the GPU moves on, or when another pool leaves room in the budget.
-            let unheralded = first && (!effort.trade || !self.pending.is_empty() || error.kind() == Kind::OutOfMemory);
-            self.line.doze(place, *fit);
-            self.sleep(&place.bell, if unheralded { deadline.nap() } else { deadline.left() }.unwrap_or_default());
-            if let Some(idle) = self.line.wake(place) {
-                return Ok(idle);
+        }
+    }
+
+    fn effort_after(&mut self, waited: Duration) -> Effort {
+        let allowed = self.deadline.allowed();
+        let (trade, relieve) = (waited >= TRADE_AFTER.min(allowed), waited >= self.next_relief);
+        if relieve {
+            self.next_relief = waited + RELIEF_PERIOD;
+        }
+        let unpin = match self.pool.config().acquire_may_unpin() {
+            true if waited >= allowed || self.last_tries > 0 => Unpin::AsLastResort,
+            true if trade => Unpin::UnlessBlocksReturn,
+            _ => Unpin::Never,
+        };
+        Effort { trade, relieve, unpin, deadline: Some(self.deadline) }
+    }
+
+    /// Decides what follows an attempt that began after `waited`, and failed with `error`.
+    fn decide(&mut self, state: &PoolState, effort: Effort, waited: Duration, error: Error) -> Result<Next> {
+        let is_hopeless = || exhaustion::is_hopeless(&self.pool.shared, state, &self.fit);
+        let is_first = state.waiters[self.queue].ahead_of(Some(self.waiter)) == 0;
+        let is_over_budget = error.kind() == Kind::OutOfMemory;
+        // A request does not fail before other pools have been asked for their idle memory.
+        let relief_is_untried = is_over_budget && effort.trade && !effort.relieve;
+        if relief_is_untried && (self.deadline.left().is_none() || is_hopeless()) {
+            self.next_relief = Duration::ZERO;
+            return Ok(Next::Retry);
+        }
+        if is_first && effort.trade {
+            match state.pending.fault() {
+                Some(fault) if self.saw_fault => {
+                    return Err(fault.during("the GPU has failed, and its blocks are in quarantine"));
+                }
+                None if is_hopeless() => {
+                    if effort.unpin == Unpin::Never || self.last_tries == LAST_TRIES {
+                        return Err(error.advise("no release could end a wait"));
+                    }
+                    // The last block may have come back after the attempt had looked for idle regions.
+                    (self.last_tries, self.next_relief) = (self.last_tries + 1, Duration::ZERO);
+                    return Ok(Next::Retry);
+                }
+                fault => self.saw_fault = fault.is_some(),
             }
         }
+        if waited >= self.deadline.allowed() {
+            return Err(error.with_kind(Kind::Timeout).during(format_args!("after {:?}", self.deadline.allowed())));
+        }
+        // Neither the GPU nor another pool can notify the condition variable, so the first waiter polls for them.
+        let polls = is_first && (!effort.trade || !state.pending.is_empty() || is_over_budget);
+        let timeout = if polls { self.deadline.next_sleep() } else { self.deadline.left() };
+        Ok(Next::Sleep(timeout.unwrap_or_default()))
+    }
+
+    /// Returns the block that another thread granted meanwhile.
+    fn sleep(&mut self, state: &mut Guard, timeout: Duration) -> Option<Block> {
+        if !self.has_slept {
+            self.has_slept = true;
+            state.counts.waits += 1;
+        }
+        state.waiters[self.queue].before_sleep(self.waiter, self.fit);
+        state.wait(self.waiter.condvar(), timeout);
+        state.waiters[self.queue].after_sleep(self.waiter)
     }
 }

@@ -1,6 +1,6 @@
 //! The checking mode's report when the process ends.
 
-use super::{pools, registrations};
+use super::{dedicated, pool_list, registrations};
 use crate::base::units::Bytes;
 use crate::base::{log, options};
 use crate::os::fork;
@@ -11,11 +11,14 @@ use crate::os::fork;
 static AT_EXIT: extern "C" fn() = report;
 
 extern "C" fn report() {
-    if fork::is_child() || !options::if_read().is_some_and(|options| options.check) {
+    if fork::is_child() || !options::is_checking() {
         return;
     }
     let _ = std::panic::catch_unwind(|| {
-        pools::all().iter().for_each(|pool| pool.check_at_exit());
+        for pool in pool_list::all() {
+            pool.check_at_exit();
+        }
+        dedicated::check_at_exit();
         let registered = registrations::stats().registered_bytes;
         if registered > 0 {
             log::report(format_args!("leak at exit: {} is still registered", Bytes(registered)));

@@ -2,8 +2,8 @@
 
 use super::registrations;
 use crate::base::error::{Error, Result, ensure, error};
+use crate::block;
 use crate::os::{huge::Pages, numa, parallel};
-use crate::pool::block;
 use crate::region::{Backing, RegionInfo, address_map, chunks::Chunks};
 use std::fs::File;
 use std::ops::Range;
@@ -79,7 +79,7 @@ pub fn query(address: usize) -> Result<Info> {
 }
 
 fn query_block(address: usize) -> Option<Info> {
-    let range = block::around(address)?.range;
+    let range = block::containing(address)?.range;
     let region = address_map::regions_in(&range).into_iter().reduce(merge)?;
     Some(Info { range, region, is_block: true })
 }
@@ -96,22 +96,6 @@ fn merge(lower: RegionInfo, higher: RegionInfo) -> RegionInfo {
             huge_bytes: lower.pages.huge_bytes + higher.pages.huge_bytes,
         },
         ..lower
-    }
-}
-
-// SHIM: use address_map::Occupant
-pub enum Territory {
-    Pool,
-    Registration(usize),
-    Foreign,
-}
-
-// SHIM: use address_map::lookup
-pub fn territory(address: usize) -> (Territory, usize) {
-    match address_map::lookup(address) {
-        (address_map::Occupant::Region, end) => (Territory::Pool, end),
-        (address_map::Occupant::Registration(start), end) => (Territory::Registration(start), end),
-        (address_map::Occupant::Foreign, end) => (Territory::Foreign, end),
     }
 }
 

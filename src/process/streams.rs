@@ -2,20 +2,20 @@
 
 use super::{query, registrations};
 use crate::base::error::Result;
+use crate::block::{self, LiveBlock};
 use crate::driver::stream::Stream;
 use crate::fence::{Deadline, Fence, Uses};
-use crate::pool::block::{self, Found};
 
 /// The block or registration that keeps the uses of an address.
 pub enum Owner {
-    Block(Found),
+    Block(LiveBlock),
     /// The registration that starts at this address.
     Registration(usize),
 }
 
 impl Owner {
     pub fn of(address: usize) -> Result<Self> {
-        if let Some(found) = block::around(address) {
+        if let Some(found) = block::containing(address) {
             Ok(Self::Block(found))
         } else if let Some(start) = registrations::start_of(address) {
             Ok(Self::Registration(start))
@@ -34,7 +34,7 @@ impl Owner {
 
     /// Returns false if the owner has been released since it was found.
     pub fn add_use(&self, fence: &Fence) -> bool {
-        let Some(to_poll) = self.with_uses(|uses| uses.add_and_count(fence)) else { return false };
+        let Some(to_poll) = self.with_uses(|uses| uses.add_and_start_poll(fence)) else { return false };
         // Polling calls the driver, so it happens outside the owner's lock.
         to_poll.poll();
         true
@@ -44,7 +44,7 @@ impl Owner {
 /// Records a fence on `stream`, and passes it to `add`, which returns false if nothing lies at `address` any more.
 pub fn record_with(address: usize, stream: Option<Stream>, add: impl FnOnce(&Fence) -> bool) -> Result<()> {
     let Some(fence) = stream.and_then(Fence::record) else { return Ok(()) };
-    let failure = fence.refusal();
+    let failure = fence.record_error();
     if !add(&fence) {
         return Err(query::unknown(address));
     }

@@ -21,18 +21,6 @@ pub struct Chunks {
     each: usize,
 }
 
-// SHIM: use driver::largest_registration
-pub fn largest_registration() -> (usize, &'static str) {
-    let limit = driver::largest_registration();
-    (limit.bytes, limit.imposed_by)
-}
-
-// SHIM: use driver::largest_host_alloc
-pub fn largest_host_alloc() -> (usize, &'static str) {
-    let limit = driver::largest_host_alloc();
-    (limit.bytes, limit.imposed_by)
-}
-
 /// Checks a caller's `block_size` against the `size` of the whole request.
 pub fn check_block_size(block_size: Option<usize>, size: usize) -> Result<()> {
     let block_size = block_size.unwrap_or(size);

@@ -17,7 +17,6 @@ mod shape;
 mod source;
 mod space;
 mod spec;
-pub mod table;
 
 pub use crate::base::backing::Backing;
 pub use backing::pageable::note_pageable;
@@ -28,10 +27,3 @@ pub use shape::{Serves, Shape};
 pub use source::Source;
 pub use space::Space;
 pub use spec::{HugePages, MemorySpec, Numa};
-
-// SHIM: use ProgressCallback and RegionCallback
-pub use {ProgressCallback as Listener, RegionCallback as Watcher};
-// SHIM: use address_map::regions_in
-pub mod directory {
-    pub use super::address_map::regions_in as overlapping;
-}

@@ -10,8 +10,7 @@ pub type ProgressCallback = Arc<dyn Fn(usize, usize) -> bool + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct Progress {
-    // SHIM: use threads()
-    pub threads: Option<usize>,
+    threads: Option<usize>,
     callback: Option<ProgressCallback>,
     total: usize,
     /// Shared between clones. It exists from [`Self::begin`] on, and only if there is a callback.

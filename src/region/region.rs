@@ -3,7 +3,6 @@
 use super::address_map;
 use super::backing::allocation::Allocation;
 use super::budget::Charge;
-use super::chunks::Chunks;
 use super::info::RegionInfo;
 use super::shape::{Serves, Shape};
 use crate::base::backing::Backing;
@@ -24,7 +23,6 @@ pub struct Region {
     allocation: Allocation,
     /// Whether a transport may have registered it too. Only a trim then releases it.
     for_transport: bool,
-    one_block: bool,
     serves: Serves,
     /// The callback that accepted the region, and has yet to be told of its removal.
     callback: Option<RegionCallback>,
@@ -45,12 +43,11 @@ impl Region {
             _ => charge.split_resident(info.range.len()),
         };
         allocation.set_charge(share);
-        Ok(Self { allocation, for_transport: false, one_block: false, serves: Serves::AnyBlock, callback: None })
+        Ok(Self { allocation, for_transport: false, serves: Serves::AnyBlock, callback: None })
     }
 
     /// Records how a stand-alone region is to be used.
     pub(super) fn with_use(mut self, shape: Shape, for_transport: bool) -> Self {
-        self.one_block = shape.one_block;
         self.serves = shape.serves;
         self.for_transport = for_transport;
         self
@@ -66,7 +63,7 @@ impl Region {
 
     /// Returns the parts of the region. A block must lie within one of them.
     pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        if self.one_block { Chunks::whole(self.range()).iter() } else { self.info().chunks.iter() }
+        self.info().chunks.iter()
     }
 
     pub fn serves(&self) -> Serves {

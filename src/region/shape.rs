@@ -1,5 +1,8 @@
 //! The layout of a stand-alone region.
 
+use crate::base::backing::Backing;
+use crate::heap::class::IO_UNIT;
+
 /// The blocks that a region is reserved for. A region is released only as a whole, so one small block could otherwise
 /// keep a large region pinned.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,9 +22,15 @@ pub struct Shape {
     pub alignment: usize,
     /// Registered memory is split into chunks only at multiples of this, so each such block can be copied in one call.
     pub block_size: usize,
-    /// Whether the whole region is handed out as one block, which may then span chunks.
-    pub one_block: bool,
     pub serves: Serves,
     /// Whether forked children can read the region even if it is registered.
     pub inherit: bool,
+}
+
+impl Shape {
+    /// Returns how long a region of `backing` has to be to hold an aligned block. The driver aligns host-alloc memory to
+    /// a page at best, so that needs room to align the block in.
+    pub fn len_for_block(backing: Backing, len: usize, alignment: usize) -> usize {
+        len + if backing == Backing::HostAlloc { alignment.saturating_sub(IO_UNIT) } else { 0 }
+    }
 }

@@ -29,12 +29,11 @@ pub struct Source {
     spec: MemorySpec,
     driver: Option<&'static Driver>,
     node_policy: Arc<OnceLock<Option<NodePolicy>>>,
-    // SHIM: use the methods, and make these five private. `watcher` becomes `callback`.
-    pub backing: Backing,
-    pub granule: usize,
-    pub page: usize,
-    pub progress: Progress,
-    pub watcher: Option<RegionCallback>,
+    backing: Backing,
+    granule: usize,
+    page: usize,
+    progress: Progress,
+    callback: Option<RegionCallback>,
 }
 
 impl Source {
@@ -63,7 +62,7 @@ impl Source {
             HugePages::RequireReserved => huge::reserved_size(),
         };
         let (node_policy, progress) = Default::default();
-        Self { spec, driver, node_policy, backing, granule, page, progress, watcher: None }
+        Self { spec, driver, node_policy, backing, granule, page, progress, callback: None }
     }
 
     /// Ties the source to this thread's current GPU, unless the spec names one.
@@ -89,10 +88,6 @@ impl Source {
         self.page
     }
 
-    pub fn progress(&self) -> &Progress {
-        &self.progress
-    }
-
     /// Sets the progress to which later allocations report.
     pub fn set_progress(&mut self, progress: Progress) {
         self.progress = progress;
@@ -100,11 +95,11 @@ impl Source {
 
     /// Returns the callback to which the owner of a new region should [announce](Region::announce) it.
     pub fn callback(&self) -> Option<&RegionCallback> {
-        self.watcher.as_ref()
+        self.callback.as_ref()
     }
 
     pub fn set_callback(&mut self, callback: Option<RegionCallback>) {
-        self.watcher = callback;
+        self.callback = callback;
     }
 
     /// Returns whether memory comes from [`Self::fill`], as opposed to [`Self::region`].

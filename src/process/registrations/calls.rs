@@ -10,6 +10,7 @@ use crate::base::units::Bytes;
 use crate::fence::{self, State, Uses};
 use crate::os::{inspect, mapping::Mapping, shared::Sealed};
 use crate::pool;
+use crate::process::pressure;
 use crate::region::{Backing, RegionInfo, chunks};
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -108,7 +109,7 @@ pub fn unregister(start: usize) -> Result<()> {
     }
     let backing = remove_if(start, |_| true)?;
     // Unregistering has waited for the GPU, so the pools may wait too.
-    pool::give_back_surplus(backing == Backing::Registered);
+    pressure::free_surplus(backing == Backing::Registered);
     Ok(())
 }
 
@@ -145,5 +146,5 @@ fn wait_until_unused(mut uses: Uses) -> Result<()> {
         fence::drain()?;
         uses.keep_graphs();
     }
-    uses.outlast()
+    uses.wait_without_deadline()
 }

@@ -10,8 +10,7 @@ use crate::os::footprint::{self, Footprint, Residency};
 use crate::os::huge::{self, Pages};
 use crate::os::prefault::{HugePagePolicy, MemoryKind, Prefault};
 use crate::os::{self, inspect, mapping::Mapping};
-use crate::pool;
-use crate::process::pools;
+use crate::process::pressure;
 use crate::region::budget::Charge;
 use crate::region::chunks::Chunks;
 use crate::region::pinning::PinJob;
@@ -141,19 +140,7 @@ pub unsafe fn pin(
 
 /// Charges a registration to the budget. If it does not fit, the pools first release idle memory.
 fn charge(len: usize, footprint: Footprint) -> Result<Charge> {
-    let attempt = || Charge::with_footprint(len, footprint);
-    if let Ok(charge) = attempt() {
-        return Ok(charge);
-    }
-    pool::relieve(pools::all, len);
-    if let Ok(charge) = attempt() {
-        return Ok(charge);
-    }
-    let mut may_unpin = pools::all();
-    may_unpin.retain(|pool| pool.config().acquire_may_unpin());
-    pool::unpin_idle_regions(may_unpin, len);
-    // This is tried even if no region was idle, since another thread may have released some meanwhile.
-    attempt().map_err(|error| pool::advise_trim(pools::all, error))
+    pressure::charge_registration(len, || Charge::with_footprint(len, footprint))
 }
 
 /// Decides whether the range is faulted in before it is pinned. If not, the plan's range is empty.

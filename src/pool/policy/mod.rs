@@ -1,0 +1,14 @@
+//! What memory a pool adds, and what it gives back. These are pure functions from a snapshot of the pool to a plan.
+
+#![forbid(unsafe_code)]
+
+pub mod growth;
+mod mixed;
+pub mod shrink;
+mod slots;
+mod snapshot;
+mod steps;
+
+pub use mixed::LONG_BLOCK;
+pub use snapshot::{Demand, Memory, Snapshot};
+pub use steps::is_affordable;

@@ -1,0 +1,46 @@
+//! Runs a growth or a shrink with the pool's lock released, and waits for those of other threads.
+
+#![forbid(unsafe_code)]
+
+use super::instance::{Guard, Pool};
+use super::resizes::{Deadlock, ResizeKind};
+use crate::base::error::{Result, error};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::time::{Duration, Instant};
+
+/// Runs `work` with the lock released, listed among the pool's resizes.
+pub fn run_unlocked<R>(pool: &Pool, state: &mut Guard, kind: ResizeKind, work: impl FnOnce() -> R) -> R {
+    let (resize, start) = (state.resizes.begin(kind), Instant::now());
+    let (result, time) = state.unlocked(|| (catch_unwind(AssertUnwindSafe(work)), start.elapsed()));
+    state.resizes.end(&resize);
+    state.counts.driver_ns += time.as_nanos() as u64;
+    state.notify_waiters();
+    pool.resized.notify_all();
+    result.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// Sleeps until one of the resizes under way ends, or for `timeout`.
+pub fn wait(pool: &Pool, state: &mut Guard, timeout: Duration) -> Result<()> {
+    let _waiting = state.resizes.start_waiting(ResizeKind::Ordinary).map_err(|deadlock| {
+        let cause = match deadlock {
+            Deadlock::OwnResize => "it would have to grow inside its own callback",
+            Deadlock::Cycle => "it would deadlock with another thread's callback, which waits for this one",
+        };
+        error!(InvalidArgument, "{cause}; take the block after the callback has returned")
+    })?;
+    state.wait(&pool.resized, timeout);
+    Ok(())
+}
+
+/// Sleeps while other threads give back regions whose release waits, unless that would deadlock. Returns whether it
+/// slept.
+pub fn wait_for_unpins(pool: &Pool, state: &mut Guard) -> bool {
+    let mut slept = false;
+    while state.resizes.any(ResizeKind::Unpin)
+        && let Ok(_waiting) = state.resizes.start_waiting(ResizeKind::Unpin)
+    {
+        state.wait(&pool.resized, Duration::MAX);
+        slept = true;
+    }
+    slept
+}
