@@ -36,7 +36,7 @@ impl Owner {
     pub fn add_use(&self, fence: &Fence) -> bool {
         let Some(to_poll) = self.with_uses(|uses| uses.add_and_start_poll(fence)) else { return false };
         // Polling calls the driver, so it happens outside the owner's lock.
-        to_poll.poll();
+        to_poll.run();
         true
     }
 }
