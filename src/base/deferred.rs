@@ -24,8 +24,8 @@ pub fn run_or_defer(bytes: usize, waits_for_gpu: bool, mut run: impl FnMut() -> 
     }
 }
 
-/// Retries the deferred clean-ups, and returns the bytes that were freed. Those that wait for the GPU are skipped unless
-/// `may_wait`. No lock is held while they run.
+/// Retries the deferred clean-ups, and returns the bytes that were freed. Those that wait for the GPU are skipped
+/// unless `may_wait`. No lock is held while they run.
 pub fn retry(may_wait: bool) -> usize {
     let due: Vec<_> = DEFERRED.lock().unpoisoned().extract_if(.., |it| may_wait || !it.waits_for_gpu).collect();
     let mut freed = 0;

@@ -88,10 +88,6 @@ fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Options> {
     Ok(options)
 }
 
-// SHIM: use `validate`.
-#[allow(unused_imports)]
-pub use validate as judge;
-
 /// Parses `text` as the value of `variable` alone. Returns `None` if there is no such variable.
 pub fn validate(variable: &str, text: &str) -> Option<Result<Options>> {
     let known = SETTINGS.iter().any(|setting| setting.variable == variable);

@@ -51,16 +51,7 @@ pub enum Failure {
 impl Failure {
     /// Returns the failure behind `error`, or `None` if the driver had no part in it.
     pub fn of(error: &Error) -> Option<Self> {
-        Self::from_code(error.cuda_code())
-    }
-
-    /// Returns whether this is the failure behind `error`.
-    pub fn caused(self, error: &Error) -> bool {
-        Self::of(error) == Some(self)
-    }
-
-    pub(super) fn from_code(code: i32) -> Option<Self> {
-        Some(match code {
+        Some(match error.cuda_code() {
             code::SUCCESS => return None,
             code::NOT_PERMITTED => Self::InStreamCallback,
             // They are numbers because cudarc names the later ones only when it is built for a recent CUDA.
@@ -75,6 +66,11 @@ impl Failure {
             code::INVALID_CONTEXT => Self::InvalidContext,
             _ => Self::Other,
         })
+    }
+
+    /// Returns whether this is the failure behind `error`.
+    pub fn caused(self, error: &Error) -> bool {
+        Self::of(error) == Some(self)
     }
 }
 

@@ -19,7 +19,6 @@
 mod capabilities;
 mod capture;
 mod context;
-pub mod copy;
 mod drain;
 mod entered_stream;
 mod event;
@@ -27,30 +26,24 @@ mod failure;
 mod host;
 mod instance;
 mod kernel;
-pub mod pointer;
-mod shims;
+mod pointer;
+// SHIM: use `driver::Stream`; the module becomes private.
 pub mod stream;
 mod table;
 mod transfer;
 mod vmm;
 
-// SHIM: the `allow` goes once every caller has moved to these names.
-#[allow(unused_imports)]
-pub use {
-    capabilities::{Capabilities, SizeLimit, largest_host_alloc, largest_registration},
-    capture::{Capture, GraphCapture},
-    context::Context,
-    drain::drain,
-    entered_stream::EnteredStream,
-    event::Event,
-    failure::Failure,
-    host::Pin,
-    instance::{Driver, get, if_loaded, if_present},
-    kernel::Kernel,
-    pointer::PointerAttributes,
-    shims::code,
-    stream::Stream,
-    table::Device,
-    transfer::{Direction, Transfer},
-    vmm::Reservation,
-};
+pub use capabilities::{largest_host_alloc, largest_registration};
+pub use capture::Capture;
+pub use context::Context;
+pub use drain::drain;
+pub use entered_stream::EnteredStream;
+pub use event::Event;
+pub use failure::Failure;
+pub use host::Pin;
+pub use instance::{Driver, get, if_loaded, if_present};
+pub use kernel::Kernel;
+pub use stream::Stream;
+pub use table::Device;
+pub use transfer::{Direction, Transfer};
+pub use vmm::Reservation;

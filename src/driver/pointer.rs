@@ -46,10 +46,6 @@ pub struct PointerAttributes {
     pub for_kernels: Option<usize>,
 }
 
-// SHIM: use `PointerAttributes`.
-#[allow(dead_code)]
-pub type Known = PointerAttributes;
-
 impl PointerAttributes {
     /// Returns `None` for pageable memory and for unmapped addresses. `context` is the current context's handle.
     pub(super) fn of(table: &Table, context: usize, address: usize) -> Result<Option<Self>> {

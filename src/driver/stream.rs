@@ -1,7 +1,8 @@
 //! The caller's streams.
 
-use super::capture::GraphCapture;
+use super::capture::{Capture, GraphCapture};
 use super::context::{self, Context};
+use super::event::Event;
 use super::instance::Driver;
 use super::table::Table;
 use super::transfer::{Direction, Transfer};
@@ -9,9 +10,6 @@ use crate::base::error::Result;
 use cudarc::driver::sys::{CUcontext, CUstream};
 use std::ffi::c_void;
 use std::ptr::null_mut;
-
-// SHIM: use `driver::{Capture, Event}`.
-pub use super::{capture::Capture, event::Event};
 
 /// `CU_STREAM_LEGACY`. With NULL, it names the current context's legacy default stream.
 const LEGACY_HANDLE: usize = 1;

@@ -7,8 +7,8 @@ use std::io::{Error as SystemError, ErrorKind};
 use std::ops::Range;
 use std::os::fd::RawFd;
 
-/// Threads that take turns reading one file defeat the kernel's read-ahead. So each read advises the kernel to fetch the
-/// bytes that lie this far ahead of it.
+/// Threads that take turns reading one file defeat the kernel's read-ahead. So each read advises the kernel to fetch
+/// the bytes that lie this far ahead of it.
 const READ_AHEAD: u64 = 64 * MIB as u64;
 /// That advice slows the reading of a cached file by 8%, so it is given only if one of this many samples is not cached.
 const SAMPLES: u64 = 16;
@@ -94,7 +94,8 @@ impl File {
         error
     }
 
-    /// Advises the kernel to start fetching `len` bytes at `offset`. A failure is ignored, and left for the read to find.
+    /// Advises the kernel to start fetching `len` bytes at `offset`. A failure is ignored, and left for the read to
+    /// find.
     fn read_ahead(&self, offset: u64, len: usize) {
         let end = self.read_ahead_until.min(offset + len as u64);
         for at in (offset..end).step_by(ADVICE_SIZE) {
@@ -104,8 +105,8 @@ impl File {
     }
 }
 
-/// Returns the alignment for direct reads of `fd`: a page, or more if the file system needs it, which Linux reports from
-/// 6.1 on.
+/// Returns the alignment for direct reads of `fd`: a page, or more if the file system needs it, which Linux reports
+/// from 6.1 on.
 fn direct_alignment(fd: RawFd) -> usize {
     // SAFETY: zeroes make a valid struct.
     let mut status: libc::statx = unsafe { std::mem::zeroed() };

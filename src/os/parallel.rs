@@ -30,8 +30,8 @@ fn threads_up_to(wanted: usize) -> usize {
     }
 }
 
-/// Runs `lead` on this thread and `help` on up to `count` new ones. Threads may fail to start, so `lead` must be able to
-/// do all the work.
+/// Runs `lead` on this thread and `help` on up to `count` new ones. Threads may fail to start, so `lead` must be able
+/// to do all the work.
 pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce() -> R) -> R {
     if count == 0 {
         return lead();

@@ -6,7 +6,8 @@ use std::fs::File;
 use std::io::Error as SystemError;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
-/// Creates a memfd of `len` zero bytes, optionally on `reserved` huge pages. It has no pages yet, and its size is sealed.
+/// Creates a memfd of `len` zero bytes, optionally on `reserved` huge pages. It has no pages yet, and its size is
+/// sealed.
 pub fn create(len: usize, reserved: bool) -> Result<File> {
     let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING | if reserved { libc::MFD_HUGETLB } else { 0 };
     // SAFETY: the name is a C string.

@@ -13,7 +13,7 @@ pub struct Device {
 
 pub struct Context {
     pub device: i32,
-    /// New for each life of a primary context.
+    /// It changes when a primary context is reset.
     pub id: u64,
     pub alive: bool,
     pub faulted: bool,
@@ -86,7 +86,7 @@ impl World {
     }
 }
 
-/// Lets the context's work finish, and then takes away all that lived in it.
+/// Lets the context's work finish, and then destroys everything that it owns.
 pub fn end_context(world: Locked, handle: Handle) {
     let mut world = crate::streams::drain(world, Some(handle));
     world.contexts.entry(handle).and_modify(|context| context.alive = false);
@@ -243,7 +243,7 @@ driver_calls! {
 
     fn cuCtxSynchronize(world) {
         let context = world.current()?;
-        world.ruin_captures(|stream, _| stream.context == context)?;
+        world.invalidate_captures(|stream, _| stream.context == context)?;
         crate::streams::drain(world, Some(context)).check_healthy(context)
     }
 }

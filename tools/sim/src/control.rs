@@ -13,7 +13,7 @@ pub(crate) struct Fault {
 
 impl Fault {
     pub(crate) fn strikes(&mut self, call: &str) -> Option<i32> {
-        // A thread could not undo a failed pop, and the real one fails only on an empty stack.
+        // Popping a context never fails: a caller could not recover, and the real call fails only on an empty stack.
         if !call.starts_with(&self.prefix) || call == "cuCtxPopCurrent_v2" || self.count == 0 {
             return None;
         }
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn sim_fail(prefix: *const c_char, skip: u64, count: u64, 
     world::lock().fault = Some(Fault { prefix: CStr::from_ptr(prefix).to_string_lossy().into(), skip, count, code });
 }
 
-/// Stops failing calls, and gives how many failed.
+/// Stops failing calls, and returns how many failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn sim_heal() -> u64 {
     let mut world = world::lock();
@@ -49,7 +49,7 @@ pub extern "C" fn sim_fault_gpu() {
     world::notify();
 }
 
-/// One of the counts named below, or else the calls with this prefix so far.
+/// Returns one of the counts named below, or else the number of calls with this prefix so far.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sim_count(what: *const c_char) -> u64 {
     let world = world::lock();

@@ -19,7 +19,7 @@ pub struct Capture {
     graph: Handle,
     mode: i32,
     thread: libc::pthread_t,
-    ruined: bool,
+    invalidated: bool,
 }
 
 /// A graph, an executable graph and a launch are each a copy, and so each keeps the user objects alive.
@@ -45,15 +45,15 @@ fn this_thread() -> libc::pthread_t {
 }
 
 impl World {
-    /// Ruins the captures of the streams that are `hit`, and fails if there was one.
-    pub fn ruin_captures(&mut self, hit: impl Fn(&Stream, Handle) -> bool) -> Result {
+    /// Invalidates the captures of the streams that are `hit`, and fails if there was one.
+    pub fn invalidate_captures(&mut self, hit: impl Fn(&Stream, Handle) -> bool) -> Result {
         let streams = self.streams.iter_mut().filter(|(id, stream)| stream.capture.is_some() && hit(stream, **id));
-        let ruined =
-            streams.filter_map(|(_, stream)| stream.capture.as_mut()).map(|capture| capture.ruined = true).count();
-        require(ruined == 0, STREAM_CAPTURE_UNSUPPORTED)
+        let invalidated =
+            streams.filter_map(|(_, stream)| stream.capture.as_mut()).map(|capture| capture.invalidated = true).count();
+        require(invalidated == 0, STREAM_CAPTURE_UNSUPPORTED)
     }
 
-    /// For the calls that only a thread in relaxed mode may make during a capture.
+    /// Invalidates the captures that forbid this thread an unsafe call, such as an allocation. Relaxed mode allows all.
     pub fn forbid_under_capture(&mut self) -> Result {
         let forbids = |capture: Capture| match MODE.get() {
             RELAXED => false,
@@ -62,7 +62,7 @@ impl World {
                     || (capture.thread == this_thread() && capture.mode != RELAXED)
             }
         };
-        self.ruin_captures(|stream, _| stream.capture.is_some_and(forbids))
+        self.invalidate_captures(|stream, _| stream.capture.is_some_and(forbids))
     }
 
     pub fn is_open(&self, capture: Capture) -> bool {
@@ -70,7 +70,7 @@ impl World {
     }
 
     pub fn capture_work(&mut self, capture: Capture, work: Work) -> Result {
-        require(!capture.ruined, STREAM_CAPTURE_INVALIDATED)?;
+        require(!capture.invalidated, STREAM_CAPTURE_INVALIDATED)?;
         self.graph(capture.graph).map(|graph| graph.work.push(work))
     }
 
@@ -84,11 +84,14 @@ impl World {
         handle
     }
 
-    /// A stream's `CUstreamCaptureStatus`, and the graph that it is building.
+    /// Returns a stream's `CUstreamCaptureStatus`, and the graph that it is building. Handles are never reused, so the
+    /// graph's also serves as the capture's id.
     fn capture_status(&mut self, stream: Handle) -> Result<(i32, Handle)> {
         let id = self.stream(stream)?;
         require(!self.is_shadowed(id), STREAM_CAPTURE_IMPLICIT)?;
-        Ok(self.streams[&id].capture.map_or((0, 0), |capture| if capture.ruined { (2, 0) } else { (1, capture.graph) }))
+        Ok(self.streams[&id]
+            .capture
+            .map_or((0, 0), |capture| if capture.invalidated { (2, 0) } else { (1, capture.graph) }))
     }
 }
 
@@ -102,7 +105,7 @@ driver_calls! {
         require(stream > 1, STREAM_CAPTURE_UNSUPPORTED)?;
         let id = world.stream(stream)?;
         require(world.streams[&id].capture.is_none(), ILLEGAL_STATE)?;
-        let capture = Capture { graph: world.add_graph(Graph::default()), mode, thread: this_thread(), ruined: false };
+        let capture = Capture { graph: world.add_graph(Graph::default()), mode, thread: this_thread(), invalidated: false };
         world.streams.get_mut(&id).unwrap().capture = Some(capture);
         Ok(())
     }
@@ -111,11 +114,11 @@ driver_calls! {
         let id = world.stream(stream)?;
         let capture = world.streams.get_mut(&id).unwrap().capture.take().ok_or(ILLEGAL_STATE)?;
         world.streams.values_mut().for_each(|joined| _ = joined.capture.take_if(|it| it.graph == capture.graph));
-        *graph = if capture.ruined { 0 } else { capture.graph };
-        if capture.ruined {
+        *graph = if capture.invalidated { 0 } else { capture.graph };
+        if capture.invalidated {
             world.graphs.remove(&capture.graph);
         }
-        require(!capture.ruined, STREAM_CAPTURE_INVALIDATED)
+        require(!capture.invalidated, STREAM_CAPTURE_INVALIDATED)
     }
 
     fn cuStreamIsCapturing(world, stream: Handle, status: *mut i32) {
@@ -160,7 +163,7 @@ driver_calls! {
         require(count == 1, INVALID_VALUE).map(|()| Arc::decrement_strong_count(object))
     }
 
-    // Only the form that moves the caller's reference.
+    // Only the form that moves the caller's reference is simulated.
     fn cuGraphRetainUserObject(world, graph: Handle, object: *const UserObject, count: u32, flags: u32) {
         require(count == 1 && flags == 1, INVALID_VALUE)?;
         world.graph(graph).map(|graph| graph.objects.push(Arc::from_raw(object)))

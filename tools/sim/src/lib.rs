@@ -13,14 +13,14 @@
 //! | `SIM_CONFIDENTIAL` | With 1, host memory can be neither registered nor mapped, and `cuMemHostAlloc` gives managed memory, as with confidential computing |
 //! | `SIM_PIN_LIMIT` | The MiB beyond which registering and `cuMemHostAlloc` run out of memory, as on WSL2 |
 //! | `SIM_UNREGISTER_WAITS`, `SIM_FREE_HOST_WAITS`, `SIM_FREE_WAITS` | With 0, that call does not wait for the GPU |
-//! | `SIM_INIT` | What `cuInit` answers; 0 by default |
+//! | `SIM_INIT` | What `cuInit` returns; 0 by default |
 //!
 //! [`control`] has the calls with which a test makes it fail and reads its counts. Every function has the safety
 //! contract that the driver documents for its name.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)]
 
-/// Exports driver calls. Each body has the world, locked, and gives `Ok(())` or an error code.
+/// Exports driver calls. Each body has the world, locked, and returns `Ok(())` or an error code.
 macro_rules! driver_calls {
     ($($(#[$attribute:meta])* fn $name:ident($world:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         $(#[$attribute])*

@@ -34,7 +34,7 @@ pub struct Stream {
 #[derive(Clone, Copy)]
 pub struct Event {
     context: Handle,
-    /// The life of that context.
+    /// The id of that context, which a reset changes.
     context_id: u64,
     point: Option<Point>,
     /// The capture in which it was last recorded.
@@ -76,7 +76,8 @@ impl World {
         self.stream_handles.retain(|_, id| !self.streams[id].destroyed);
     }
 
-    /// The ends of the streams that the legacy stream's rule orders before new work on stream `id`.
+    /// Returns the points that new work on stream `id` waits for, because the legacy default stream synchronizes with
+    /// blocking streams.
     fn predecessors(&self, id: Handle) -> Vec<Point> {
         let this = &self.streams[&id];
         let ordered = |other: &Stream| match (this.role, other.role) {
@@ -99,7 +100,7 @@ impl World {
         let context = self.streams[&id].context;
         self.check_healthy(context)?;
         if self.is_shadowed(id) {
-            let _ = self.ruin_captures(|stream, _| stream.context == context && stream.role != Role::NonBlocking);
+            let _ = self.invalidate_captures(|stream, _| stream.context == context && stream.role != Role::NonBlocking);
             return Err(STREAM_CAPTURE_IMPLICIT);
         }
         Ok(())
@@ -121,7 +122,7 @@ impl World {
         world::notify();
     }
 
-    /// The point after all that stream `id` is ordered behind now.
+    /// Returns the point that is reached once everything that stream `id` waits for now has run.
     fn mark(&mut self, id: Handle) -> Point {
         if !self.predecessors(id).is_empty() {
             self.push(id, Work::Nothing);
@@ -137,7 +138,7 @@ impl World {
         Ok(event)
     }
 
-    /// What a query or a wait has to see pass.
+    /// Returns the point that a query or a wait checks.
     fn event_point(&mut self, handle: Handle) -> Result<(Handle, Option<Point>)> {
         let Event { context, point, captured, .. } = *self.event(handle)?;
         require(captured.is_none_or(|capture| self.is_open(capture)), INVALID_VALUE)?;
@@ -163,7 +164,7 @@ pub fn submit(world: Locked, handle: Handle, work: Work) -> Result<Locked> {
 pub fn synchronize(mut world: Locked, handle: Handle) -> Result {
     let id = world.stream(handle)?;
     world.check_usable(id)?;
-    world.ruin_captures(|_, capturing| capturing == id)?;
+    world.invalidate_captures(|_, capturing| capturing == id)?;
     let (context, end) = (world.streams[&id].context, world.mark(id));
     wait_for(world, context, &[end]).check_healthy(context)
 }
@@ -224,7 +225,7 @@ driver_calls! {
 
     fn cuStreamQuery(world, handle: Handle) {
         let id = world.stream(handle)?;
-        world.check_usable(id).and(world.ruin_captures(|_, capturing| capturing == id))?;
+        world.check_usable(id).and(world.invalidate_captures(|_, capturing| capturing == id))?;
         require(world.reached(world.end_of(id)), NOT_READY)
     }
 
@@ -234,7 +235,7 @@ driver_calls! {
         if world.is_shadowed(*id) {
             return world.check_usable(*id);
         }
-        world.ruin_captures(|_, capturing| capturing == *id)
+        world.invalidate_captures(|_, capturing| capturing == *id)
     }
 
     fn cuStreamGetCtx(world, handle: Handle, context: *mut Handle) {
@@ -272,7 +273,7 @@ driver_calls! {
             world.streams.get_mut(&id).unwrap().capture.get_or_insert(capture);
             return Ok(());
         }
-        world.ruin_captures(|_, capturing| capturing == id && point.is_some())?;
+        world.invalidate_captures(|_, capturing| capturing == id && point.is_some())?;
         world.push(id, Work::Nothing);
         world.streams.get_mut(&id).unwrap().queue.back_mut().unwrap().0.extend(point);
         Ok(())

@@ -27,11 +27,11 @@ pub struct World {
     pub reservations: BTreeMap<usize, usize>,
     /// The sizes of what `cuMemCreate` made.
     pub creations: BTreeMap<Handle, usize>,
-    /// All the bytes that it has made on each NUMA node.
+    /// The total bytes that `cuMemCreate` has made on each NUMA node.
     pub created_on_node: BTreeMap<i32, usize>,
-    /// By id, which is never reused.
+    /// Streams by id. Ids are never reused.
     pub streams: BTreeMap<Handle, Stream>,
-    /// Ids by handle, which is.
+    /// Stream ids by handle. Handles are reused.
     pub stream_handles: BTreeMap<Handle, Handle>,
     pub events: BTreeMap<Handle, Event>,
     pub graphs: BTreeMap<Handle, Graph>,
@@ -47,7 +47,7 @@ static CHANGED: Condvar = Condvar::new();
 /// The process that called `cuInit`.
 pub static OWNER: AtomicU32 = AtomicU32::new(0);
 
-/// The driver documents none as allowed, but these work.
+/// The calls that work in a stream callback, although the driver documents none as allowed.
 const ALLOWED_IN_CALLBACKS: [&str; 5] =
     ["cuStreamIsCapturing", "cuStreamGetId", "cuEventQuery", "cuEventRecord", "cuThreadExchangeStreamCaptureMode"];
 
@@ -67,7 +67,7 @@ pub fn wait_until(world: Locked, done: impl Fn(&World) -> bool) -> Locked {
     CHANGED.wait_while(world, |world| !done(world)).unwrap()
 }
 
-/// What comes before every driver call.
+/// Runs the checks that precede every driver call.
 pub fn enter(call: &'static str) -> Result<Locked> {
     let owner = OWNER.load(Relaxed);
     require(owner == std::process::id() || (owner == 0 && call == "cuInit"), NOT_INITIALIZED)?;
@@ -85,7 +85,7 @@ pub fn require(condition: bool, code: i32) -> Result {
     if condition { Ok(()) } else { Err(code) }
 }
 
-/// Ends the process over what the real driver would answer with a crash or with wrong bytes.
+/// Aborts the process for a misuse on which the real driver would crash or corrupt data.
 pub fn violation(what: &str) -> ! {
     eprintln!("simulated driver: {what}");
     std::process::abort()
