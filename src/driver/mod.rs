@@ -33,7 +33,7 @@ mod table;
 mod transfer;
 mod vmm;
 
-pub use capabilities::{largest_host_alloc, largest_registration};
+pub use capabilities::{SizeLimit, largest_host_alloc, largest_registration};
 pub use capture::Capture;
 pub use context::Context;
 pub use drain::drain;
