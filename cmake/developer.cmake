@@ -29,7 +29,7 @@ endfunction()
 function(project_commands result source binary target)
   set(${result}
     COMMAND "${CMAKE_COMMAND}" -S ${source} -B "${binary}" "-DCMAKE_PREFIX_PATH=${prefix}" -DCMAKE_BUILD_TYPE=Release
-            --log-level=NOTICE ${ARGN}
+            --log-level=NOTICE --no-warn-unused-cli ${ARGN} > /dev/null
     COMMAND "${CMAKE_COMMAND}" --build "${binary}" --target ${target} --parallel ${PINNED_JOBS} PARENT_SCOPE)
 endfunction()
 
@@ -51,8 +51,10 @@ if(PINNED_PREBUILT)
     add_custom_target(${name})
   endforeach()
 else()
-  cmake_path(REPLACE_FILENAME PINNED_CARGO rustc OUTPUT_VARIABLE rustc)
-  execute_process(COMMAND "${rustc}" --print host-tuple OUTPUT_VARIABLE rust_host OUTPUT_STRIP_TRAILING_WHITESPACE)
+  cmake_path(GET PINNED_CARGO PARENT_PATH cargo_dir)
+  find_program(rustc rustc HINTS "${cargo_dir}" REQUIRED)
+  execute_process(COMMAND "${rustc}" --print host-tuple
+    OUTPUT_VARIABLE rust_host OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
   # The package is installed in one place and used from another, which shows that it is relocatable.
   add_task(package

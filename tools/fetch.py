@@ -24,7 +24,8 @@ def find_pip() -> list[str | Path]:
     if subprocess.run([sys.executable, "-m", "pip", "--version"], capture_output=True, check=False).returncode == 0:
         return [sys.executable, "-m", "pip"]
     # A Python without pip usually still has venv.
-    subprocess.check_call([sys.executable, "-m", "venv", TOOLS / "venv"])
+    if not (TOOLS / "venv/bin/pip").exists():
+        subprocess.check_call([sys.executable, "-m", "venv", TOOLS / "venv"])
     return [TOOLS / "venv/bin/pip"]
 
 

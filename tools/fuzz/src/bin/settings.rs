@@ -3,7 +3,7 @@
 #![no_main]
 
 use pinned::ErrorKind;
-use pinned::internal::{Amount, Bytes, judge_setting};
+use pinned::internal::{Amount, Bytes, validate_setting};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);
@@ -16,7 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for variable in
         ["PINNED_LIMIT", "PINNED_HEADROOM", "PINNED_BACKING", "PINNED_CHECK", "PINNED_REQUIRE_CUDA", "PINNED_LOG"]
     {
-        match judge_setting(variable, &text).expect("it is a setting") {
+        match validate_setting(variable, &text).expect("it is a setting") {
             Ok(options) => assert_eq!(options.limit, amount.filter(|_| variable == "PINNED_LIMIT")),
             Err(error) => {
                 let message = error.to_string();
