@@ -172,11 +172,12 @@ fn fill_table(tiles: &mut Vec<Tile>, transfers: &mut impl Iterator<Item = Transf
     let mut taken = 0;
     for transfer in transfers {
         let (to, from) = transfer.ends();
-        let mut offset = 0;
-        while offset < transfer.len {
-            tiles.push(Tile { to: to + offset, from: from + offset, len: tile_len.min(transfer.len - offset) });
-            offset += tile_len;
+        let mut rest = Tile { to, from, len: transfer.len };
+        while rest.len > tile_len {
+            tiles.push(Tile { len: tile_len, ..rest });
+            rest = Tile { to: rest.to + tile_len, from: rest.from + tile_len, len: rest.len - tile_len };
         }
+        tiles.push(rest);
         taken += 1;
         if tiles.len() >= TILES_PER_LAUNCH {
             break;

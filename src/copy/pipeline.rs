@@ -121,7 +121,7 @@ impl Pipeline {
         if let Some(kernel) = self.kernel.filter(|_| count > 0) {
             let table = if plan.is_capturing() { TableMemory::Graph } else { TableMemory::Staging(&self.staging) };
             let gather = Gather::new(kernel, stream, table, &self.counters);
-            let transfers = segments.iter().filter(is_gathered).filter_map(Segment::for_kernel);
+            let transfers = segments.iter().filter_map(|segment| router.gathered(segment));
             // SAFETY: the plan has found that the kernel reaches these ranges. The rest is passed on to the caller.
             queued = unsafe { gather.run(transfers, count, router.gathered_bytes()) }?;
         }
@@ -169,7 +169,7 @@ impl Pipeline {
         let Self { staging, workers, counters, .. } = self;
         let staged = |sizes| StagedCopy::new(stream, staging, workers, counters, self.pageable_is_async, sizes);
         if let HostEnd::File(&file) = host {
-            // A direct read starts on a boundary. The bytes from there to the segment's start are read but not uploaded.
+            // A direct read starts on a boundary, so it reads some bytes before the segment. They are not uploaded.
             let skip = transfer.host % file.alignment;
             let source = CopySource::File { file, offset: (transfer.host - skip) as u64 };
             let copy = staged(PieceSizes::for_file(transfer.len, staging.len(), file.alignment));

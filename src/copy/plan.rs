@@ -128,11 +128,12 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
             }
             // Finding a block takes two cache misses, which matter only if the entries keep changing blocks.
             if self.blocks.len() > 1
-                && let Some((_, gpu)) = &self.last_gpu_span
+                && index + 2 * PREFETCH_DISTANCE < count
+                && let Some(last) = self.pinned.last()
             {
-                let host_end = usize::from(gpu.direction == Direction::Up);
-                let ahead = |distance: usize| entry((index + distance).min(count - 1))[host_end];
-                block::prefetch(ahead(PREFETCH_DISTANCE), ahead(2 * PREFETCH_DISTANCE));
+                let host_end = |[to, from, len]: Entry| Transfer::new(to, from, len, last.transfer.direction).host;
+                let (soon, later) = (entry(index + PREFETCH_DISTANCE), entry(index + 2 * PREFETCH_DISTANCE));
+                block::prefetch(host_end(soon), host_end(later));
             }
             self.add_entry(entry(index)).map_err(|error| error.during(format_args!("copies[{index}]")))?;
         }

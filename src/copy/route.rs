@@ -2,7 +2,7 @@
 
 use super::segment::{HostEnd, Segment};
 use crate::base::units::{KIB, MIB};
-use crate::driver::Direction;
+use crate::driver::{Direction, Transfer};
 
 /// The longest segments that the kernel takes, with and without the driver's batch call as the alternative.
 ///
@@ -64,9 +64,11 @@ impl Router {
             Conditions { has_batch_call: false, .. } => MAX_GATHERED_WITHOUT_BATCH_CALL,
         };
         let (mut gathered_segments, mut gathered_bytes) = (0, 0);
-        for segment in pinned.iter().filter(|segment| suits_kernel(segment, max_gathered)) {
-            gathered_segments += 1;
-            gathered_bytes += segment.transfer.len;
+        for transfer in pinned.iter().filter_map(Segment::for_kernel) {
+            if transfer.len <= max_gathered {
+                gathered_segments += 1;
+                gathered_bytes += transfer.len;
+            }
         }
         if gathered_segments < MIN_GATHERED_SEGMENTS {
             (max_gathered, gathered_segments, gathered_bytes) = (0, 0, 0);
@@ -77,7 +79,7 @@ impl Router {
     #[inline]
     pub fn route(&self, segment: &Segment) -> Route {
         match segment.host {
-            HostEnd::Pinned { .. } if suits_kernel(segment, self.max_gathered) => Route::Gathered,
+            HostEnd::Pinned { .. } if self.gathered(segment).is_some() => Route::Gathered,
             HostEnd::Pinned { .. } => self.driver_route(self.pinned_segments - self.gathered_segments),
             HostEnd::Pageable => {
                 let is_upload = segment.transfer.direction == Direction::Up;
@@ -87,6 +89,12 @@ impl Router {
             }
             HostEnd::File(_) => Route::Staged,
         }
+    }
+
+    /// Returns the kernel's transfer for a segment whose route is [`Route::Gathered`].
+    #[inline]
+    pub fn gathered(&self, segment: &Segment) -> Option<Transfer> {
+        segment.for_kernel().filter(|transfer| transfer.len <= self.max_gathered)
     }
 
     /// Returns the route of `count` pinned segments that are left to the driver.
@@ -101,11 +109,6 @@ impl Router {
     pub fn gathered_bytes(&self) -> usize {
         self.gathered_bytes
     }
-}
-
-#[inline]
-fn suits_kernel(segment: &Segment, max_len: usize) -> bool {
-    segment.for_kernel().is_some_and(|transfer| transfer.len <= max_len)
 }
 
 /// How a staged segment is divided.
@@ -140,7 +143,6 @@ impl PieceSizes {
 mod tests {
     use super::Route::*;
     use super::*;
-    use crate::driver::Transfer;
     use std::num::NonZeroUsize;
 
     const MODERN: Conditions = Conditions { has_kernel: true, has_batch_call: true, pageable_is_async: false };

@@ -46,6 +46,8 @@ pub enum SpanOwner {
 #[derive(Default)]
 pub struct SpanCache {
     array: Vec<Span>,
+    /// The index of the span that the last search of the array found.
+    recent: usize,
     /// The spans that came after the array was full, by their ends.
     tree: BTreeMap<usize, Span>,
 }
@@ -61,8 +63,12 @@ impl SpanCache {
     /// Returns the span around `address`. If none is cached, `query` looks for it.
     #[inline(always)]
     pub fn get(&mut self, address: usize, query: impl FnOnce() -> Result<Option<Span>>) -> Result<Option<&Span>> {
+        if self.array.get(self.recent).is_some_and(|span| span.range.contains(&address)) {
+            return Ok(Some(&self.array[self.recent]));
+        }
         let index = self.array.partition_point(|span| span.range.end <= address);
         if self.array.get(index).is_some_and(|span| span.range.start <= address) {
+            self.recent = index;
             return Ok(Some(&self.array[index]));
         }
         self.get_outside_array(address, index, query)
