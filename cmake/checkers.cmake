@@ -3,7 +3,6 @@ set(options "-DCHECKER=${PINNED_CHECKER}" "-DONLY_C_API=${PINNED_ONLY_C_API}")
 
 # This one needs a GPU, and tests the ordinary package.
 if(PINNED_CHECKER STREQUAL "compute-sanitizer")
-  set(PINNED_COMPUTE_SANITIZER "" CACHE STRING "NVIDIA's tool, if it is neither on PATH nor in CUDA_HOME")
   unset(checker CACHE)
   if(PINNED_COMPUTE_SANITIZER)
     find_program(checker "${PINNED_COMPUTE_SANITIZER}")

@@ -5,6 +5,9 @@
 set(PINNED_JOBS "" CACHE STRING "How many compilers run at once. The default is one for each CPU")
 set(PINNED_ROWS "" CACHE STRING "The arguments of the benchmark")
 set(PINNED_DURATION "" CACHE STRING "The seconds that the soak, or each fuzzer, runs for")
+set(PINNED_FUZZERS "" CACHE STRING "The fuzzers that the target `fuzz` runs. The default is all")
+option(PINNED_FIX "Let the lint target reformat C, C++ and Python" OFF)
+set(PINNED_COMPUTE_SANITIZER "" CACHE STRING "NVIDIA's tool, if it is neither on PATH nor in CUDA_HOME")
 set(PINNED_CHECKER "" CACHE STRING "What the tests run under: asan, tsan, valgrind, compute-sanitizer or nothing")
 option(PINNED_ONLY_C_API "Build only the tests of the C API" OFF)
 
@@ -29,7 +32,7 @@ endfunction()
 function(project_commands result source binary target)
   set(${result}
     COMMAND "${CMAKE_COMMAND}" -S ${source} -B "${binary}" "-DCMAKE_PREFIX_PATH=${prefix}" -DCMAKE_BUILD_TYPE=Release
-            --log-level=NOTICE --no-warn-unused-cli ${ARGN} > /dev/null
+            --log-level=NOTICE ${ARGN} > /dev/null
     COMMAND "${CMAKE_COMMAND}" --build "${binary}" --target ${target} --parallel ${PINNED_JOBS} PARENT_SCOPE)
 endfunction()
 

@@ -1,5 +1,4 @@
 # The linters, and the targets that rewrite the generated files of the repository.
-option(PINNED_FIX "Let the lint target reformat C, C++ and Python" OFF)
 
 add_task(header COMMAND "${CMAKE_COMMAND}" -E env REWRITE_HEADER=1 "${PINNED_CARGO}" test --test header drifted)
 

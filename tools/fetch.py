@@ -89,7 +89,7 @@ def stage_nixl() -> None:
     libraries = wheel / ".nixl_cu12.mesonpy.libs"
     roots = [libraries / "libnixl_capi.so", libraries / "plugins/libplugin_UCX.so"]
     linked = [Path(path).resolve() for path in re.findall(r"=> (/.*) \(0x", output_of("ldd", *roots))]
-    stage(wheel, {path for path in roots + linked if libraries in path.parents}, "nixl")
+    stage(wheel, {path for path in roots + linked if wheel in path.parents}, "nixl")
 
 
 def stage_rmm() -> None:

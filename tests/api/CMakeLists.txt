@@ -1,5 +1,4 @@
 # The tests of the safe Rust API, and its example, on each machine. Cargo has built them beforehand.
-set(RUST_DIR "" CACHE PATH "Holds the programs api and copies. If they are not there, their tests are skipped")
 
 if(EXISTS "${RUST_DIR}/api")
   add_tests(LIST python3 "${CMAKE_CURRENT_SOURCE_DIR}/list_tests.py" "${RUST_DIR}/api" PREFIX rust_

@@ -1,6 +1,4 @@
 # Finds the frameworks. The tests of one that is missing are reported as skipped.
-set(TOOLS_DIR "" CACHE PATH "Holds what tools/fetch.py has fetched")
-option(PREBUILT "Prefer what is staged in build, and use python3's own PyTorch and safetensors" OFF)
 
 set(nixl_libraries nixl/.nixl_cu12.mesonpy.libs)
 set(roots "${TOOLS_DIR}")

@@ -1,5 +1,4 @@
 # The target fuzz-NAME builds and runs one fuzzer, and `fuzz` those of PINNED_FUZZERS.
-set(PINNED_FUZZERS "" CACHE STRING "The fuzzers that the target `fuzz` runs. The default is all")
 
 set(rust_fuzzers calls settings system dump page)
 set(options_calls -max_len=400 -len_control=0)
