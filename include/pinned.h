@@ -34,7 +34,7 @@
  *            that stream's capture. On a GPU that walks the host's page tables, such as Grace, a wait for every GPU
  *            invalidates the captures that are open.
  *
- * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so a release never does it. Such
+ * IDLE       Unpinning registered or host-alloc memory waits for running kernels, so no release to a pool does it. Such
  * MEMORY     memory, beyond what its pool keeps, is freed by the next call that WAITS for running kernels anyway,
  *            whichever pool that call is for. But a pool that has max_bytes and lacks PINNED_DEVICE_MAP frees it only
  *            in a trim. Mapped memory is freed at the release.
@@ -98,7 +98,7 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_READ_ONLY 8
 
 /**
- * Flag, for allocation and acquiring: the block is zeroed. Without it the contents are unspecified.
+ * Flag, for allocation and acquiring: the block, or all of a slot, is zeroed. Without it the contents are unspecified.
  */
 #define PINNED_ZERO 16
 
@@ -1134,8 +1134,8 @@ pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out
  * With a timeout it WAITS, asleep, at the pool's limit, or at the process's limit if this pool holds enough memory to
  * serve the request. Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
  * `PINNED_ERR_EXHAUSTED` before the deadline if no release could satisfy the request. The timeout also ends a wait for
- * another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. In
- * a pool with `PINNED_DEVICE_MAP`, freeing idle regions can outlast the deadline.
+ * another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. A
+ * growth that this call makes itself can outlast the deadline, as can freeing idle regions with `PINNED_DEVICE_MAP`.
  */
 pinned_status_t pinned_pool_acquire_with(pinned_pool_t *pool,
                                          size_t size,

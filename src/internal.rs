@@ -14,6 +14,3 @@ pub use crate::os::{kernel_version, parsers};
 pub use crate::region::budget::{checks_headroom, room};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-// SHIM: use `validate_setting`.
-pub use validate_setting as judge_setting;

@@ -5,18 +5,23 @@
 
 namespace {
 
-// Returns how often a request for `size` bytes measures a machine that has `free` bytes.
-int measurements_for(size_t size, size_t free) {
-  static std::atomic<int> count;
+std::atomic<int> count;
+
+// Requests `size` bytes on a machine that has `free` bytes for the first `lasting` measurements, and then none.
+pinned_status_t request(size_t size, size_t free, int lasting = INT32_MAX) {
   os::pretend_file("/proc/self/mountinfo", "");
-  os::pretend_changing_file("/proc/meminfo",
-                            [=] { return count++, kb("MemTotal", 2 * free) + kb("MemAvailable", free); });
+  os::pretend_changing_file(
+      "/proc/meminfo", [=] { return kb("MemTotal", 2 * free) + kb("MemAvailable", count++ < lasting ? free : MiB); });
   // The library faults shareable memory in with madvise, so this hook keeps it from allocating any.
   os::on("madvise", [](long *with) { return with[2] == MADV_POPULATE_WRITE ? std::optional<long>(0) : std::nullopt; });
   count = 0;
-  OK(try_allocate(size, [](auto &it) {
+  return try_allocate(size, [](auto &it) {
     it.backing = PINNED_BACKING_PAGEABLE, it.flags = PINNED_SHAREABLE, it.huge_pages = PINNED_HUGE_PAGES_OFF;
-  }));
+  });
+}
+
+int measurements_for(size_t size, size_t free) {
+  OK(request(size, free));
   return count;
 }
 
@@ -24,6 +29,12 @@ int measurements_for(size_t size, size_t free) {
 
 TEST(a_request_measures_the_headroom_less_often_the_more_is_free, NONE) {
   const int at_admission = measurements_for(256 * MiB, 256 * GiB);
-  CHECK_EQ(measurements_for(2 * GiB, 256 * GiB), at_admission);
-  CHECK_LE(at_admission + 16, measurements_for(2 * GiB, 4 * GiB));
+  // One measurement opens the file twice, and covers at least 256 MiB of a request where there is plenty.
+  CHECK_LE(measurements_for(2 * GiB, 256 * GiB), at_admission + 2 * 8);
+  CHECK_LE(at_admission + 2 * 14, measurements_for(2 * GiB, 4 * GiB));
+}
+
+TEST(a_request_stops_when_memory_runs_out_however_much_was_free_at_first, NONE) {
+  const int at_admission = measurements_for(256 * MiB, 1024 * GiB);
+  REFUSED(request(GiB, 1024 * GiB, at_admission), OUT_OF_MEMORY, "to spare");
 }

@@ -55,6 +55,26 @@ TEST(the_free_range_that_a_growth_extends_still_serves_requests, NONE) {
   }
 }
 
+TEST(small_requests_do_not_make_a_large_one_grow_for_ever, NONE) {
+  const Pool pool([](auto &it) { it.keep_bytes = PINNED_KEEP_NONE; });
+  char *first = pool.acquire(4 * KiB);
+  // During each growth, another thread tries to take the free range that it extends.
+  const std::thread::id grower = std::this_thread::get_id();
+  std::vector<std::future<char *>> small;
+  os::on("mlock", [&](long *) {
+    if (std::this_thread::get_id() != grower) return std::nullopt;
+    CHECK_LE(small.size(), 1);
+    const size_t size = small.empty() ? 4 * KiB : 3 * MiB;
+    small.push_back(std::async(std::launch::async, [&, size] { return pool.acquire(size); }));
+    small.back().wait_for(300ms);
+    return std::nullopt;
+  });
+  char *large = pool.acquire(8 * MiB - 4 * KiB);
+  CHECK_EQ(small.size(), 2);
+  for (std::future<char *> &block : small) pool.release(block.get());
+  pool.release(large), pool.release(first);
+}
+
 TEST(cached_and_newly_released_blocks_serve_requests_during_a_growth, ANY) {
   Gate gate;
   const Pool pool([&](auto &it) { configure_gated(it, gate), it.initial_bytes = 2 * MiB; });
@@ -84,6 +104,39 @@ TEST(a_request_keeps_its_deadline_beside_a_growth, ANY) {
     OK(acquire_within(pool, 4 * KiB, 10000, &block));
     pool.release(block);
   }
+}
+
+TEST(a_deadline_beside_a_growth_is_no_limit_that_gives_pageable_memory, NONE) {
+  Gate gate;
+  os::on("mlock", [&](long *) { return gate.pass(), std::nullopt; });
+  const Pool pool([](auto &it) { it.flags = PINNED_PAGEABLE_AT_LIMIT; });
+  void *block = nullptr;
+  beside_growth(
+      gate, [&] { OK(pinned_pool_reserve(pool, MiB)); },
+      [&] { REFUSED(acquire_within(pool, 4 * KiB, 1000, &block), TIMEOUT, "another thread"); });
+}
+
+TEST(a_callback_does_not_queue_behind_the_request_that_it_holds_up, ANY) {
+  static pinned_pool_t *own;
+  static std::atomic<int> refused;
+  const Pool pool([](auto &it) {
+    it.flags = PINNED_TRANSPORT, it.max_bytes = 8 * MiB;
+    it.region_callback = [](uint32_t event, const pinned_descriptor_t *, void *) {
+      if (!own || event != PINNED_REGION_ADDED) return 0;
+      void *block = nullptr;
+      REFUSED(acquire_within(own, 4 * KiB, PINNED_WAIT_FOREVER, &block), INVALID_ARGUMENT, "its own callback");
+      return refused++, 0;
+    };
+  });
+  char *held = pool.acquire(4 * MiB);
+  pool.release(pool.acquire(2 * MiB));
+  void *block = nullptr;
+  std::future<pinned_status_t> waiting = start_waiting(pool, 4 * MiB, &block);
+  own = pool;
+  pool.trim();
+  OK(waiting.get());
+  CHECK_EQ(refused, 1);
+  pool.release(block), pool.release(held);
 }
 
 TEST(callbacks_that_wait_for_each_others_growth_get_an_error_and_no_deadlock, ANY) {

@@ -252,3 +252,31 @@ TEST(threads_that_trade_regions_at_a_limit_are_never_refused_what_fits, CUDA) {
     }
   });
 }
+
+TEST(a_dedicated_region_that_another_thread_is_giving_back_is_waited_for, NONE) {
+  const size_t size = 64 * KiB;
+  OK(pinned_set_limit(size));
+  char *first = allocate(size, PINNED_SHAREABLE);
+  std::future<char *> second;
+  os::on("munmap", [&](long *with) {
+    if (with[0] != long(first) || second.valid()) return std::nullopt;
+    second = std::async(std::launch::async, [&] { return allocate(size, PINNED_SHAREABLE); });
+    second.wait_for(100ms);
+    return std::nullopt;
+  });
+  OK(pinned_free(first));
+  OK(pinned_free(second.get()));
+}
+
+TEST(shareable_regions_that_wait_to_be_unpinned_hold_no_descriptors, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  OK(pinned_free_after(allocate(1, PINNED_SHAREABLE), lane));
+  const size_t descriptors = entries_of("/proc/self/fd");
+  for (int i = 0; i < 20; i++) OK(pinned_free_after(allocate(1, PINNED_SHAREABLE), lane));
+  CHECK_LE(entries_of("/proc/self/fd"), descriptors);
+  lane.finish();
+  CHECK_EQ(process_stats().free_blocks, 0);
+  OK(pinned_trim(0, nullptr));
+  check_nothing_is_held();
+}

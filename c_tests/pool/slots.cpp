@@ -126,3 +126,15 @@ TEST(all_of_a_slot_may_be_used_whatever_was_asked, ANY) {
   REFUSED(pinned_memset(slot, 0, 5001), INVALID_ARGUMENT, "run past");
   pool.release(slot);
 }
+
+TEST(zeroing_covers_all_of_a_slot, ANY) {
+  const Pool pool([](auto &it) { it.block_size = 64 * KiB, it.max_blocks = 1; });
+  char *slot = pool.acquire(1);
+  std::memset(slot, 1, 64 * KiB);
+  pool.release(slot);
+  pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
+  options.flags = PINNED_ZERO;
+  OK(pinned_pool_acquire_with(pool, 100, &options, reinterpret_cast<void **>(&slot)));
+  CHECK_EQ(std::count(slot, slot + 64 * KiB, 0), 64 * KiB);
+  pool.release(slot);
+}

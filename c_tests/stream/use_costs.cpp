@@ -105,28 +105,32 @@ TEST(the_events_of_destroyed_streams_are_reused, SIMS) {
   CHECK_LE(sim::count("events"), 100);
 }
 
-TEST(a_device_buffer_takes_a_few_queries_however_many_are_pending, SIMS) {
+TEST(freeing_a_device_buffer_takes_a_few_queries_however_many_are_pending, SIMS) {
   CHECK(cu::use_gpu());
   BusyStreams busy(100);
+  std::vector<void *> buffers(500);
+  for (void *&buffer : buffers) buffer = device_buffer(512);
   for (size_t i = 0; i < 500; i++)
-    CHECK_LE(queries_in([&] { OK(pinned_device_free_after(device_buffer(512), busy.streams[i % 100])); }), 8);
+    CHECK_LE(queries_in([&] { OK(pinned_device_free_after(buffers[i], busy.streams[i % 100])); }), 8);
   busy.finish();
   const uint64_t allocations = sim::count("cuMemAlloc");
   for (size_t i = 0; i < 500; i++) device_buffer(512);
   CHECK_EQ(sim::count("cuMemAlloc"), allocations);
 }
 
-TEST(a_device_buffer_is_refused_only_once_every_stream_has_been_queried, SIMS) {
+TEST(a_device_buffer_is_refused_or_added_only_once_every_stream_has_been_queried, SIMS) {
   CHECK(cu::use_gpu());
   Lane lane;
   BusyStreams busy(50);
-  OK(pinned_device_set_limits(0, 51 * KiB, 0));
   for (cu::Stream stream : busy.streams) OK(pinned_device_free_after(device_buffer(KiB), stream));
   void *last = device_buffer(KiB);
-  for (int i = 0; i < 20; i++) {
-    OK(pinned_device_free_after(last, lane));
-    CU(StreamSynchronize(lane));
-    CHECK_EQ(device_buffer(KiB), last);
+  for (const size_t limit : {size_t{0}, 51 * KiB}) {
+    OK(pinned_device_set_limits(0, limit, 0));
+    for (int i = 0; i < 20; i++) {
+      OK(pinned_device_free_after(last, lane));
+      CU(StreamSynchronize(lane));
+      CHECK_EQ(device_buffer(KiB), last);
+    }
   }
   busy.finish();
 }

@@ -114,7 +114,7 @@ impl QueuedRequest {
 
     fn acquire(&self, pool: &Pool) -> Result<Block> {
         let request = Request { size: self.size, timeout: Duration::MAX, ..Request::default() };
-        let address = pool::acquire_unless(pool, request, Some(&self.cancelled))?;
+        let address = pool::acquire_cancellable(pool, request, Some(&self.cancelled))?;
         // SAFETY: the pool has just returned this block.
         Ok(unsafe { Block::adopt(address, self.size) })
     }

@@ -10,7 +10,7 @@ use crate::heap::class;
 use crate::os::fork;
 use crate::pool::Request;
 use crate::process::release::{self, After};
-use crate::process::streams::Owner;
+use crate::process::streams::UseHolder;
 use cudarc::driver::CudaStream;
 use std::alloc::Layout;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -105,7 +105,7 @@ impl Block {
         let release = |stream| release::release(address, None, After::Stream(stream));
         let quarantine = |lost: &Fence| {
             if let Some(found) = block::containing(address) {
-                Owner::Block(found).add_use(lost);
+                UseHolder::Block(found).add_use(lost);
             }
             give_back(|| release(None));
         };

@@ -6,7 +6,7 @@ use crate::base::error::{Error, Result, ensure};
 use crate::driver::{Capture, Stream};
 use crate::fence::{Deadline, EventPool, Fence, Uses};
 use crate::os::fork;
-use crate::process::streams::{self, Owner};
+use crate::process::streams::{self, UseHolder};
 use cudarc::driver::{CudaStream, SyncOnDrop};
 use std::convert::identity;
 use std::sync::Arc;
@@ -78,7 +78,7 @@ impl Tracker {
 
     fn add_lost_use(&self, lost: &Fence) {
         self.used.store(true, Relaxed);
-        if let Ok(owner) = Owner::of(self.address) {
+        if let Ok(owner) = UseHolder::of(self.address) {
             owner.add_use(lost);
         }
     }
@@ -187,7 +187,7 @@ impl Tracker {
             if !self.outlives_graphs {
                 return self.uses().and_then(|uses| uses.wait_without_deadline()).inspect_err(finish_or_abort);
             }
-            let owner = Owner::of(self.address)?;
+            let owner = UseHolder::of(self.address)?;
             for fence in self.copies.fences() {
                 owner.add_use(&fence);
             }

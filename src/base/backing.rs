@@ -19,25 +19,43 @@ pub enum Backing {
     Pageable,
 }
 
+/// What the rest of the library has to know about a backing.
+struct Properties {
+    name: &'static str,
+    needs_cuda: bool,
+    grows_in_place: bool,
+    starts_zeroed: bool,
+}
+
 impl Backing {
+    fn properties(self) -> Properties {
+        let (name, needs_cuda, grows_in_place, starts_zeroed) = match self {
+            Self::Mapped => ("mapped", true, true, false),
+            Self::Registered => ("registered", true, false, true),
+            Self::HostAlloc => ("host-alloc", true, false, false),
+            Self::OsLocked => ("OS-locked", false, true, true),
+            Self::Pageable => ("pageable", false, true, true),
+        };
+        Properties { name, needs_cuda, grows_in_place, starts_zeroed }
+    }
+
     /// Returns whether CUDA pins it.
     pub fn needs_cuda(self) -> bool {
-        matches!(self, Self::Mapped | Self::Registered | Self::HostAlloc)
+        self.properties().needs_cuda
     }
 
     /// Returns whether it can be added piece by piece to reserved addresses, so that free blocks merge across pieces.
     pub(crate) fn grows_in_place(self) -> bool {
-        !matches!(self, Self::Registered | Self::HostAlloc)
+        self.properties().grows_in_place
+    }
+
+    /// Returns whether new memory reads as zero. The kernel zeroes the pages that the driver does not make.
+    pub(crate) fn starts_zeroed(self) -> bool {
+        self.properties().starts_zeroed
     }
 
     /// Returns its name in messages, such as "host-alloc".
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Mapped => "mapped",
-            Self::Registered => "registered",
-            Self::HostAlloc => "host-alloc",
-            Self::OsLocked => "OS-locked",
-            Self::Pageable => "pageable",
-        }
+        self.properties().name
     }
 }

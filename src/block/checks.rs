@@ -12,7 +12,8 @@ const GUARD: u8 = 0xAB;
 const POISON: u8 = 0xDD;
 const LONGEST_GUARD: usize = 4 * KIB;
 
-/// An idle block whose memory is known to exist. A device reset takes host-alloc memory away.
+/// A block that neither the caller nor the GPU uses, and whose memory is known to exist. A device reset takes
+/// host-alloc memory away.
 pub struct Accessible<'a>(&'a mut Block);
 
 impl<'a> Accessible<'a> {

@@ -1,4 +1,4 @@
-//! The two ways to refer to a block: as its only holder while it is idle, and as an observer while it is live.
+//! The two ways to refer to a block: as its only holder while it is released, and as an observer while it is live.
 
 #![forbid(unsafe_code)]
 
@@ -6,7 +6,7 @@ use super::record::{ArenaId, Origin, Owner, Record};
 use crate::fence::{Reclaimable, Uses};
 use std::ops::Range;
 
-/// An idle block. Holding this value is the sole right to its memory.
+/// A released block. Only its holder may hand it out or coalesce it.
 pub struct Block {
     record: &'static Record,
     // These two are copies, which spare a cache miss on the record.
@@ -15,7 +15,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// The caller has just carved the block, or won its release.
+    /// The caller has just carved the block, or marked it as released.
     #[inline(always)]
     pub(super) fn new(record: &'static Record, base: usize) -> Self {
         Self { record, base, len: record.len() }

@@ -49,7 +49,8 @@ fn starting_at(address: usize) -> Option<&'static Record> {
     PAGE_MAP.get(address).filter(|_| address.is_multiple_of(UNIT))
 }
 
-/// If a block from `origin` starts at `address`: what its caller asked for, or 0 if it is idle. The owner's lock is held.
+/// If a block from `origin` starts at `address`: what its caller asked for, or 0 if it is released. The owner's lock is
+/// held.
 pub fn carved_at(address: usize, origin: Origin) -> Option<usize> {
     let record = starting_at(address).filter(|record| record.origin() == origin)?;
     Some(if record.state().live_at().is_some() { record.requested() } else { 0 })

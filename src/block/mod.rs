@@ -1,8 +1,8 @@
 //! Blocks: their records, which live outside the pinned memory, and the lookup from an address.
 //!
-//! A block is *carved* from a heap. It is then *live* while the caller has it, and *idle* while it is cached or the GPU
-//! may still use it. An idle block is a [`Block`] value, which has one holder. At last it is *coalesced* into the heap,
-//! and its record is reused. Records are never freed, so a stale pointer to one is harmless.
+//! A block is *carved* from a heap. It is then *live* while the caller has it, and *released* while it is cached or the
+//! GPU may still use it. A released block is a [`Block`] value, which has one holder. At last it is *coalesced* into
+//! the heap, and its record is reused. Records are never freed, so a stale pointer to one is harmless.
 
 pub mod checks;
 mod handle;
@@ -18,5 +18,5 @@ pub use handle::{Block, LiveBlock};
 pub use lookup::{
     carved_at, containing, prefetch, prepare, release_error, share_an_owner, take_back, take_back_unused,
 };
-pub use record::{ArenaId, Origin, Owner, Shape};
+pub use record::{ArenaId, BlockShape, Origin, Owner};
 pub use record_pool::RecordPool;

@@ -43,7 +43,7 @@ pub struct Origin {
 }
 
 /// Where a block lies, and how it may be used.
-pub struct Shape {
+pub struct BlockShape {
     pub range: Range<usize>,
     pub cacheable: bool,
     /// For a slot, the pool's `block_size`. The caller may use all of that, whatever it asked for.
@@ -52,8 +52,8 @@ pub struct Shape {
 
 /// It fills one cache line, so that threads with neighbouring blocks do not slow each other.
 ///
-/// Only the holder of the idle block writes the fields other than `state`. They are atomic because any thread may read
-/// them through a stale pointer.
+/// Only the holder of the released block writes the fields other than `state`. They are atomic because any thread may
+/// read them through a stale pointer.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct Record {
@@ -73,7 +73,7 @@ const _: () = assert!(size_of::<Record>() == 64);
 
 impl Record {
     /// Makes an unused record describe a new block.
-    pub fn describe(&self, origin: Origin, shape: &Shape) {
+    pub fn describe(&self, origin: Origin, shape: &BlockShape) {
         let len = shape.range.len();
         self.len.store(len, Relaxed);
         self.owner.store(origin.owner.0.cast_mut(), Relaxed);

@@ -2,7 +2,7 @@
 
 use super::handle::Block;
 use super::lookup::PAGE_MAP;
-use super::record::{Origin, Record, Shape};
+use super::record::{BlockShape, Origin, Record};
 use crate::base::sync::Unpoisoned;
 use crate::os::{HUGE_PAGE, mapping::Mapping};
 use std::mem::MaybeUninit;
@@ -33,9 +33,9 @@ impl RecordPool {
         Self(Vec::new())
     }
 
-    /// Makes an idle block of memory that no other block has. The page map is prepared for it.
+    /// Makes a released block of memory that no other block has. The page map is prepared for it.
     #[inline]
-    pub fn create(&mut self, origin: Origin, shape: &Shape) -> Block {
+    pub fn create(&mut self, origin: Origin, shape: &BlockShape) -> Block {
         if self.0.is_empty() {
             self.refill();
         }

@@ -1,7 +1,7 @@
 //! Whether a block is live, and the uses that were recorded for it.
 //!
-//! The state is the block's address with flags in its low bits, so one compare-and-swap both checks a pointer and wins
-//! its release. A record that now describes another block fails the comparison.
+//! The state is the block's address with flags in its low bits, so one compare-and-swap both checks a pointer and marks
+//! the block as released. A record that now describes another block fails the comparison.
 
 use crate::base::sync::Unpoisoned;
 use crate::base::sync::checked::{AtomicUsize, Mutex};
@@ -19,7 +19,7 @@ pub struct BlockState<Uses> {
 }
 
 impl<Uses: Default> BlockState<Uses> {
-    /// Makes the idle block at `base` live.
+    /// Makes the released block at `base` live.
     #[inline(always)]
     pub fn hand_out(&self, base: usize) {
         self.word.store(base | LIVE, Release);
@@ -31,13 +31,13 @@ impl<Uses: Default> BlockState<Uses> {
         (word & LIVE != 0).then_some(word & !(LIVE | USED))
     }
 
-    /// Makes the live block at `base` idle, if it has no uses. Of several threads that try, one succeeds.
+    /// Makes the live block at `base` released, if it has no uses. Of several threads that try, one succeeds.
     #[inline(always)]
     pub fn take_back_unused(&self, base: usize) -> bool {
         self.word.compare_exchange(base | LIVE, base, AcqRel, Relaxed).is_ok()
     }
 
-    /// Makes the live block at `base` idle, and returns its uses.
+    /// Makes the live block at `base` released, and returns its uses.
     #[inline(always)]
     pub fn take_back(&self, base: usize) -> Option<Uses> {
         if self.take_back_unused(base) { Some(Uses::default()) } else { self.take_back_used(base) }

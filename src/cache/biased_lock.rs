@@ -76,7 +76,8 @@ impl<T> BiasSet<T> {
         }
     }
 
-    /// Revokes every bias with one barrier, and runs `work` on each value. If `own` is the only lock, it needs no barrier.
+    /// Revokes every bias with one barrier, and runs `work` on each value. If `own` is the only lock, it needs no
+    /// barrier.
     ///
     /// # Safety
     /// The calling thread owns `own`.

@@ -57,6 +57,7 @@ impl Bins {
     }
 
     /// Returns whether the limits allow another block of `len` bytes. If so, its bin now has the capacity.
+    #[inline(never)]
     pub fn reserve(&mut self, len: usize) -> bool {
         let bin = &mut self.bins[class::of(len)];
         let allowed = bin.len() < self.max_per_bin && self.bytes + len <= self.max_bytes;
@@ -79,8 +80,12 @@ impl Bins {
     }
 
     /// Adds a block, or returns it if the limits do not allow it.
+    #[inline(always)]
     pub fn put(&mut self, block: Block) -> Result<(), Block> {
-        if self.reserve(block.len()) { self.put_within_capacity(block) } else { Err(block) }
+        match self.put_within_capacity(block) {
+            Err(block) if self.reserve(block.len()) => self.put_within_capacity(block),
+            outcome => outcome,
+        }
     }
 
     /// Makes room for `len` bytes. It evicts the older half of that bin, or of every bin if bytes are the limit.

@@ -5,7 +5,7 @@
 use super::bins::Bins;
 use crate::base::stats::{Gauge, Stats};
 use crate::block::{ArenaId, Block, RecordPool};
-use crate::fence::{Poll, ReclaimQueue, Timeline, Uses};
+use crate::fence::{Poll, ReclaimQueue, Timeline};
 use std::sync::Arc;
 
 /// The most blocks of one class that a thread keeps.
@@ -37,7 +37,7 @@ pub struct ThreadCache {
     /// The misses that pass before the next poll.
     backoff: usize,
     /// Blocks that the GPU has finished with, and that the bins had no room for.
-    overflow: Vec<Block>,
+    unbinned: Vec<Block>,
     /// One block that is too long for the bins. It is kept only if the thread's last two long blocks from the heap had
     /// its length, since the thread is otherwise unlikely to ask for it again.
     long: Option<Block>,
@@ -58,7 +58,7 @@ impl ThreadCache {
             pending_blocks: 0,
             pending_bytes: 0,
             backoff: 0,
-            overflow: Vec::new(),
+            unbinned: Vec::new(),
             long: None,
             long_lens: [0; 2],
             records: RecordPool::new(),
@@ -118,7 +118,7 @@ impl ThreadCache {
         Ok(())
     }
 
-    /// The same for the long block. It earns no credit, which could raise the peak by any amount.
+    /// The same for the long block. It lowers the gauge at once, since so much credit would inflate the peak.
     pub fn release_long(&mut self, block: Block, in_use: &Gauge) -> Result<(), Block> {
         if self.long.is_some() || self.long_lens != [block.len(); 2] || block.arena() != self.arena {
             return Err(block);
@@ -139,7 +139,7 @@ impl ThreadCache {
         self.count_release(block.len(), block.requested());
         self.pending_blocks += 1;
         self.pending_bytes = pending_bytes;
-        self.pending.push(block, timeline, event, Uses::default());
+        self.pending.push(block, timeline, event);
         Ok(())
     }
 
@@ -158,7 +158,8 @@ impl ThreadCache {
         self.long_lens = [self.long_lens[1], len];
     }
 
-    /// After a miss for `len` bytes, starts a poll if a batch is pending or such a block could not join it.
+    /// After a miss for `len` bytes, starts a poll if a batch is pending or `len` more would exceed the pending bytes
+    /// allowed.
     #[inline]
     pub fn start_poll(&mut self, len: usize) -> Option<Poll> {
         let is_due = self.pending_blocks >= POLL_AT || self.pending_bytes + len > self.bins.max_bytes();
@@ -172,7 +173,7 @@ impl ThreadCache {
         Some(self.pending.start_poll(STREAMS_PER_POLL))
     }
 
-    /// Caches the blocks that the GPU has finished with. Returns whether some are left for [`Self::evict_overflow`].
+    /// Caches the blocks that the GPU has finished with. Returns whether some are left for [`Self::evict_unbinned`].
     pub fn finish_poll(&mut self, poll: Poll) -> bool {
         let before = self.pending_blocks;
         // A block here waits for one event, so no poll has to follow.
@@ -180,23 +181,23 @@ impl ThreadCache {
             self.pending_blocks -= 1;
             self.pending_bytes -= block.len();
             if let Err(block) = self.bins.put(block) {
-                self.overflow.push(block);
+                self.unbinned.push(block);
             }
         });
         if self.pending_blocks == before {
             self.backoff = (before / BACKOFF_DIVISOR).min(MAX_BACKOFF);
         }
-        !self.overflow.is_empty()
+        !self.unbinned.is_empty()
     }
 
-    pub fn evict_overflow(&mut self, evict: impl FnMut(Block)) {
-        self.overflow.drain(..).for_each(evict);
+    pub fn evict_unbinned(&mut self, evict: impl FnMut(Block)) {
+        self.unbinned.drain(..).for_each(evict);
     }
 
     /// Passes every block that the GPU does not use to `evict`.
     pub fn evict_all(&mut self, mut evict: impl FnMut(Block)) {
         self.bins.evict_all(&mut evict);
-        self.evict_overflow(&mut evict);
+        self.evict_unbinned(&mut evict);
         self.long.take().into_iter().for_each(evict);
     }
 

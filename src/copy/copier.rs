@@ -60,7 +60,7 @@ impl Copier {
             }
         }
         // Loading a kernel waits for running ones, so such a call may also wait to free idle regions.
-        pressure::free_surplus(config.kernel);
+        pressure::give_back_surplus(config.kernel);
 
         let workers = WorkerPool::new(threads)?;
         let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;

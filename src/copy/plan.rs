@@ -11,7 +11,7 @@ use crate::driver::{Direction, Stream, Transfer};
 use crate::fence::Fence;
 use crate::os::{file::File, inspect};
 use crate::process::query;
-use crate::process::streams::Owner;
+use crate::process::streams::UseHolder;
 use crate::region::address_map::{self, Occupant};
 use smallvec::SmallVec;
 use std::num::NonZeroUsize;
@@ -38,7 +38,7 @@ pub struct CopyPlan<'a, L> {
     is_batch: bool,
     pinned: List<Segment<'a>>,
     unpinned: List<Segment<'a>>,
-    blocks: List<Owner>,
+    blocks: List<UseHolder>,
     /// The range of the last of `blocks`, with its padding.
     last_block: Range<usize>,
     /// The span at the GPU end of the last copy. Most entries of a batch lie in it too, and so need no lookup.
@@ -294,7 +294,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
         if !self.last_block.contains(&address) {
             let block = block::containing(address).ok_or_else(|| query::unknown(address))?;
             self.last_block = block.with_padding();
-            self.blocks.push(Owner::Block(block));
+            self.blocks.push(UseHolder::Block(block));
         }
         Ok(self.last_block.end)
     }
@@ -324,7 +324,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
         self.record_uses_with(&[], stream)
     }
 
-    fn record_uses_with(&self, blocks: &[Owner], stream: Stream) -> Result<()> {
+    fn record_uses_with(&self, blocks: &[UseHolder], stream: Stream) -> Result<()> {
         let has_uses = |owner| matches!(owner, SpanOwner::Registration(_) | SpanOwner::DeviceBuffer(_));
         if blocks.is_empty() && !self.lookup.spans().any(|span| has_uses(span.owner)) {
             return Ok(());
@@ -335,7 +335,7 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
         }
         for span in self.lookup.spans() {
             match span.owner {
-                SpanOwner::Registration(start) => _ = Owner::Registration(start).add_use(&fence),
+                SpanOwner::Registration(start) => _ = UseHolder::Registration(start).add_use(&fence),
                 SpanOwner::DeviceBuffer(start) => _ = device::add_use(start, &fence),
                 SpanOwner::Region | SpanOwner::Foreign => {}
             }

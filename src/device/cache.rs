@@ -211,6 +211,10 @@ impl DeviceCache {
         }
     }
 
+    pub fn timeline_count(&self) -> usize {
+        self.pending.timeline_count()
+    }
+
     pub fn start_poll(&mut self, limit: usize) -> Poll {
         self.pending.start_poll(limit)
     }
@@ -218,10 +222,6 @@ impl DeviceCache {
     /// Makes the pending allocations idle whose uses have ended.
     pub fn finish_poll(&mut self, poll: Poll) -> Option<Poll> {
         self.pending.finish_poll(poll, |allocation| self.idle.insert(allocation))
-    }
-
-    pub fn idle_bytes(&self) -> usize {
-        self.idle.bytes
     }
 
     /// Removes idle allocations, longest first, until at most `keep` bytes are idle. The caller frees each one, and

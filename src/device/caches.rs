@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 /// The driver rounds allocations up to a multiple of this.
 const GRANULARITY: usize = 512;
-/// How many timelines a miss queries at a time.
-const MISS_POLL_LIMIT: usize = 4;
+/// How many timelines a miss queries first.
+const FIRST_POLL: usize = 4;
 /// How long to sleep while another thread frees the memory that a request needs.
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
 
@@ -54,21 +54,13 @@ pub fn notice_resets() {
     }
 }
 
-/// Polls up to `limit` timelines. Returns whether that made any pending buffer idle.
-pub fn reclaim(gpu: Device, limit: usize) -> bool {
-    let mut reclaimed = false;
+/// Polls up to `limit` timelines, and makes the buffers that are done idle.
+pub fn reclaim(gpu: Device, limit: usize) {
     drop(fence::poll_locked(
         &CACHES,
         |caches| caches.entry(gpu).or_default().start_poll(limit),
-        |caches, poll| {
-            let cache = caches.entry(gpu).or_default();
-            let idle_before = cache.idle_bytes();
-            let follow_up = cache.finish_poll(poll);
-            reclaimed |= cache.idle_bytes() > idle_before;
-            follow_up
-        },
+        |caches, poll| caches.entry(gpu).or_default().finish_poll(poll),
     ));
-    reclaimed
 }
 
 /// Frees idle buffers until no more bytes are idle than `keep` returns. Freeing waits for running kernels.
@@ -85,7 +77,7 @@ pub fn shrink(gpu: Device, keep: impl FnOnce(&DeviceCache) -> usize) -> Released
     }
     if released.waited {
         // Unpinning waits for the GPU too, so pools put it off until a call that waits anyway.
-        pressure::free_surplus(true);
+        pressure::give_back_surplus(true);
     }
     released
 }
@@ -103,21 +95,12 @@ pub fn acquire(gpu: Device, context: Context, size: usize) -> Result<usize> {
         if let Some(address) = reused {
             return Ok(address);
         }
-        // Polling goes on while it finds buffers. All timelines are queried only if the limit is in the way.
-        let at_limit = with_cache(gpu, |cache| cache.excess_with(len) > 0);
-        if at_limit {
-            reclaim(gpu, usize::MAX);
-        } else if reclaim(gpu, MISS_POLL_LIMIT) {
-            continue;
-        }
-        if let Some(address) = with_cache(gpu, |cache| cache.reuse(len, size)) {
+        if let Some(address) = reuse_pending(gpu, len, size) {
             return Ok(address);
         }
         let free_error = shrink(gpu, |cache| cache.idle_allowance(len)).error;
         match (with_cache(gpu, |cache| cache.start_allocation(len)), free_error) {
             (Ok(true), _) => break,
-            // Another thread has reached the limit meanwhile. A request is refused only after a full poll.
-            (Err(error), _) if error.kind() == Kind::Exhausted && !at_limit => {}
             (Err(error), _) => return Err(error),
             (Ok(false), Some(error)) => return Err(error.during("idle buffers cannot be freed to make room")),
             (Ok(false), None) => std::thread::sleep(RETRY_INTERVAL),
@@ -125,6 +108,20 @@ pub fn acquire(gpu: Device, context: Context, size: usize) -> Result<usize> {
     }
     let answer = allocate_from_driver(gpu, context, len);
     with_cache(gpu, |cache| cache.finish_allocation(answer, len, size))
+}
+
+/// Polls a few timelines, then more, and at last all, until a buffer is found. So the cache does not grow while it has
+/// one.
+fn reuse_pending(gpu: Device, len: usize, size: usize) -> Option<usize> {
+    let mut limit = FIRST_POLL;
+    loop {
+        let is_last = limit >= with_cache(gpu, |cache| cache.timeline_count());
+        reclaim(gpu, if is_last { usize::MAX } else { limit });
+        match with_cache(gpu, |cache| cache.reuse(len, size)) {
+            None if !is_last => limit *= 4,
+            reused => return reused,
+        }
+    }
 }
 
 /// If the GPU is full, it frees all idle buffers and tries once more.

@@ -30,18 +30,27 @@ pub enum Capture {
 impl Capture {
     /// # Safety
     /// `stream` is a live stream, or a default stream's handle.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn of(table: &Table, stream: CUstream) -> Result<Self> {
         let mut status = 0;
         // SAFETY: the stream is live, and the pointer is to a live integer.
         match unsafe { table.cuStreamIsCapturing(stream, &mut status) }.check() {
             Ok(()) => Ok(Self::from_status(status)),
-            // A second call is worth trying: without a status, a captured block cannot be tied to its graph.
             // SAFETY: the stream is live.
-            Err(error) => match unsafe { capture_info(table, stream) } {
-                Ok((status, ..)) => Ok(status),
-                Err(_) => Err(add_advice(error)),
-            },
+            Err(error) => unsafe { Self::after_failure(table, stream, error) },
+        }
+    }
+
+    /// Tries a second call. Without a status, a captured block cannot be tied to its graph.
+    ///
+    /// # Safety
+    /// As for [`Self::of`].
+    #[cold]
+    unsafe fn after_failure(table: &Table, stream: CUstream, error: Error) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        match unsafe { capture_info(table, stream) } {
+            Ok((status, ..)) => Ok(status),
+            Err(_) => Err(add_advice(error)),
         }
     }
 

@@ -27,8 +27,7 @@ mod host;
 mod instance;
 mod kernel;
 mod pointer;
-// SHIM: use `driver::Stream`; the module becomes private.
-pub mod stream;
+mod stream;
 mod table;
 mod transfer;
 mod vmm;

@@ -56,7 +56,7 @@ impl Stream {
     }
 
     /// Returns the capture status. Call it before [`Self::identity`], which would invalidate a capture.
-    #[inline]
+    #[inline(always)]
     pub fn capture(self) -> Result<Capture> {
         // SAFETY: the stream is live.
         unsafe { Capture::of(self.table(), self.handle) }
@@ -70,15 +70,19 @@ impl Stream {
 
     /// Returns an identity that no other stream ever has, whereas handles are reused: the stream's id and, for a
     /// default stream, its context's. Returns `None` before CUDA 12.0.
-    #[inline]
+    #[inline(always)]
     pub fn identity(self) -> Result<Option<(u64, u64)>> {
         let mut id = 0;
         // SAFETY: the stream is live, and the pointer is to a live integer.
         if !unsafe { self.table().cuStreamGetId(self.handle, &mut id) }.check_supported()? {
             return Ok(None);
         }
-        let context = if self.is_default() { self.own_context()?.unique_id() } else { None };
-        Ok(Some((id, context.unwrap_or(0))))
+        Ok(Some((id, if self.is_default() { self.own_context_id()? } else { 0 })))
+    }
+
+    #[inline(never)]
+    fn own_context_id(self) -> Result<u64> {
+        Ok(self.own_context()?.unique_id().unwrap_or(0))
     }
 
     /// Returns the context whose events, kernels and memory the stream accepts. For a green context's stream, that is
@@ -114,7 +118,7 @@ impl Stream {
 
     /// # Safety
     /// The event belongs to [`Self::context`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn record(self, event: Event) -> Result<()> {
         // SAFETY: the stream is live, and therefore so is the event's context.
         unsafe { self.table().cuEventRecord(event.handle(), self.handle) }.check()

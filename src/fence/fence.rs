@@ -35,13 +35,13 @@ impl Fence {
     /// Returns a fence for the work that is queued on `stream`, or for the graph that the stream is capturing. Returns
     /// `None` if the capture has failed, since its work will never run.
     pub fn record(stream: Stream) -> Option<Self> {
-        Self::record_unless(stream, |_, _| false)
+        Self::record_and_offer(stream, |_, _| false)
     }
 
     /// Like [`Self::record`], but first offers the event's timeline and number to `taken`, and returns `None` if that
     /// returns true. This saves the warm path from cloning the timeline's `Arc`.
     #[inline(always)]
-    pub fn record_unless(stream: Stream, taken: impl FnOnce(&Arc<Timeline>, u64) -> bool) -> Option<Self> {
+    pub fn record_and_offer(stream: Stream, taken: impl FnOnce(&Arc<Timeline>, u64) -> bool) -> Option<Self> {
         match stream.capture() {
             Ok(Capture::None) => {}
             Ok(Capture::Active) => return Self::for_capture(stream),

@@ -78,16 +78,11 @@ impl<T: Reclaimable> ReclaimQueue<T> {
         self.timelines.len()
     }
 
-    /// Adds an item that waits for event number `count` of `timeline`, and for `rest`.
+    /// Adds an item that waits for event number `count` of `timeline`.
     #[inline(always)]
-    pub fn push(&mut self, item: T, timeline: &Arc<Timeline>, count: u64, mut rest: Uses) {
-        let fence = || Fence::Stream(timeline.clone(), count);
-        if rest.is_empty() {
-            self.timelines.push(timeline.id(), Entry { item, count, rest }, fence);
-        } else {
-            rest.add(fence());
-            self.push_all(item, rest);
-        }
+    pub fn push(&mut self, item: T, timeline: &Arc<Timeline>, count: u64) {
+        let entry = Entry { item, count, rest: None };
+        self.timelines.push(timeline.id(), entry, || Fence::Stream(timeline.clone(), count));
     }
 
     /// Adds an item that waits for one use.
@@ -113,6 +108,7 @@ impl<T: Reclaimable> ReclaimQueue<T> {
             Key::Graph(id) => (&mut self.graphs, id),
             Key::Lost(id) => (&mut self.lost, id),
         };
+        let rest = (!rest.is_empty()).then(|| Box::new(rest));
         lists.push(id, Entry { item, count, rest }, || fence);
     }
 
@@ -147,9 +143,12 @@ impl<T: Reclaimable> ReclaimQueue<T> {
         self.ready.drain(..).for_each(&mut done);
 
         let mut moving = Vec::new();
-        let mut ended = |mut entry: Entry<T>| match entry.rest.pop_unfinished() {
-            Some(fence) => moving.push((entry.item, fence, entry.rest)),
-            None => done(entry.item),
+        let mut ended = |Entry { item, rest, .. }| match rest {
+            None => done(item),
+            Some(mut rest) => match rest.pop_unfinished() {
+                Some(fence) => moving.push((item, fence, *rest)),
+                None => done(item),
+            },
         };
         let limit = poll.sweep_limit();
         if limit == usize::MAX {

@@ -149,7 +149,7 @@ fn an_item_waits_for_every_use_and_is_counted_under_the_worst() {
     let (streams, (in_graph, destroyed)) = (timelines(2, 1), graph(1));
     let on = |index: usize| Fence::Stream(streams[index].clone(), 1);
     let mut queue = ReclaimQueue::default();
-    queue.push(Item(1), &streams[0], 1, uses_of([on(1), in_graph.clone()]));
+    queue.push_all(Item(1), uses_of([on(0), on(1), in_graph.clone()]));
     queue.push_all(Item(2), uses_of([on(0), in_graph, Fence::Lost(None, error!(Cuda, "lost"))]));
     queue.push_after(Item(4), on(1));
     queue.push_all(Item(8), Uses::default());
@@ -171,7 +171,7 @@ fn an_item_waits_for_every_use_and_is_counted_under_the_worst() {
 #[test]
 fn a_failing_timeline_quarantines_its_items_until_it_recovers() {
     let (timeline, mut queue) = (Timeline::manual(1), ReclaimQueue::default());
-    queue.push(Item(1), &timeline, 1, Uses::default());
+    queue.push(Item(1), &timeline, 1);
     timeline.set_failure(Some(error!(Cuda, "broken")));
     assert_eq!((queue.totals().quarantined_bytes, queue.fault().unwrap().to_string()), (1, "broken".into()));
     queue.start_poll(1).run();
@@ -183,7 +183,7 @@ fn a_bounded_poll_takes_constant_work_whatever_the_queue_holds() {
     let (timelines, mut queue) = (timelines(1000, 10), ReclaimQueue::default());
     for (id, timeline) in (0..).zip(&timelines) {
         for count in (1..=10).rev() {
-            assert!(work_of(|| queue.push(Item(1), timeline, count, Uses::default())) <= 1);
+            assert!(work_of(|| queue.push(Item(1), timeline, count)) <= 1);
         }
         let (in_graph, destroyed) = graph(id);
         queue.push_after(Item(1), in_graph);
@@ -202,10 +202,10 @@ fn a_bounded_poll_takes_constant_work_whatever_the_queue_holds() {
 #[test]
 fn new_timelines_do_not_keep_an_old_one_from_its_turn() {
     let (old, mut queue) = (Timeline::manual(1), ReclaimQueue::default());
-    queue.push(Item(1), &old, 1, Uses::default());
+    queue.push(Item(1), &old, 1);
     let mut turns = 0;
     for timeline in timelines(1000, 1) {
-        queue.push(Item(2), &timeline, 1, Uses::default());
+        queue.push(Item(2), &timeline, 1);
         poll_with(&mut queue, 1, |polled| turns += usize::from(polled.id() == old.id()));
     }
     assert!(turns >= 8, "{turns}");
@@ -219,7 +219,7 @@ fn follow_ups_query_only_where_items_moved_and_keep_to_the_limit() {
             queue.push_all(Item(size), uses_of(timelines.iter().map(|timeline| Fence::Stream(timeline.clone(), 1))));
         }
         let stalled = Timeline::manual(2);
-        queue.push(Item(4), &stalled, 2, Uses::default());
+        queue.push(Item(4), &stalled, 2);
         let mut queries = 0;
         let done = poll_with(&mut queue, limit, |timeline| {
             queries += 1;
@@ -234,8 +234,8 @@ fn appending_and_summing_visit_no_item() {
     let timelines = timelines(2, 1000);
     let (mut pool, mut cache) = (ReclaimQueue::default(), ReclaimQueue::default());
     for count in 1..=1000 {
-        pool.push(Item(1), &timelines[0], count, Uses::default());
-        cache.push(Item(2), &timelines[1], count, Uses::default());
+        pool.push(Item(1), &timelines[0], count);
+        cache.push(Item(2), &timelines[1], count);
     }
     assert_eq!(work_of(|| pool.append(&mut cache)), 0);
     assert_eq!(work_of(|| assert_eq!(pool.totals().pending_bytes, 3000)), 2);
@@ -328,7 +328,7 @@ mod allocations {
         for batch in 0..10 {
             let (before, newest) = (ALLOCATIONS.get(), 64 * (batch + 1));
             for count in newest - 63..=newest {
-                queue.push(Item(1), &timeline, count, Uses::default());
+                queue.push(Item(1), &timeline, count);
             }
             assert_eq!(ALLOCATIONS.get() > before, batch == 0);
 

@@ -5,6 +5,7 @@ use super::fence::Fence;
 use super::poll::Poll;
 use super::state::State;
 use crate::base::error::{Result, ensure, error};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A list shorter than this is pruned whenever it grows, and is not polled.
@@ -45,7 +46,20 @@ impl Uses {
 
     /// Like [`Self::add`], for memory that may stay in use for long. The caller runs the poll once it holds no lock,
     /// which keeps the list in proportion to the unfinished uses. The poll has at most two timelines.
+    #[inline]
     pub fn add_and_start_poll(&mut self, fence: &Fence) -> Poll {
+        // A block that is copied again and again on one stream needs no search.
+        if let ([Fence::Stream(timeline, count)], Fence::Stream(new_timeline, new_count)) =
+            (&mut self.fences[..], fence)
+            && Arc::ptr_eq(timeline, new_timeline)
+        {
+            *count = (*count).max(*new_count);
+            return Poll::default();
+        }
+        self.add_among_others(fence)
+    }
+
+    fn add_among_others(&mut self, fence: &Fence) -> Poll {
         if self.merge(fence) {
             return Poll::default();
         }
@@ -127,7 +141,13 @@ impl Uses {
                 return Err(error.during("a use by the GPU cannot be followed"));
             }
             match deadline.next_sleep() {
-                Some(sleep) => std::thread::sleep(sleep),
+                Some(sleep) => {
+                    std::thread::sleep(sleep);
+                    // A call that sleeps anyway queries every stream, so that it notices a fault on any.
+                    if self.fences.len() > MAX_BUSY_STREAMS {
+                        self.fences.iter().for_each(|fence| _ = fence.poll());
+                    }
+                }
                 None if state == State::InGraph => {
                     return Err(error!(Timeout, "a CUDA graph uses it; destroy the graph and its executables first"));
                 }

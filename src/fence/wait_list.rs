@@ -16,8 +16,8 @@ pub struct Entry<T> {
     pub item: T,
     /// The number of the event that it waits for, or 0 if the list is not a timeline's.
     pub count: u64,
-    /// What it waits for next.
-    pub rest: Uses,
+    /// What it waits for next. Nearly all items have one use, and the box keeps their entries short.
+    pub rest: Option<Box<Uses>>,
 }
 
 pub struct WaitList<T> {
@@ -85,6 +85,7 @@ impl<T: Reclaimable> WaitList<T> {
     }
 
     /// Removes the entries whose wait here has ended, and passes each to `ended`.
+    #[inline]
     pub fn sweep(&mut self, mut ended: impl FnMut(Entry<T>)) {
         let has_ended = |entry: &Entry<T>| match &self.fence {
             Fence::Stream(timeline, _) => timeline.state(entry.count) == State::Done,

@@ -9,7 +9,7 @@ pub const PINNED_DEVICE_MAP: u32 = 2;
 pub const PINNED_WRITE_COMBINED: u32 = 4;
 /// Flag, for registration: the GPU only reads. A read-only mapping needs it, as does a shared mapping of a disk file.
 pub const PINNED_READ_ONLY: u32 = 8;
-/// Flag, for allocation and acquiring: the block is zeroed. Without it the contents are unspecified.
+/// Flag, for allocation and acquiring: the block, or all of a slot, is zeroed. Without it the contents are unspecified.
 pub const PINNED_ZERO: u32 = 16;
 /// Flag, for allocation, registration and pools: if the driver or the OS refuses to pin, return pageable memory instead
 /// of an error. Limits still apply, and count that memory. To exceed them, see `PINNED_PAGEABLE_AT_LIMIT`.

@@ -108,8 +108,8 @@ pub unsafe extern "C" fn pinned_pool_acquire(
 /// With a timeout it WAITS, asleep, at the pool's limit, or at the process's limit if this pool holds enough memory to
 /// serve the request. Waiters are served in order of arrival. The result is `PINNED_ERR_TIMEOUT` at the deadline, and
 /// `PINNED_ERR_EXHAUSTED` before the deadline if no release could satisfy the request. The timeout also ends a wait for
-/// another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. In
-/// a pool with `PINNED_DEVICE_MAP`, freeing idle regions can outlast the deadline.
+/// another thread's growth of the pool, with `PINNED_ERR_TIMEOUT`. After a fault of the GPU it is `PINNED_ERR_CUDA`. A
+/// growth that this call makes itself can outlast the deadline, as can freeing idle regions with `PINNED_DEVICE_MAP`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire_with(
     pool: *mut pinned_pool_t,

@@ -47,9 +47,14 @@ pub struct Claim {
     gap: Extent,
     /// The free extents beside the gap that the planned block will reach into.
     neighbours: [Option<Extent>; 2],
+    exclusive: bool,
 }
 
 impl Claim {
+    pub fn is_exclusive(&self) -> bool {
+        self.exclusive
+    }
+
     pub fn gap(&self) -> Extent {
         self.gap
     }
@@ -183,7 +188,8 @@ impl Heap {
         for Extent(id) in neighbours.into_iter().flatten() {
             self.unlist(id);
         }
-        Claim { gap: self.take_part(Extent(plan.gap), plan.start..plan.start + plan.len), neighbours }
+        let gap = self.take_part(Extent(plan.gap), plan.start..plan.start + plan.len);
+        Claim { gap, neighbours, exclusive: plan.exclusive }
     }
 
     /// Frees a claim's neighbours early, so that other requests can use them.

@@ -20,6 +20,8 @@ pub struct Plan {
     pub(super) start: usize,
     /// The bytes to add.
     pub len: usize,
+    /// Whether its claim keeps the neighbours even if other requests could use them.
+    pub exclusive: bool,
     /// Whether the block will reach into the free extent below the gap, and into the one above it.
     pub(super) uses_below: bool,
     pub(super) uses_above: bool,
@@ -46,9 +48,16 @@ impl Gap {
         let len = block_end.saturating_sub(start).max(need.at_least).max(1).next_multiple_of(granule);
         let uses_below = need.len > 0 && self.free_below > 0 && start == self.range.start;
         if len <= room {
-            Some(Plan { gap: self.id, start, len, uses_below, uses_above: false })
+            Some(Plan { gap: self.id, start, len, exclusive: false, uses_below, uses_above: false })
         } else if need.at_least <= room && block_end <= self.range.end + self.free_above {
-            Some(Plan { gap: self.id, start, len: room, uses_below, uses_above: block_end > self.range.end })
+            Some(Plan {
+                gap: self.id,
+                start,
+                len: room,
+                exclusive: false,
+                uses_below,
+                uses_above: block_end > self.range.end,
+            })
         } else {
             None
         }

@@ -6,8 +6,8 @@ use super::instance::Pool;
 use super::request::{Fit, Request};
 use super::shrink::shrink;
 use super::state::Status;
-use super::wait;
-use crate::base::error::Result;
+use super::wait::{self, Refusal};
+use crate::base::error::{Kind, Result};
 use crate::base::units::Bytes;
 use crate::os::parallel;
 use std::sync::atomic::AtomicBool;
@@ -15,11 +15,11 @@ use std::sync::atomic::AtomicBool;
 /// Returns the address of a block, or 0 for an empty request.
 #[inline]
 pub fn acquire(pool: &Pool, request: Request) -> Result<usize> {
-    acquire_unless(pool, request, None)
+    acquire_cancellable(pool, request, None)
 }
 
 /// The same, but a wait at the limit ends once [`Pool::cancel`] sets the flag.
-pub fn acquire_unless(pool: &Pool, request: Request, cancelled: Option<&AtomicBool>) -> Result<usize> {
+pub fn acquire_cancellable(pool: &Pool, request: Request, cancelled: Option<&AtomicBool>) -> Result<usize> {
     request.check()?;
     if request.size == 0 {
         return Ok(0);
@@ -33,7 +33,7 @@ pub fn acquire_unless(pool: &Pool, request: Request, cancelled: Option<&AtomicBo
     if request.zero {
         // SAFETY: the block is ours until we return it. A device reset takes host-alloc memory away, which is why the
         // header has the program call `pinned_invalidate` after one.
-        unsafe { parallel::fill(base..base + request.size, 0) };
+        unsafe { parallel::fill(base..base + pool.config().usable_size(request.size), 0) };
     }
     Ok(base)
 }
@@ -85,21 +85,21 @@ fn acquire_local(pool: &Pool, size: usize, fit: &Fit) -> Option<usize> {
 
 fn acquire_locked(pool: &Pool, request: &Request, fit: Result<Fit>, cancelled: Option<&AtomicBool>) -> Result<usize> {
     let (config, mut state) = (pool.config(), pool.lock());
-    let error = match fit.and_then(|fit| wait::obtain(pool, &mut state, request, &fit, cancelled)) {
+    let outcome = fit.map_err(Refusal::from).and_then(|fit| wait::obtain(pool, &mut state, request, &fit, cancelled));
+    let Refusal { error, was_queued } = match outcome {
         Ok(block) => {
             let base = state.hand_out(&pool.shared, block, request.size);
             shrink(pool, &mut state);
             return Ok(base);
         }
-        Err(error) => error,
+        Err(refusal) => refusal,
     };
     if let Some(overflow) = pool.overflow()
         && state.status == Status::Open
-        && config.is_limit_error(&error, request.size)
+        && (config.is_limit_error(&error, request.size) || (was_queued && error.kind() == Kind::Timeout))
     {
         drop(state);
-        // All of a slot may be used, whatever was asked.
-        let size = config.slots.map_or(0, |slots| slots.size).max(request.size);
+        let size = config.usable_size(request.size);
         let alignment = request.alignment.max(config.round_size(1));
         return acquire(overflow, Request { size, alignment, ..Request::default() });
     }

@@ -179,13 +179,21 @@ impl Arena {
         self.claim.iter().flat_map(Claim::neighbours).map(|extent| self.heap.range(extent))
     }
 
-    /// Frees [`Self::claimed`], if a block of `len` bytes could use it. Returns whether it did.
+    pub fn is_filling(&self) -> bool {
+        self.claim.is_some()
+    }
+
+    /// Frees [`Self::claimed`], if a block of `len` bytes could use it and the claim allows that. Returns whether it
+    /// did.
     pub fn free_claimed(&mut self, len: usize) -> bool {
-        let useful = self.claimed().any(|range| range.len() >= len);
-        if useful && let Some(claim) = &mut self.claim {
-            self.heap.free_neighbours(claim);
+        let is_useful = self.claimed().any(|range| range.len() >= len);
+        match &mut self.claim {
+            Some(claim) if is_useful && !claim.is_exclusive() => {
+                self.heap.free_neighbours(claim);
+                true
+            }
+            _ => false,
         }
-        useful
     }
 
     pub fn add(&mut self, region: Region) {

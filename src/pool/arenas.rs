@@ -6,7 +6,7 @@ use super::arena::{Arena, Hole};
 use super::config::{Config, Slots};
 use super::policy::shrink::Quota;
 use super::request::Fit;
-use crate::block::{ArenaId, Block, Origin, Owner, RecordPool, Shape};
+use crate::block::{ArenaId, Block, BlockShape, Origin, Owner, RecordPool};
 use crate::cache::CacheTable;
 use crate::heap::{Extent, Heap};
 use crate::region::Region;
@@ -152,7 +152,8 @@ impl Arenas {
         self.carved.slots += usize::from(slot_size.is_some());
         let arena = &self.all[index];
         let origin = Origin { owner: self.owner, arena: arena.id(), extent };
-        let shape = Shape { range: arena.heap().range(extent), cacheable: fit.len <= self.largest_cached, slot_size };
+        let shape =
+            BlockShape { range: arena.heap().range(extent), cacheable: fit.len <= self.largest_cached, slot_size };
         let with_own_record = caches.with_local(|cache| {
             cache.records().refill_from(&mut self.records);
             cache.records().create(origin, &shape)

@@ -12,26 +12,24 @@ use super::instance::{Guard, Pool};
 use super::policy::Demand;
 use super::policy::growth::{self, Growth};
 use super::request::Fit;
+use super::resize::{self, RECHECK_PERIOD};
 use super::resizes::ResizeKind;
 use super::shortage::{Relief, Shortage};
+use super::shrink;
 use super::state::PoolState;
-use super::{resize, shrink};
 use crate::base::bookkeeping;
 use crate::base::error::{Error, Result, error};
 use crate::block::Block;
 use crate::fence::Deadline;
-use std::time::Duration;
 
-/// A pool that lacks only the memory in its caches flushes them this often before it grows, which by then has cost
-/// about as much. That shows that it is too small for its caches, so until the next trim it grows more readily.
+/// A pool flushes its caches instead of growing this many times, which together cost about as much as one growth. After
+/// that it grows at every [`FLUSHES_BETWEEN_GROWTHS`] flushes, until the next trim.
 const FLUSHES_BEFORE_GROWTH: u32 = 64;
 const FLUSHES_BETWEEN_GROWTHS: u32 = 2;
 /// Other threads release more blocks while the lock is released, so the rounds of polls are bounded.
 const MAX_POLL_ROUNDS: u32 = 4;
 /// A round of polls starts with this many streams, and each later poll takes four times as many as the one before.
 const FIRST_POLL: usize = 2;
-/// Nothing notifies a thread that waits for a resize when a block is cached or the GPU moves on, so it looks this often.
-const RECHECK_PERIOD: Duration = Duration::from_millis(2);
 
 /// What a try may do besides looking and growing.
 #[derive(Clone, Copy)]
@@ -214,7 +212,11 @@ impl<'a> Attempt<'a> {
         self.next_poll.get_or_insert(FIRST_POLL);
     }
 
-    fn grow(&mut self, state: &mut Guard, growth: Growth) -> Result<()> {
+    fn grow(&mut self, state: &mut Guard, mut growth: Growth) -> Result<()> {
+        if let Growth::InPlace(plan) = &mut growth {
+            // Others have taken some of what the first growth relied on. They could do so for ever.
+            plan.exclusive = self.grew;
+        }
         let flushes = &mut state.history.flushes_for_growth;
         *flushes = (*flushes).min(FLUSHES_BEFORE_GROWTH - FLUSHES_BETWEEN_GROWTHS);
         let allowed = match self.effort.relieve {
@@ -251,7 +253,7 @@ impl<'a> Attempt<'a> {
         if self.may_unpin(state) && (resize::wait_for_unpins(self.pool, state) || self.trade(state, true)) {
             return Ok(());
         }
-        Err(exhaustion::error(&self.pool.shared, state, &self.fit))
+        Err(exhaustion::error(&self.pool.shared, state, &self.fit, self.effort.deadline.is_some()))
     }
 
     /// Gives back idle regions, if that leaves room to grow. Returns whether any went back.
@@ -264,7 +266,7 @@ impl<'a> Attempt<'a> {
         }
         exhaustion::may_trade(state, &self.fit)
             && (1..=idle).contains(&lacking)
-            && shrink::release_idle(self.pool, state, lacking, waits).logged() > 0
+            && shrink::give_back_idle(self.pool, state, lacking, waits).logged() > 0
     }
 
     fn may_unpin(&self, state: &PoolState) -> bool {

@@ -45,7 +45,7 @@ pub fn collect_local(pool: &Pool, len: usize) -> bool {
     poll.run();
     if caches.with_local(|cache| cache.finish_poll(poll)) == Some(true) {
         let mut state = pool.lock();
-        caches.with_local(|cache| cache.evict_overflow(|block| state.arenas.coalesce(block)));
+        caches.with_local(|cache| cache.evict_unbinned(|block| state.arenas.coalesce(block)));
         state.notify_waiters();
     }
     true

@@ -143,16 +143,16 @@ impl Config {
         self.spec.device_map && !self.spec.transport
     }
 
-    /// Whether a call other than its own trim may wait to give back its idle regions. They count toward `max_bytes`
-    /// until they are gone, so an acquire that cannot wait for that would fail meanwhile.
-    pub fn others_may_unpin(&self) -> bool {
+    /// Whether calls other than a trim may unpin its idle regions. A region counts toward `max_bytes` until it is
+    /// unpinned, so an acquire that may not wait for that would fail meanwhile.
+    pub fn unpins_without_trim(&self) -> bool {
         self.acquire_may_unpin() || (self.max_bytes.is_none() && !self.spec.transport)
     }
 
     /// Whether a request of `size` bytes failed with `error` because of a limit.
     pub fn is_limit_error(&self, error: &Error, size: usize) -> bool {
         match error.kind() {
-            Kind::Exhausted | Kind::Timeout | Kind::OutOfMemory => true,
+            Kind::Exhausted | Kind::OutOfMemory => true,
             Kind::TooLarge => self.slots.is_none_or(|slots| slots.oversize || size <= slots.size),
             _ => false,
         }
@@ -182,7 +182,8 @@ impl Config {
         }
     }
 
-    /// Whether a thread may cache one such block beyond [`Self::thread_cache_bytes`]. That could exceed any `keep_bytes`.
+    /// Whether a thread may cache one such block beyond [`Self::thread_cache_bytes`]. That could exceed any
+    /// `keep_bytes`.
     pub fn is_long(&self, fit: &Fit) -> bool {
         fit.len > self.largest_cached()
             && fit.alignment == class::alignment(fit.len)
@@ -198,6 +199,11 @@ impl Config {
             None => (class::LARGEST, self.round_size(size)),
         };
         (size.wrapping_sub(1) < largest).then_some(needed)
+    }
+
+    /// What a caller that asks for `size` bytes may use. That is all of a slot.
+    pub fn usable_size(&self, size: usize) -> usize {
+        self.slots.map_or(size, |slots| slots.size.max(size))
     }
 
     /// The wait queue of a request for `size` bytes. Without `max_bytes`, slots and oversize blocks take nothing from

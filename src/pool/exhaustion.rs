@@ -96,7 +96,7 @@ fn longest_clear(range: Range<usize>, blocks: &[&Block]) -> usize {
 }
 
 /// The error of a request that fails at the limit.
-pub fn error(shared: &Shared, state: &PoolState, fit: &Fit) -> Error {
+pub fn error(shared: &Shared, state: &PoolState, fit: &Fit, has_timeout: bool) -> Error {
     let cost = cost(shared, state, fit);
     if cost > shared.config.limit() {
         let backing = state.source.backing().name();
@@ -106,7 +106,11 @@ pub fn error(shared: &Shared, state: &PoolState, fit: &Fit) -> Error {
     let part = |bytes, what| if bytes == 0 { String::new() } else { format!(", {} {what}", Bytes(bytes)) };
     let parts = part(pending.pending_bytes, "waiting on the GPU") + &part(pending.quarantined_bytes, "in quarantine");
     // The adapters wait for the GPU themselves, and their users have no timeout to pass.
-    let remedy = if pending.pending_bytes > pending.graph_bytes { "pass a timeout" } else { "release blocks" };
+    let remedy = match pending.pending_bytes > pending.graph_bytes {
+        true if has_timeout => "wait longer",
+        true => "pass a timeout",
+        false => "release blocks",
+    };
     if state.arenas.is_out_of_slots(fit) {
         let slots = state.arenas.carved().slots;
         return error!(Exhausted, "all {slots} slots are taken{parts}; {remedy} or raise max_blocks");

@@ -104,7 +104,7 @@ fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Res
     let source = state.source.clone();
     let (space, range) = state.arenas.get(arena).begin_fill(plan);
     let pieces = resize::run_unlocked(pool, state, Ordinary, move || -> Result<_> {
-        pool.process.free_surplus(false);
+        pool.process.give_back_surplus(false);
         let pieces = source.fill(&space, range.clone())?;
         prepare_for_blocks(&range)?;
         Ok(pieces)
@@ -117,7 +117,7 @@ fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Res
 fn add_region(pool: &Pool, state: &mut Guard, arena: ArenaId, demand: Demand, plan: RegionPlan) -> Result<()> {
     let source = state.source.clone();
     let region = resize::run_unlocked(pool, state, Ordinary, || {
-        pool.process.free_surplus(false);
+        pool.process.give_back_surplus(false);
         pin_with_slack(&source, plan)
     })?;
     commit(pool, state, arena, vec![region]);

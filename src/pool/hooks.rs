@@ -25,10 +25,10 @@ pub trait ProcessHooks: Sync {
     fn set_upkeep(&self, pool: PoolId, upkeep: Upkeep);
 
     /// Gives back what pools are not meant to keep. Without `may_wait`, only what needs no wait for the GPU.
-    fn free_surplus(&self, may_wait: bool);
+    fn give_back_surplus(&self, may_wait: bool);
 
     /// Gives back all idle memory that needs no wait, unless `needed` bytes would not fit even then.
-    fn free_idle(&self, needed: usize);
+    fn give_back_all_idle(&self, needed: usize);
 
     /// Gives back the idle regions whose release waits, if that could make room for `needed` bytes. Returns whether
     /// this thread or another gave any back.

@@ -124,7 +124,8 @@ impl Pool {
         state.notify_waiters();
     }
 
-    /// Sets the flag of a waiting [`acquire_unless`](super::acquire_unless). The wait ends once it is first in its queue.
+    /// Sets the flag of a waiting [`acquire_cancellable`](super::acquire_cancellable). The wait ends once it is first
+    /// in its queue.
     pub fn cancel(&self, cancelled: &AtomicBool) {
         let mut state = self.lock();
         cancelled.store(true, Relaxed);

@@ -42,6 +42,7 @@ fn grow_to(pool: &Pool, state: &mut Guard, bytes: usize) -> Result<()> {
         let missing = bytes.min(reachable).saturating_sub(held);
         if missing == 0 {
             state.history.floor = state.history.floor.max(bytes.next_multiple_of(state.source.granule()).min(held));
+            shrink::shrink(pool, state);
             return Ok(());
         }
         if state.resizes.any(ResizeKind::Ordinary) {
@@ -67,7 +68,7 @@ fn grow_to(pool: &Pool, state: &mut Guard, bytes: usize) -> Result<()> {
 /// Makes sure that no memory which the pool holds now is handed out again.
 pub fn invalidate(pool: &Pool) {
     let waited = retire(pool, &mut pool.lock());
-    pool.process.free_surplus(waited);
+    pool.process.give_back_surplus(waited);
 }
 
 /// Closes the pool and gives back all that is idle. The rest follows as its blocks come back.
@@ -91,7 +92,7 @@ pub fn destroy(pool: &Pool) {
     if let Some(overflow) = pool.overflow() {
         destroy(overflow);
     }
-    pool.process.free_surplus(waited);
+    pool.process.give_back_surplus(waited);
 }
 
 /// Retires the arenas, and gives back their idle regions. Returns whether the pool had regions whose release waits, in

@@ -4,10 +4,14 @@
 //!
 //! | Group | Files | Does |
 //! |---|---|---|
-//! | Settings and policy | `config`, `request`, `policy/` | Pure functions that decide what to add and what to give back |
+//! | Settings and policy | `config`, `request`, `policy/` | Decide what to add and what to give back, as pure functions |
 //! | Parts of the state | `arena`, `arenas`, `held_back`, `resizes`, `wait_queue` | Keep their own invariants |
-//! | The pool | `shared`, `state`, `instance` | Move blocks between the parts. They never call the driver |
-//! | Operations | `collect`, `shrink`, `grow`, `attempt`, `wait`, `acquire`, `release`, `lifecycle`, `report` | Call the driver, with the lock released |
+//! | The pool | `shared`, `state`, `exhaustion`, `instance` | Move blocks between the parts, under the lock |
+//! | Operations | `resize`, `collect`, `shrink`, `grow`, `attempt`, `wait`, `acquire`, `release`, `lifecycle`, `report` | Call the driver, with the lock released |
+//!
+//! `hooks`, `layout`, `lock`, `released` and `shortage` hold small types that these share. A block is *released*, and a
+//! region is *given back*. Where a `waits` argument selects regions, it takes only those whose release does, or does
+//! not, wait for running kernels; `may_wait` allows both.
 //!
 //! A function that takes a `&mut Guard` may release the lock, through `Guard::unlocked` or `Guard::wait`. A method of
 //! `PoolState` or of one of its parts cannot.
@@ -44,16 +48,16 @@ mod state;
 mod wait;
 mod wait_queue;
 
-pub use acquire::{acquire, acquire_unless, could_never_serve, try_acquire};
+pub use acquire::{acquire, acquire_cancellable, could_never_serve, try_acquire};
 pub use config::{Config, Keep, SlotOptions};
 pub use grow::prepare_for_blocks;
 pub use hooks::{PoolId, ProcessHooks, Upkeep};
 pub use instance::{Pool, report_leaks};
 pub use lifecycle::{destroy, invalidate, reserve};
-pub use policy::LONG_BLOCK;
+pub use policy::OWN_REGION_FROM;
 pub use release::release;
 pub use released::Released;
 pub use report::{layout, stats};
 pub use request::{Request, check_size};
 pub use shortage::{Relief, Shortage};
-pub use shrink::{free_idle, free_surplus, trim, unpin_idle, unpinnable_bytes};
+pub use shrink::{give_back_all_idle, give_back_surplus, trim, unpin_idle, unpinnable_bytes};

@@ -3,10 +3,14 @@
 #![forbid(unsafe_code)]
 
 use super::instance::{Guard, Pool};
-use super::resizes::{Deadlock, ResizeKind};
+use super::resizes::{Deadlock, ResizeKind, Waiting};
+use super::state::PoolState;
 use crate::base::error::{Result, error};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
+
+/// Nothing notifies a waiting thread when a block is cached, the GPU moves on or a resize begins. It looks this often.
+pub const RECHECK_PERIOD: Duration = Duration::from_millis(2);
 
 /// Runs `work` with the lock released, listed among the pool's resizes.
 pub fn run_unlocked<R>(pool: &Pool, state: &mut Guard, kind: ResizeKind, work: impl FnOnce() -> R) -> R {
@@ -21,15 +25,20 @@ pub fn run_unlocked<R>(pool: &Pool, state: &mut Guard, kind: ResizeKind, work: i
 
 /// Sleeps until one of the resizes under way ends, or for `timeout`.
 pub fn wait(pool: &Pool, state: &mut Guard, timeout: Duration) -> Result<()> {
-    let _waiting = state.resizes.start_waiting(ResizeKind::Ordinary).map_err(|deadlock| {
+    let _waiting = start_waiting(state)?;
+    state.wait(&pool.resized, timeout);
+    Ok(())
+}
+
+/// Declares that this thread is about to wait for the resizes under way. Fails if that would deadlock.
+pub fn start_waiting(state: &PoolState) -> Result<Waiting> {
+    state.resizes.start_waiting(ResizeKind::Ordinary).map_err(|deadlock| {
         let cause = match deadlock {
             Deadlock::OwnResize => "it would have to grow inside its own callback",
             Deadlock::Cycle => "it would deadlock with another thread's callback, which waits for this one",
         };
         error!(InvalidArgument, "{cause}; take the block after the callback has returned")
-    })?;
-    state.wait(&pool.resized, timeout);
-    Ok(())
+    })
 }
 
 /// Sleeps while other threads give back regions whose release waits, unless that would deadlock. Returns whether it

@@ -7,6 +7,7 @@
 
 use crate::base::sync::Unpoisoned;
 use crate::os::thread;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -40,6 +41,15 @@ pub enum Deadlock {
 /// What each waiting thread waits for. It is a leaf lock.
 static WAITS: Mutex<BTreeMap<usize, Vec<Arc<Resize>>>> = Mutex::new(BTreeMap::new());
 
+thread_local! {
+    /// How many resizes, of any pools, this thread is inside.
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+}
+
+pub fn is_inside_resize() -> bool {
+    DEPTH.get() > 0
+}
+
 /// Keeps this thread's wait in the graph.
 #[must_use]
 pub struct Waiting(());
@@ -47,11 +57,13 @@ pub struct Waiting(());
 impl Resizes {
     pub fn begin(&mut self, kind: ResizeKind) -> Arc<Resize> {
         let resize = Arc::new(Resize { kind, thread: thread::identity(), ended: AtomicBool::new(false) });
+        DEPTH.set(DEPTH.get() + 1);
         self.0.push(resize.clone());
         resize
     }
 
     pub fn end(&mut self, resize: &Arc<Resize>) {
+        DEPTH.set(DEPTH.get() - 1);
         resize.ended.store(true, SeqCst);
         self.0.retain(|other| !Arc::ptr_eq(other, resize));
     }

@@ -33,7 +33,7 @@ impl Shortage {
         self.0 += 1;
         if self.0 == 1 {
             if allowed != Relief::None {
-                process.free_idle(needed);
+                process.give_back_all_idle(needed);
             }
             return Ok(());
         }

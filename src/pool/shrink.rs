@@ -25,7 +25,11 @@ pub fn shrink(pool: &Pool, state: &mut Guard) {
 }
 
 fn shrink_to_setting(pool: &Pool, state: &mut Guard) {
-    release_excess(pool, state, false).logged();
+    // The idle memory may be what a growth is extending. That thread shrinks the pool once it has its block.
+    if state.arenas.main().is_filling() {
+        return pool.raise_upkeep(state);
+    }
+    give_back_excess(pool, state, false).logged();
     let excess = state.usage(&pool.shared).excess(false).wanted;
     if excess <= pool.config().thread_cache_bytes() || !state.source.grows_in_place() {
         state.history.least_carved = usize::MAX;
@@ -34,7 +38,7 @@ fn shrink_to_setting(pool: &Pool, state: &mut Guard) {
         state.flush_caches(&pool.shared);
         state.caches.pause();
         state.history.least_carved = state.arenas.carved().bytes;
-        release_excess(pool, state, false).logged();
+        give_back_excess(pool, state, false).logged();
     }
     pool.raise_upkeep(state);
 }
@@ -53,7 +57,7 @@ pub fn flush_and_collect(pool: &Pool, state: &mut Guard) {
 pub fn trim(pool: &Pool, keep: usize) -> Released {
     let mut state = pool.lock();
     let mut released = trim_locked(pool, &mut state, keep);
-    released.add(release_surplus(pool, &mut state, true));
+    released.add(do_upkeep(pool, &mut state, true));
     released
 }
 
@@ -62,7 +66,7 @@ pub fn trim_locked(pool: &Pool, state: &mut Guard, keep: usize) -> Released {
     for waits in [false, true] {
         make_all_idle_memory_free(pool, state);
         let free = state.arenas.sum(|arena| arena.heap().free_bytes());
-        released.add(release_idle(pool, state, free.saturating_sub(keep), waits));
+        released.add(give_back_idle(pool, state, free.saturating_sub(keep), waits));
     }
     state.history.flushes_for_growth = 0;
     state.history.floor = state.history.floor.min(state.arenas.main().attached());
@@ -74,20 +78,20 @@ pub fn trim_locked(pool: &Pool, state: &mut Guard, keep: usize) -> Released {
     released
 }
 
-/// Does the pool's upkeep: it gives back what the pool is not meant to keep. Without `may_wait`, only what needs no wait
-/// for the GPU.
-pub fn free_surplus(pool: &Pool, may_wait: bool) -> Released {
-    release_surplus(pool, &mut pool.lock(), may_wait)
+/// Does the pool's upkeep: it gives back what the pool is not meant to keep. Without `may_wait`, only what needs no
+/// wait for the GPU.
+pub fn give_back_surplus(pool: &Pool, may_wait: bool) -> Released {
+    do_upkeep(pool, &mut pool.lock(), may_wait)
 }
 
-fn release_surplus(pool: &Pool, state: &mut Guard, may_wait: bool) -> Released {
+fn do_upkeep(pool: &Pool, state: &mut Guard, may_wait: bool) -> Released {
     collect(pool, state, collect::ALL);
     if state.usage(&pool.shared).excess(true).wanted > 0 {
         state.flush_caches(&pool.shared);
     }
-    let mut released = release_excess(pool, state, false);
+    let mut released = give_back_excess(pool, state, false);
     if may_wait && state.may_be_unpinned(&pool.shared) && !pool.config().spec.transport {
-        released.add(release_excess(pool, state, true));
+        released.add(give_back_excess(pool, state, true));
     }
     let upkeep = state.upkeep(&pool.shared);
     pool.report_upkeep(state, upkeep);
@@ -95,10 +99,10 @@ fn release_surplus(pool: &Pool, state: &mut Guard, may_wait: bool) -> Released {
 }
 
 /// Under memory pressure: gives back all idle memory that needs no wait for the GPU.
-pub fn free_idle(pool: &Pool) {
+pub fn give_back_all_idle(pool: &Pool) {
     let mut state = pool.lock();
     make_all_idle_memory_free(pool, &mut state);
-    release_idle(pool, &mut state, usize::MAX, false).logged();
+    give_back_idle(pool, &mut state, usize::MAX, false).logged();
 }
 
 /// Under memory pressure: the bytes of the idle regions whose release waits. It first waits for other threads that are
@@ -115,7 +119,7 @@ pub fn unpinnable_bytes(pool: &Pool) -> (usize, bool) {
 pub fn unpin_idle(pool: &Pool) -> bool {
     let mut state = pool.lock();
     let quota = state.usage(&pool.shared).above_floor();
-    let released = release_quota(pool, &mut state, quota, true).logged();
+    let released = give_back_quota(pool, &mut state, quota, true).logged();
     resize::wait_for_unpins(pool, &mut state) || released > 0
 }
 
@@ -126,24 +130,24 @@ fn make_all_idle_memory_free(pool: &Pool, state: &mut Guard) {
 }
 
 /// Gives back at least `bytes` of the idle regions whose release does, or does not, wait, if there are so many.
-pub fn release_idle(pool: &Pool, state: &mut Guard, bytes: usize, waits: bool) -> Released {
+pub fn give_back_idle(pool: &Pool, state: &mut Guard, bytes: usize, waits: bool) -> Released {
     let detached = state.arenas.detach(bytes, waits);
-    release_regions(pool, state, detached, waits)
+    give_back_regions(pool, state, detached, waits)
 }
 
 #[inline]
-fn release_excess(pool: &Pool, state: &mut Guard, waits: bool) -> Released {
+fn give_back_excess(pool: &Pool, state: &mut Guard, waits: bool) -> Released {
     let quota = state.usage(&pool.shared).excess(waits);
-    release_quota(pool, state, quota, waits)
+    give_back_quota(pool, state, quota, waits)
 }
 
 #[inline]
-fn release_quota(pool: &Pool, state: &mut Guard, quota: Quota, waits: bool) -> Released {
+fn give_back_quota(pool: &Pool, state: &mut Guard, quota: Quota, waits: bool) -> Released {
     let detached = state.arenas.detach_excess(quota, waits);
-    if detached.is_empty() { Released::default() } else { release_regions(pool, state, detached, waits) }
+    if detached.is_empty() { Released::default() } else { give_back_regions(pool, state, detached, waits) }
 }
 
-fn release_regions(pool: &Pool, state: &mut Guard, detached: Vec<(Hole, Region)>, waits: bool) -> Released {
+fn give_back_regions(pool: &Pool, state: &mut Guard, detached: Vec<(Hole, Region)>, waits: bool) -> Released {
     if detached.is_empty() {
         return Released::default();
     }

@@ -284,7 +284,7 @@ impl PoolState {
         }
         let may_unpin = self.may_be_unpinned(shared);
         let in_main = config.keep != Keep::Everything
-            && config.others_may_unpin()
+            && config.unpins_without_trim()
             && self.arenas.main().has_regions(true)
             && (has_pending || self.usage(shared).excess(true).wanted > 0);
         let mut others = self.arenas.secondary().iter();
@@ -295,7 +295,7 @@ impl PoolState {
 
     /// Whether a call other than its own trim may wait to give back its idle regions.
     pub fn may_be_unpinned(&self, shared: &Shared) -> bool {
-        self.status != Status::Open || shared.config.others_may_unpin()
+        self.status != Status::Open || shared.config.unpins_without_trim()
     }
 }
 

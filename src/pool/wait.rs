@@ -3,11 +3,11 @@
 #![forbid(unsafe_code)]
 
 use super::attempt::{Effort, Unpin, attempt};
-use super::exhaustion;
 use super::instance::{Guard, Pool};
 use super::request::{Fit, Request};
 use super::state::PoolState;
 use super::wait_queue::Waiter;
+use super::{exhaustion, resize, resizes};
 use crate::base::error::{Error, Kind, Result, ensure, error};
 use crate::block::Block;
 use crate::fence::Deadline;
@@ -21,6 +21,19 @@ const RELIEF_PERIOD: Duration = Duration::from_millis(100);
 /// How often a waiter that may unpin idle regions tries again after its wait has come to look hopeless.
 const LAST_TRIES: u32 = 2;
 
+/// Why a request was not served.
+pub struct Refusal {
+    pub error: Error,
+    /// Whether it waited at a limit, as opposed to only beside another thread's resize.
+    pub was_queued: bool,
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { error, was_queued: false }
+    }
+}
+
 /// Serves a request once the earlier ones are served. A wait ends early if `cancelled` is set.
 #[inline]
 pub fn obtain(
@@ -29,31 +42,32 @@ pub fn obtain(
     request: &Request,
     fit: &Fit,
     cancelled: Option<&AtomicBool>,
-) -> Result<Block> {
+) -> Result<Block, Refusal> {
     state.serve_waiters(&pool.shared);
     let queue = pool.config().wait_queue(request.size);
     let may_unpin = pool.config().acquire_may_unpin() && !request.never_unpins;
     let unpin = if may_unpin { Unpin::AsLastResort } else { Unpin::Never };
-    let utmost = Effort { trade: true, relieve: true, unpin, deadline: None };
+    let last_try = Effort { trade: true, relieve: true, unpin, deadline: None };
     if request.timeout.is_zero() {
-        return attempt_in_turn(pool, state, fit, (queue, None), utmost);
+        return Ok(attempt_in_turn(pool, state, fit, (queue, None), last_try)?);
     }
 
     let deadline = Deadline::after(request.timeout);
-    let mild = Effort { trade: false, relieve: true, unpin: Unpin::Never, deadline: Some(deadline) };
-    match attempt_in_turn(pool, state, fit, (queue, None), mild) {
+    let first_try = Effort { trade: false, relieve: true, unpin: Unpin::Never, deadline: Some(deadline) };
+    match attempt_in_turn(pool, state, fit, (queue, None), first_try) {
         Err(error) if exhaustion::is_temporary(&pool.shared, &error, fit) => {}
         // No release to this pool would help, but the other pools' idle regions may.
         Err(error) if may_unpin && error.kind() == Kind::OutOfMemory => {
-            return attempt_in_turn(pool, state, fit, (queue, None), Effort { deadline: Some(deadline), ..utmost });
+            let last_try = Effort { deadline: Some(deadline), ..last_try };
+            return Ok(attempt_in_turn(pool, state, fit, (queue, None), last_try)?);
         }
-        outcome => return outcome,
+        outcome => return Ok(outcome?),
     }
     let waiter = state.waiters[queue].join();
     let outcome = Wait::new(pool, *fit, queue, &waiter, deadline).run(state, cancelled);
     state.waiters[queue].leave(&waiter);
     state.serve_waiters(&pool.shared);
-    outcome
+    outcome.map_err(|error| Refusal { error, was_queued: true })
 }
 
 /// Makes an attempt if no waiter is ahead of the given one, or of a newcomer, in the given queue.
@@ -66,10 +80,16 @@ fn attempt_in_turn(
     effort: Effort,
 ) -> Result<Block> {
     state.check_open()?;
+    let has_timeout = effort.deadline.is_some();
     match state.waiters[queue].ahead_of(waiter) {
         0 => attempt(pool, state, fit, effort),
-        _ if exhaustion::exceeds_limit(&pool.shared, state, fit) => Err(exhaustion::error(&pool.shared, state, fit)),
-        ahead => Err(error!(Exhausted, "it is at its limit, and {ahead} earlier requests are waiting; pass a timeout")),
+        _ if exhaustion::exceeds_limit(&pool.shared, state, fit) => {
+            Err(exhaustion::error(&pool.shared, state, fit, has_timeout))
+        }
+        ahead => {
+            let remedy = if has_timeout { "wait longer" } else { "pass a timeout" };
+            Err(error!(Exhausted, "it is at its limit, and {ahead} earlier requests are waiting; {remedy}"))
+        }
     }
 }
 
@@ -111,7 +131,7 @@ impl<'a> Wait<'a> {
             };
             if let Next::Sleep(timeout) = self.decide(state, effort, waited, error)? {
                 ensure!(!cancelled.is_some_and(|flag| flag.load(Relaxed)), Cancelled, "the request was cancelled");
-                if let Some(granted) = self.sleep(state, timeout) {
+                if let Some(granted) = self.sleep(state, timeout)? {
                     return Ok(granted);
                 }
             }
@@ -169,13 +189,19 @@ impl<'a> Wait<'a> {
     }
 
     /// Returns the block that another thread granted meanwhile.
-    fn sleep(&mut self, state: &mut Guard, timeout: Duration) -> Option<Block> {
+    fn sleep(&mut self, state: &mut Guard, mut timeout: Duration) -> Result<Option<Block>> {
+        // Inside a callback, this thread may be holding up a growth by an earlier waiter, now or later.
+        let mut _waiting = None;
+        if resizes::is_inside_resize() {
+            _waiting = Some(resize::start_waiting(state)?);
+            timeout = timeout.min(resize::RECHECK_PERIOD);
+        }
         if !self.has_slept {
             self.has_slept = true;
             state.counts.waits += 1;
         }
         state.waiters[self.queue].before_sleep(self.waiter, self.fit);
         state.wait(self.waiter.condvar(), timeout);
-        state.waiters[self.queue].after_sleep(self.waiter)
+        Ok(state.waiters[self.queue].after_sleep(self.waiter))
     }
 }

@@ -9,7 +9,7 @@ use crate::base::error::Result;
 use crate::base::log;
 use crate::base::units::Bytes;
 use crate::driver::{self, SizeLimit};
-use crate::pool::{self, LONG_BLOCK, Request};
+use crate::pool::{self, OWN_REGION_FROM, Request};
 use crate::region::chunks::{self, CHUNK};
 use crate::region::{MemorySpec, Progress};
 
@@ -31,7 +31,7 @@ pub fn allocate(request: Request, spec: MemorySpec, block_size: Option<usize>, p
 
     let has_options = block_size.is_some() || !progress.is_default();
     let progress = progress.begin(size)?;
-    let block = if spec.shareable || size >= LONG_BLOCK || (size > CHUNK && has_options) {
+    let block = if spec.shareable || size >= OWN_REGION_FROM || (size > CHUNK && has_options) {
         dedicated::allocate(&Hooks, request, spec.for_this_thread()?, block_size, &progress)?
     } else {
         pool::acquire(default_pools::pool_for(spec)?, request)?

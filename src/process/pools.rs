@@ -60,7 +60,7 @@ pub fn trim_one(pool: &Pool, keep: usize) -> Released {
     if let Some(overflow) = pool.overflow() {
         released.add(pool::trim(overflow, 0));
     }
-    pressure::free_surplus(released.waited);
+    pressure::give_back_surplus(released.waited);
     released
 }
 

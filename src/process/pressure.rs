@@ -19,21 +19,22 @@ impl ProcessHooks for Hooks {
         pool_list::set_upkeep(pool, upkeep);
     }
 
-    fn free_surplus(&self, may_wait: bool) {
-        free_surplus(may_wait);
+    fn give_back_surplus(&self, may_wait: bool) {
+        give_back_surplus(may_wait);
     }
 
-    fn free_idle(&self, needed: usize) {
+    fn give_back_all_idle(&self, needed: usize) {
         if budget::could_ever_fit(needed) {
             for pool in pool_list::all() {
-                pool::free_idle(&pool);
+                pool::give_back_all_idle(&pool);
             }
             dedicated::trim(false).logged();
+            dedicated::wait_for_releases(false);
         }
     }
 
     fn unpin_idle(&self, needed: usize) -> bool {
-        unpin_idle(needed, Config::others_may_unpin)
+        unpin_idle(needed, Config::unpins_without_trim)
     }
 
     fn advise_trim(&self, error: Error) -> Error {
@@ -47,10 +48,10 @@ impl ProcessHooks for Hooks {
 
 /// Gives back what pools are not meant to keep, and idle dedicated regions. Without `may_wait`, only what needs no wait
 /// for the GPU.
-pub fn free_surplus(may_wait: bool) {
+pub fn give_back_surplus(may_wait: bool) {
     let pools = if may_wait { pool_list::with_surplus() } else { pool_list::next_with_retired_memory(POOLS_PER_VISIT) };
     for pool in pools {
-        pool::free_surplus(&pool, may_wait).logged();
+        pool::give_back_surplus(&pool, may_wait).logged();
     }
     if may_wait { dedicated::trim(true) } else { dedicated::shrink() }.logged();
 }
@@ -61,7 +62,7 @@ pub fn charge_registration<T>(bytes: usize, charge: impl Fn() -> Result<T>) -> R
     if let Ok(charged) = charge() {
         return Ok(charged);
     }
-    Hooks.free_idle(bytes);
+    Hooks.give_back_all_idle(bytes);
     if let Ok(charged) = charge() {
         return Ok(charged);
     }
@@ -73,8 +74,9 @@ pub fn charge_registration<T>(bytes: usize, charge: impl Fn() -> Result<T>) -> R
 fn unpin_idle(needed: usize, is_eligible: fn(&Config) -> bool) -> bool {
     let mut pools = pool_list::all();
     pools.retain(|pool| is_eligible(pool.config()));
-    let mut gave_back = dedicated::wait_for_unpins();
+    // In this order, a region that another thread takes meanwhile is seen by one of the two.
     let mut idle = dedicated::idle_bytes();
+    let mut gave_back = dedicated::wait_for_releases(true);
     for pool in &pools {
         let (bytes, waited) = pool::unpinnable_bytes(pool);
         idle += bytes;
@@ -85,7 +87,7 @@ fn unpin_idle(needed: usize, is_eligible: fn(&Config) -> bool) -> bool {
             gave_back |= pool::unpin_idle(pool);
         }
         gave_back |= dedicated::trim(true).logged() > 0;
-        gave_back |= dedicated::wait_for_unpins();
+        gave_back |= dedicated::wait_for_releases(true);
     }
     gave_back
 }

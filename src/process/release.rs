@@ -50,51 +50,20 @@ impl Unfinished {
 /// `after` fails, it goes into quarantine.
 #[inline(always)]
 pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {
-    let Some((block, mut uses)) = block::take_back(address, |owner| accepts(pool, owner)) else {
-        return if address == 0 { Ok(()) } else { Err(release_error(address, pool)) };
-    };
-    let (block, fence) = match after {
-        After::Nothing | After::Stream(None) => (block, None),
-        After::Stream(Some(stream)) => match record_and_cache(block, &uses, stream) {
-            Ok(()) => return Ok(()),
-            Err(uncached) => uncached,
-        },
-        After::Everything => match fence::drain() {
-            Ok(()) => {
-                uses.keep_graphs();
-                (block, None)
-            }
-            Err(error) => (block, Some(Fence::lost(error))),
-        },
-    };
-    let failure = fence.as_ref().and_then(Fence::record_error);
-    if let Some(fence) = fence {
-        uses.add(fence);
+    if let After::Stream(Some(stream)) = after
+        && let Some(block) = block::take_back_unused(address, |owner| accepts(pool, owner))
+    {
+        return release_on_stream(block, stream);
     }
-    return_to_owner(block, uses, !matches!(after, After::Stream(_)));
-    if let Some(error) = failure {
-        return Err(error.during(format_args!("the block at {address:#x} is released, but quarantined")));
-    }
-    if matches!(after, After::Everything) {
-        pressure::free_surplus(true);
-    }
-    Ok(())
+    release_with_uses(address, pool, after)
 }
 
-/// Why no block could be released at `address`.
-#[cold]
-pub fn release_error(address: usize, pool: Option<&Pool>) -> Error {
-    block::release_error(address, |owner| pool.filter(|pool| !pool.owns(owner)))
-}
-
-/// Records an event on `stream`. A block with no other uses waits for it in this thread's cache, if there is room.
-/// Any other is returned with its fence.
+/// Releases a block that has no recorded uses. It waits in this thread's cache, if there is room.
 #[inline(always)]
-fn record_and_cache(block: Block, uses: &Uses, stream: Stream) -> Result<(), (Block, Option<Fence>)> {
+fn release_on_stream(block: Block, stream: Stream) -> Result<()> {
     // SAFETY: the pool is used only until its cache has the block.
-    let pool = unsafe { pool_of(&block) }.filter(|_| uses.is_empty());
-    let mut uncached = Some(block);
-    let fence = Fence::record_unless(
+    let (pool, mut uncached) = (unsafe { pool_of(&block) }, Some(block));
+    let fence = Fence::record_and_offer(
         stream,
         #[inline(always)]
         |timeline, event| {
@@ -106,16 +75,55 @@ fn record_and_cache(block: Block, uses: &Uses, stream: Stream) -> Result<(), (Bl
             uncached.is_none()
         },
     );
-    uncached.map_or(Ok(()), |block| Err((block, fence)))
+    match uncached {
+        None => Ok(()),
+        Some(block) => return_behind_fence(block, Uses::default(), fence, false),
+    }
+}
+
+fn release_with_uses(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {
+    let Some((block, mut uses)) = block::take_back(address, |owner| accepts(pool, owner)) else {
+        return if address == 0 { Ok(()) } else { Err(release_error(address, pool)) };
+    };
+    match after {
+        After::Nothing => return_behind_fence(block, uses, None, true),
+        After::Stream(stream) => return_behind_fence(block, uses, stream.and_then(Fence::record), false),
+        After::Everything => {
+            let drained = fence::drain().map(|()| uses.keep_graphs());
+            return_behind_fence(block, uses, drained.err().map(Fence::lost), true)?;
+            pressure::give_back_surplus(true);
+            Ok(())
+        }
+    }
+}
+
+/// Why no block could be released at `address`.
+#[cold]
+pub fn release_error(address: usize, pool: Option<&Pool>) -> Error {
+    block::release_error(address, |owner| pool.filter(|pool| !pool.owns(owner)))
+}
+
+/// Returns a block to its owner with one more use. Fails if that use could not be recorded.
+#[inline(never)]
+fn return_behind_fence(block: Block, mut uses: Uses, fence: Option<Fence>, may_wait: bool) -> Result<()> {
+    let (address, failure) = (block.base(), fence.as_ref().and_then(Fence::record_error));
+    if let Some(fence) = fence {
+        uses.add(fence);
+    }
+    return_to_owner(block, uses, may_wait);
+    match failure {
+        Some(error) => Err(error.during(format_args!("the block at {address:#x} is released, but quarantined"))),
+        None => Ok(()),
+    }
 }
 
 /// `may_wait` lets a dedicated region go back to the system at once.
 #[inline(never)]
 fn return_to_owner(mut block: Block, uses: Uses, may_wait: bool) {
-    // SAFETY: the pool is used only until its cache has the block, or it is counted.
+    // SAFETY: the pool is used only until its cache has the block, or `to_arc` has taken a reference.
     let Some(pool) = (unsafe { pool_of(&block) }) else {
         if dedicated::release(block, uses, may_wait) {
-            pressure::free_surplus(true);
+            pressure::give_back_surplus(true);
         }
         return;
     };

@@ -3,17 +3,17 @@
 use super::{query, registrations};
 use crate::base::error::Result;
 use crate::block::{self, LiveBlock};
-use crate::driver::stream::Stream;
+use crate::driver::Stream;
 use crate::fence::{Deadline, Fence, Uses};
 
 /// The block or registration that keeps the uses of an address.
-pub enum Owner {
+pub enum UseHolder {
     Block(LiveBlock),
     /// The registration that starts at this address.
     Registration(usize),
 }
 
-impl Owner {
+impl UseHolder {
     pub fn of(address: usize) -> Result<Self> {
         if let Some(found) = block::containing(address) {
             Ok(Self::Block(found))
@@ -58,13 +58,13 @@ pub fn record_with(address: usize, stream: Option<Stream>, add: impl FnOnce(&Fen
 
 /// Records the work on `stream` as a use of `address`. Without a stream, only the address is checked.
 pub fn record_use(address: usize, stream: Option<Stream>) -> Result<()> {
-    let owner = Owner::of(address)?;
+    let owner = UseHolder::of(address)?;
     record_with(address, stream, |fence| owner.add_use(fence))
 }
 
 /// Returns the uses that have been recorded so far.
 pub fn uses(address: usize) -> Result<Uses> {
-    Owner::of(address)?.with_uses(|uses| uses.clone()).ok_or_else(|| query::unknown(address))
+    UseHolder::of(address)?.with_uses(|uses| uses.clone()).ok_or_else(|| query::unknown(address))
 }
 
 /// Waits until the uses that have been recorded so far have ended.

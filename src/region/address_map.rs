@@ -98,12 +98,6 @@ pub fn regions_in(range: &Range<usize>) -> Vec<RegionInfo> {
     map.overlapping(range).filter_map(|(_, entry)| entry.region.as_deref().cloned()).collect()
 }
 
-/// Returns the starts of the registrations that overlap `range`, lowest first.
-pub fn registrations_in(range: &Range<usize>) -> Vec<usize> {
-    let map = MAP.read().unpoisoned();
-    map.overlapping(range).filter(|(_, entry)| entry.region.is_none()).map(|(_, entry)| entry.start).collect()
-}
-
 /// Lists a region. Returns false, and changes nothing, if it overlaps another region.
 ///
 /// Registrations that it overlaps are evicted. The system has reused their addresses, so the program must have unmapped

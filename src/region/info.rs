@@ -53,7 +53,7 @@ impl RegionInfo {
         match (self.backing, self.context) {
             (Backing::Mapped, _) => Ok(Some(address)),
             (Backing::Registered | Backing::HostAlloc, Some(context)) => context.device_address(address).map(Some),
-            _ => Ok(None),
+            (Backing::Registered | Backing::HostAlloc, None) | (Backing::OsLocked | Backing::Pageable, _) => Ok(None),
         }
     }
 
@@ -67,7 +67,10 @@ impl RegionInfo {
     }
 
     pub(super) fn mark_unpinned(&mut self) {
-        self.lost = self.backing == Backing::HostAlloc;
+        self.lost = match self.backing {
+            Backing::HostAlloc => true,
+            Backing::Mapped | Backing::Registered | Backing::OsLocked | Backing::Pageable => false,
+        };
         self.backing = Backing::Pageable;
         self.context = None;
         self.write_combined = false;

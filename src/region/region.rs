@@ -40,7 +40,9 @@ impl Region {
         }
         let share = match info.backing {
             Backing::Mapped => charge.split_mapped(info.range.len()),
-            _ => charge.split_resident(info.range.len()),
+            Backing::Registered | Backing::HostAlloc | Backing::OsLocked | Backing::Pageable => {
+                charge.split_resident(info.range.len())
+            }
         };
         allocation.set_charge(share);
         Ok(Self { allocation, for_transport: false, serves: Serves::AnyBlock, callback: None })
@@ -92,6 +94,13 @@ impl Region {
     pub fn mark_unpinned(&mut self) {
         self.allocation.mark_unpinned();
         address_map::update_region(self.info());
+    }
+
+    /// Closes the descriptor of a shareable region that will not be exported again. The memory stays mapped.
+    pub fn close_file(&mut self) {
+        if self.allocation.info_mut().file.take().is_some() {
+            address_map::update_region(self.info());
+        }
     }
 
     /// Frees the memory. Returns its charge, so that the caller decides when the budget sees the room.

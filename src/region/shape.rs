@@ -28,8 +28,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Returns how long a region of `backing` has to be to hold an aligned block. The driver aligns host-alloc memory to
-    /// a page at best, so that needs room to align the block in.
+    /// Returns how long a region of `backing` has to be to hold an aligned block. The driver aligns host-alloc memory
+    /// to a page at best, so that needs room to align the block in.
     pub fn len_for_block(backing: Backing, len: usize, alignment: usize) -> usize {
         len + if backing == Backing::HostAlloc { alignment.saturating_sub(IO_UNIT) } else { 0 }
     }

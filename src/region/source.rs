@@ -45,7 +45,9 @@ impl Source {
         let (backing, granule) = match (driver, spec.backing) {
             (Some(driver), _) => choose_cuda_backing(&spec, driver)?,
             (None, None | Some(Backing::OsLocked)) => (Backing::OsLocked, os::page_size()),
-            (None, Some(_)) => (Backing::Pageable, os::page_size()),
+            (None, Some(Backing::Mapped | Backing::Registered | Backing::HostAlloc | Backing::Pageable)) => {
+                (Backing::Pageable, os::page_size())
+            }
         };
         Ok(Self::resolved(spec, driver, backing, granule))
     }

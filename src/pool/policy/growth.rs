@@ -38,7 +38,7 @@ enum StandIn {
     Always,
     /// Only where a whole granule would exceed the limit.
     ForTheRemainder,
-    /// It can neither merge nor be given back without a wait, so a block that mapped memory could serve later waits.
+    /// The request waits for mapped memory instead, since a registered region cannot merge and is slow to give back.
     Never,
 }
 

@@ -6,7 +6,7 @@ use crate::base::units::MIB;
 use crate::region::Serves;
 
 /// From this size, a block that other code will see has a region to itself.
-pub const LONG_BLOCK: usize = 256 * MIB;
+pub const OWN_REGION_FROM: usize = 256 * MIB;
 /// A pool with a `max_bytes` up to this gets all of it as one region, if separate regions would leave some unusable.
 const SMALL_POOL: usize = 32 * MIB;
 
@@ -42,7 +42,7 @@ impl Policy for Mixed {
         let Demand::Block(fit) = pool.demand else { return Serves::AnyBlock };
         if !pool.config.spec.device_map || self.is_all_or_nothing(pool) {
             Serves::AnyBlock
-        } else if fit.len >= LONG_BLOCK && len <= fit.longest_own_region(pool.memory.page) {
+        } else if fit.len >= OWN_REGION_FROM && len <= fit.longest_own_region(pool.memory.page) {
             Serves::OneBlock
         } else {
             steps::shortest_block(fit.len, len).map_or(Serves::AnyBlock, Serves::BlocksFrom)

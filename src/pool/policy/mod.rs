@@ -9,6 +9,6 @@ mod slots;
 mod snapshot;
 mod steps;
 
-pub use mixed::LONG_BLOCK;
+pub use mixed::OWN_REGION_FROM;
 pub use snapshot::{Demand, Memory, Snapshot};
 pub use steps::is_affordable;

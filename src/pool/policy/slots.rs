@@ -44,7 +44,7 @@ impl Policy for Slots {
         Serves::AnyBlock
     }
 
-    /// The initial slots are.
+    /// Only the initial slots are bulk memory.
     fn is_bulk(&self, pool: &Snapshot) -> bool {
         matches!(pool.demand, Demand::Reserve(_)) && pool.held == 0
     }

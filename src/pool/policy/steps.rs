@@ -15,7 +15,8 @@ const STEP_DIVISOR: usize = 16;
 const ROOM_DIVISOR: usize = 8;
 /// A step is cut to whole blocks if they would leave more than this fraction of it.
 const REMAINDER_DIVISOR: usize = 32;
-/// Up to this length the slack for a rising size reaches the next power of two. Beyond, it is half of what was outgrown.
+/// Up to this length the slack for a rising size reaches the next power of two. Beyond, it is half of what was
+/// outgrown.
 const LARGEST_DOUBLED: usize = 256 * MIB;
 /// Regions for blocks below this length serve any block. Others serve none below this fraction of their own length.
 const SHORT_BLOCK: usize = 4 * MIB;
@@ -105,7 +106,8 @@ mod tests {
         }
     }
 
-    /// Held over peak asked, with 256 live blocks of log-uniform sizes from 4 KiB to 64 MiB that are replaced at random.
+    /// Held over peak asked, with 256 live blocks of log-uniform sizes from 4 KiB to 64 MiB that are replaced at
+    /// random.
     fn churn(seed: u64) -> f64 {
         let (mut pool, mut random) = (Model::default(), fastrand::Rng::with_seed(seed));
         let (mut live, mut asked, mut peak) = (Vec::new(), 0, 0);

@@ -13,7 +13,7 @@ use crate::heap::class;
 use crate::os::parallel;
 use crate::pool::layout::Layout;
 use crate::pool::{self, ProcessHooks, Released, Relief, Request, Shortage};
-use crate::region::{Backing, MemorySpec, Progress, Source};
+use crate::region::{MemorySpec, Progress, Source};
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::Instant;
 
@@ -22,9 +22,9 @@ const GUARD: usize = 2 * class::UNIT;
 const STREAMS_PER_SHRINK: usize = 2;
 
 static LIST: LazyLock<Mutex<DedicatedList>> = LazyLock::new(|| Mutex::new(DedicatedList::new()));
-/// How many threads are giving back regions whose release waits.
-static UNPINNING: Mutex<usize> = Mutex::new(0);
-static UNPINNED: Condvar = Condvar::new();
+/// How many regions are on their way back to the system: those whose release does not wait, and those whose does.
+static LEAVING: Mutex<[usize; 2]> = Mutex::new([0; 2]);
+static LEFT: Condvar = Condvar::new();
 
 /// Polls up to `streams` streams, and returns the locked list.
 fn collect(streams: usize) -> MutexGuard<'static, DedicatedList> {
@@ -73,7 +73,7 @@ fn pin(process: &dyn ProcessHooks, request: &Request, need: Need, progress: &Pro
     let mut source = Source::new(need.spec)?;
     source.set_progress(progress.clone());
     let start = Instant::now();
-    process.free_surplus(false);
+    process.give_back_surplus(false);
     let may_wait = need.spec.device_map && !request.never_unpins;
     let mut outcome = pin_with_relief(process, &source, need, may_wait);
     if need.spec.pageable_at_limit && outcome.as_ref().is_err_and(|error| error.kind() == Kind::OutOfMemory) {
@@ -89,8 +89,7 @@ fn pin(process: &dyn ProcessHooks, request: &Request, need: Need, progress: &Pro
         Bytes(region.len()),
         region.backing().name()
     ));
-    // The kernel has zeroed the pages that the driver did not make.
-    let is_zeroed = !matches!(region.backing(), Backing::Mapped | Backing::HostAlloc);
+    let is_zeroed = region.backing().starts_zeroed();
     list.counts().misses += 1;
     list.count(&region);
     Ok((list.hand_out(region, need.len, request.size), is_zeroed))
@@ -110,8 +109,13 @@ fn pin_with_relief(process: &dyn ProcessHooks, source: &Source, need: Need, may_
 /// Takes a released block. With `may_wait`, its region goes back now unless the GPU still uses it. Returns whether that
 /// waited for running kernels.
 pub fn release(block: Block, uses: Uses, may_wait: bool) -> bool {
-    lock().put(block, uses);
-    let released = if may_wait { trim(true) } else { shrink() };
+    if may_wait {
+        uses.poll();
+    }
+    // The lock is held from here until the region is taken, so no other thread returns it in this call's place.
+    let mut list = collect(if may_wait { usize::MAX } else { STREAMS_PER_SHRINK });
+    list.put(block, uses);
+    let released = give_back_idle(list, may_wait);
     let waited = released.waited;
     released.logged();
     waited
@@ -119,20 +123,20 @@ pub fn release(block: Block, uses: Uses, may_wait: bool) -> bool {
 
 /// Gives back the idle regions. Without `may_wait`, only those whose release does not wait.
 pub fn trim(may_wait: bool) -> Released {
-    release_idle(collect(usize::MAX), may_wait)
+    give_back_idle(collect(usize::MAX), may_wait)
 }
 
 /// Polls a few streams, and gives back the idle regions whose release does not wait.
 pub fn shrink() -> Released {
-    release_idle(collect(STREAMS_PER_SHRINK), false)
+    give_back_idle(collect(STREAMS_PER_SHRINK), false)
 }
 
-fn release_idle(mut list: MutexGuard<DedicatedList>, may_wait: bool) -> Released {
+fn give_back_idle(mut list: MutexGuard<DedicatedList>, may_wait: bool) -> Released {
     let regions = list.take_all_idle(may_wait);
     let mut released = Released { waited: regions.iter().any(DedicatedRegion::release_waits), ..Released::default() };
-    let _unpinning = released.waited.then(Unpinning::begin);
+    let regions: Vec<_> = regions.into_iter().map(|region| (Leaving::new(region.release_waits()), region)).collect();
     drop(list);
-    for region in regions {
+    for (_leaving, region) in regions {
         let (len, pageable_bytes, start) = (region.len(), region.pageable_bytes(), Instant::now());
         // The budget's room opens only once the statistics show it, so that no peak exceeds the limit.
         let (_charges, unreleased) = region.release();
@@ -153,28 +157,29 @@ fn release_idle(mut list: MutexGuard<DedicatedList>, may_wait: bool) -> Released
     released
 }
 
-/// Counts this thread in [`UNPINNING`].
-struct Unpinning;
+/// Counts a region in [`LEAVING`].
+struct Leaving(usize);
 
-impl Unpinning {
-    fn begin() -> Self {
-        *UNPINNING.lock().unpoisoned() += 1;
-        Self
+impl Leaving {
+    fn new(waits: bool) -> Self {
+        LEAVING.lock().unpoisoned()[usize::from(waits)] += 1;
+        Self(usize::from(waits))
     }
 }
 
-impl Drop for Unpinning {
+impl Drop for Leaving {
     fn drop(&mut self) {
-        *UNPINNING.lock().unpoisoned() -= 1;
-        UNPINNED.notify_all();
+        LEAVING.lock().unpoisoned()[self.0] -= 1;
+        LEFT.notify_all();
     }
 }
 
-/// Sleeps while other threads give back regions whose release waits. Returns whether there were any.
-pub fn wait_for_unpins() -> bool {
-    let threads = UNPINNING.lock().unpoisoned();
-    let any = *threads > 0;
-    drop(UNPINNED.wait_while(threads, |threads| *threads > 0));
+/// Sleeps while other threads give back regions whose release does, or does not, wait for running kernels. Returns
+/// whether there were any.
+pub fn wait_for_releases(waits: bool) -> bool {
+    let (leaving, index) = (LEAVING.lock().unpoisoned(), usize::from(waits));
+    let any = leaving[index] > 0;
+    drop(LEFT.wait_while(leaving, |leaving| leaving[index] > 0));
     any
 }
 

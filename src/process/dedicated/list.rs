@@ -7,8 +7,8 @@ use super::region::{DedicatedRegion, Need};
 use crate::base::options;
 use crate::base::stats::{Gauge, PROCESS_HELD, PROCESS_IN_USE, Stats};
 use crate::block::checks::Accessible;
-use crate::block::{Block, Origin, Owner, RecordPool, Shape};
-use crate::fence::{Poll, ReclaimQueue, Totals, Uses};
+use crate::block::{Block, BlockShape, Origin, Owner, RecordPool};
+use crate::fence::{self, Poll, ReclaimQueue, Totals, Uses};
 use crate::heap::Extent;
 use crate::pool::layout::{Kind, Layout, Part, Role, State, Status};
 use crate::region::RegionInfo;
@@ -91,7 +91,7 @@ impl DedicatedList {
     /// Makes a live block of `block_len` bytes in a counted region, and returns its address.
     pub fn hand_out(&mut self, region: DedicatedRegion, block_len: usize, requested: usize) -> usize {
         let base = region.base();
-        let shape = Shape { range: base..base + block_len, cacheable: false, slot_size: None };
+        let shape = BlockShape { range: base..base + block_len, cacheable: false, slot_size: None };
         let mut block = self.records.create(ORIGIN, &shape);
         if let Some(mut memory) = checked(&mut block) {
             memory.set_guard(requested);
@@ -102,11 +102,13 @@ impl DedicatedList {
         block.hand_out(requested)
     }
 
-    /// Takes a released block. Its region becomes idle at the first poll after its uses have ended.
+    /// Takes a released block. Its region is idle once its uses are known to have ended.
     pub fn put(&mut self, block: Block, uses: Uses) {
         self.in_use.lower(block.len());
         self.stats.count_released(block.requested());
-        self.pending.push_all(block, uses);
+        // Its region may stay for long, and a process has few descriptors.
+        self.used.get_mut(&block.base()).expect("a dedicated block has a region").region.close_file();
+        if uses.state() == fence::State::Done { self.reclaim(block) } else { self.pending.push_all(block, uses) }
     }
 
     pub fn start_poll(&mut self, streams: usize) -> Poll {
@@ -116,15 +118,19 @@ impl DedicatedList {
     pub fn finish_poll(&mut self, poll: Poll) -> Option<Poll> {
         let mut done = Vec::new();
         let next = self.pending.finish_poll(poll, |block| done.push(block));
-        for mut block in done {
-            if let Some(mut memory) = checked(&mut block) {
-                memory.check_guard(&NAME);
-            }
-            let used = self.used.remove(&block.base()).expect("a dedicated block has a region");
-            self.records.retire(block);
-            self.put_idle(used.region);
+        for block in done {
+            self.reclaim(block);
         }
         next
+    }
+
+    fn reclaim(&mut self, mut block: Block) {
+        if let Some(mut memory) = checked(&mut block) {
+            memory.check_guard(&NAME);
+        }
+        let used = self.used.remove(&block.base()).expect("a dedicated block has a region");
+        self.records.retire(block);
+        self.put_idle(used.region);
     }
 
     /// Bars every present region from reuse. Returns those that a device reset could have unpinned, by their `base`.
@@ -163,6 +169,7 @@ impl DedicatedList {
 
     fn add_up(&self, pending: Totals) -> Stats {
         let (held_bytes, in_use_bytes) = (self.held.level(), self.in_use.level());
+        let reusable = || self.idle.iter().flatten().filter(|region| !region.is_retired());
         let mut stats = Stats {
             held_bytes,
             in_use_bytes,
@@ -170,9 +177,9 @@ impl DedicatedList {
             pending_bytes: pending.pending_bytes,
             quarantined_bytes: pending.quarantined_bytes,
             graph_bytes: pending.graph_bytes,
-            largest_free_bytes: self.idle.iter().flatten().map(DedicatedRegion::len).max().unwrap_or(0),
+            largest_free_bytes: reusable().map(DedicatedRegion::len).max().unwrap_or(0),
             in_use_blocks: self.used.len() - pending.count,
-            free_blocks: self.region_count() - self.used.len(),
+            free_blocks: reusable().count(),
             ..self.stats
         };
         stats.set_peaks(&self.held, &self.in_use);

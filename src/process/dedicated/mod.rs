@@ -8,5 +8,6 @@ mod list;
 mod region;
 
 pub use calls::{
-    allocate, check_at_exit, idle_bytes, invalidate, layout, part_count, release, shrink, stats, trim, wait_for_unpins,
+    allocate, check_at_exit, idle_bytes, invalidate, layout, part_count, release, shrink, stats, trim,
+    wait_for_releases,
 };

@@ -101,6 +101,11 @@ impl DedicatedRegion {
         })
     }
 
+    /// Closes the descriptor of a shareable region whose block was released.
+    pub fn close_file(&mut self) {
+        self.pieces[0].close_file();
+    }
+
     pub fn retire(&mut self) {
         self.made_for = None;
     }

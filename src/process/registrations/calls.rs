@@ -109,7 +109,7 @@ pub fn unregister(start: usize) -> Result<()> {
     }
     let backing = remove_if(start, |_| true)?;
     // Unregistering has waited for the GPU, so the pools may wait too.
-    pressure::free_surplus(backing == Backing::Registered);
+    pressure::give_back_surplus(backing == Backing::Registered);
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 use crate::base::stats::Stats;
 use crate::fence::Uses;
 use crate::os::mapping::Mapping;
-use crate::region::address_map::{self, Occupant};
+use crate::region::address_map;
 use crate::region::budget::Charge;
 use crate::region::pinning::ChunkPins;
 use crate::region::{Backing, RegionInfo};
@@ -48,7 +48,7 @@ impl Record {
     }
 }
 
-/// The records by their start. They are kept in step with the address map, which serves every other search.
+/// The records by their start. The address map lists them too, unless a region has evicted them from it.
 pub struct Records {
     by_start: BTreeMap<usize, Record>,
     registered_bytes: usize,
@@ -91,23 +91,14 @@ impl Records {
 
     /// Returns the record that contains `address`.
     pub fn around(&self, address: usize) -> Option<&Record> {
-        if let Some(record) = self.by_start.get(&address) {
-            return Some(record);
-        }
-        match address_map::lookup(address).0 {
-            Occupant::Registration(start) => self.by_start.get(&start),
-            Occupant::Region | Occupant::Foreign => None,
-        }
+        let (_, record) = self.by_start.range(..=address).next_back()?;
+        record.info.range.contains(&address).then_some(record)
     }
 
     /// Returns the records that overlap `range`, lowest first.
     pub fn overlapping(&self, range: &Range<usize>) -> impl Iterator<Item = &Record> + use<'_> {
-        let mut starts = address_map::registrations_in(range);
-        // A record that a region has evicted from the address map still occupies its start.
-        if self.by_start.contains_key(&range.start) && starts.first() != Some(&range.start) {
-            starts.insert(0, range.start);
-        }
-        starts.into_iter().filter_map(|start| self.by_start.get(&start))
+        let first = self.around(range.start).map_or(range.start, |record| record.info.range.start);
+        self.by_start.range(first..range.end).map(|(_, record)| record)
     }
 
     /// Returns the GPU's uses of the registration at `start`, unless it is busy.
@@ -163,7 +154,7 @@ mod tests {
         assert_eq!(found, [None, Some(1000), Some(1000), Some(1010), Some(1010), None]);
         assert_eq!(records.overlapping(&(1000..1011)).count(), 2);
         records.remove(1000);
-        assert_eq!(address_map::lookup(1005), (Occupant::Foreign, 1010));
+        assert_eq!(address_map::lookup(1005), (address_map::Occupant::Foreign, 1010));
         records.remove(1010);
     }
 }

@@ -39,7 +39,7 @@ impl Allocation {
         &self.info
     }
 
-    pub(super) fn info_mut(&mut self) -> &mut RegionInfo {
+    pub fn info_mut(&mut self) -> &mut RegionInfo {
         &mut self.info
     }
 

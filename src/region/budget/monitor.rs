@@ -20,23 +20,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 const RESERVE: usize = MARGIN / 2;
 /// An allowance is one such share of what is spare, so this many processes can prefault at once.
 const SHARES: usize = 32;
+/// Other programs may take the spare memory at any time, so it is measured at least this often.
+const LARGEST_ALLOWANCE: usize = 512 * MIB;
 /// The claim is republished after this many bytes, and before each measurement. Others count the lag twice.
 const CLAIM_STEP: usize = 64 * MIB;
 
-/// All the atomic counters are in bytes since the start of the prefault, and only grow.
 pub struct Monitor<'a> {
     charge: Mutex<&'a mut Charge>,
     len: usize,
     /// False if the charge was admitted without a look at the headroom. The monitor then does nothing.
     enabled: bool,
     prefault_allocates: bool,
-    /// The steps that have asked to start.
+    /// The bytes of the steps that have been allowed to start, and of those that have ended.
     started: AtomicUsize,
     finished: AtomicUsize,
-    /// Steps may start without a measurement until `started` reaches this.
-    allowed: AtomicUsize,
-    /// The middle of the last allowance.
-    renew_at: AtomicUsize,
+    /// The bytes that may still start without a measurement.
+    allowance: AtomicUsize,
+    /// Half of what the last measurement allowed.
+    renew_below: AtomicUsize,
     /// Held while the headroom is measured. It keeps the error that stops every thread.
     failure: Mutex<Option<Error>>,
 }
@@ -46,7 +47,7 @@ impl<'a> Monitor<'a> {
     /// [`Self::shrink_claim_to`].
     pub fn new(charge: &'a mut Charge, len: usize, prefault_allocates: bool) -> Self {
         let headroom_left = charge.headroom_left();
-        let allowance = (headroom_left.unwrap_or(0) / SHARES).max(SMALL);
+        let allowance = (headroom_left.unwrap_or(0) / SHARES).clamp(SMALL, LARGEST_ALLOWANCE);
         Self {
             charge: Mutex::new(charge),
             len,
@@ -54,8 +55,8 @@ impl<'a> Monitor<'a> {
             prefault_allocates,
             started: AtomicUsize::new(0),
             finished: AtomicUsize::new(0),
-            allowed: AtomicUsize::new(allowance),
-            renew_at: AtomicUsize::new(allowance / 2),
+            allowance: AtomicUsize::new(allowance),
+            renew_below: AtomicUsize::new(allowance / 2),
             failure: Mutex::new(None),
         }
     }
@@ -67,15 +68,15 @@ impl<'a> Monitor<'a> {
 
     /// Renews the allowance if it is half spent. The calling thread does this between chunks.
     pub fn renew_early(&self) {
-        let started = self.started.load(Relaxed);
-        if !self.enabled || started < self.renew_at.load(Relaxed) || self.allowed.load(Relaxed) >= self.len {
+        let (allowance, unstarted) = (self.allowance.load(Relaxed), self.len - self.started.load(Relaxed));
+        if !self.enabled || allowance >= self.renew_below.load(Relaxed) || allowance >= unstarted {
             return;
         }
         if let Ok(failure) = self.failure.try_lock()
             && failure.is_none()
         {
             // If memory is short, the thread that runs out of allowance waits for it.
-            let _ = self.renew(started);
+            let _ = self.renew(0);
         }
     }
 
@@ -89,43 +90,46 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Measures the headroom, and extends the allowance to at least `end`. If that does not fit, returns the tightest
-    /// scope and what it can spare. The caller holds `self.failure`.
-    fn renew(&self, end: usize) -> Result<(), (Scope, usize)> {
+    /// Measures the headroom, and replaces the allowance by a share of what is left after a step of `bytes`. If that
+    /// step does not fit, returns the tightest scope and what it can spare. The caller holds `self.failure`.
+    fn renew(&self, bytes: usize) -> Result<(), (Scope, usize)> {
         self.update_claim();
         // Steps that finish during the measurement are counted twice, rather than not at all.
-        let needed = end.saturating_sub(self.finished.load(Relaxed));
+        let finished = self.finished.load(Relaxed);
+        let needed = self.started.load(Relaxed).saturating_sub(finished) + bytes;
         let pinned_page_cache = account::counts().page_cache;
         let spare_in = |scope: &Headroom| admission::reclaimable(scope, pinned_page_cache).saturating_sub(RESERVE);
         let tightest = headroom::measure().into_iter().min_by_key(spare_in).expect("the machine is always measured");
         let spare = spare_in(&tightest);
-        if needed > spare {
-            return Err((tightest.scope, spare));
-        }
-        let allowance = (spare - needed) / SHARES;
-        self.allowed.fetch_max(end + allowance, Relaxed);
-        self.renew_at.store(end + allowance / 2, Relaxed);
-        Ok(())
+        let allowance = (spare.saturating_sub(needed) / SHARES).min(LARGEST_ALLOWANCE);
+        self.allowance.store(allowance, Relaxed);
+        self.renew_below.store(allowance / 2, Relaxed);
+        if needed > spare { Err((tightest.scope, spare)) } else { Ok(()) }
     }
 
-    /// Returns once the allowance reaches `end`. If several processes run out of memory together, the first to give up
+    fn try_spend(&self, bytes: usize) -> bool {
+        self.allowance.fetch_update(Relaxed, Relaxed, |allowance| allowance.checked_sub(bytes)).is_ok()
+    }
+
+    /// Returns once a step of `bytes` may start. If several processes run out of memory together, the first to give up
     /// frees its pages for the others.
     #[cold]
-    fn wait_for_allowance(&self, end: usize) -> Result<()> {
+    fn wait_for_allowance(&self, bytes: usize) -> Result<()> {
         let mut failure = self.failure.lock().unpoisoned();
         let mut backoff = Backoff::staggered();
-        while failure.is_none() && end > self.allowed.load(Relaxed) {
-            if let Err((scope, spare)) = self.renew(end)
-                && !backoff.pause()
-            {
+        while failure.is_none() && !self.try_spend(bytes) {
+            let Err((scope, spare)) = self.renew(bytes) else { break };
+            if !backoff.pause() {
                 let refusal = admission::refusal(self.remaining(), scope, spare);
                 *failure = Some(refusal.during("free memory ran out while pages were touched"));
             }
         }
-        match &*failure {
-            Some(error) => Err(error.clone()),
-            None => Ok(()),
+        if let Some(error) = &*failure {
+            return Err(error.clone());
         }
+        // The step is counted under the lock, so that the next measurement sees it.
+        self.started.fetch_add(bytes, Relaxed);
+        Ok(())
     }
 }
 
@@ -134,8 +138,11 @@ impl Observer for Monitor<'_> {
         if !self.enabled {
             return Ok(());
         }
-        let end = self.started.fetch_add(bytes, Relaxed) + bytes;
-        if end <= self.allowed.load(Relaxed) { Ok(()) } else { self.wait_for_allowance(end) }
+        if !self.try_spend(bytes) {
+            return self.wait_for_allowance(bytes);
+        }
+        self.started.fetch_add(bytes, Relaxed);
+        Ok(())
     }
 
     fn after(&self, bytes: usize) {
