@@ -47,6 +47,8 @@ mod shrink;
 mod state;
 mod wait;
 mod wait_queue;
+#[cfg(test)]
+mod wait_queue_tests;
 
 pub use acquire::{acquire, acquire_cancellable, could_never_serve, try_acquire};
 pub use config::{Config, Keep, SlotOptions};
