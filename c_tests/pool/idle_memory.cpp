@@ -278,5 +278,5 @@ TEST(shareable_regions_that_wait_to_be_unpinned_hold_no_descriptors, CUDA) {
   lane.finish();
   CHECK_EQ(process_stats().free_blocks, 0);
   OK(pinned_trim(0, nullptr));
-  check_nothing_is_held();
+  CHECK_EQ(process_stats().held_bytes, 0);
 }
