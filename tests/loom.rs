@@ -59,7 +59,7 @@ fn a_cache_is_never_used_by_its_owner_and_a_revoker_at_once() {
         // SAFETY: there is one set, the adder is the one owner, and this thread claims to own nothing.
         unsafe {
             set.grant(&lock);
-            let adder = spawn(move || (0..2).filter_map(|_| owned.with(|count| *count += 1)).count());
+            let adder = spawn(move || (0..2).filter(|_| owned.with((), |count, ()| *count += 1).is_ok()).count());
             let (mut first, mut second) = (0, 0);
             set.revoke_all(None, |count| first = std::mem::take(count));
             set.grant(&lock);

@@ -73,13 +73,9 @@ impl Block {
         self.record.origin()
     }
 
+    /// Its size class, if it is cacheable.
     #[inline(always)]
-    pub fn is_cacheable(&self) -> bool {
-        self.record.is_cacheable()
-    }
-
-    #[inline(always)]
-    pub fn class(&self) -> usize {
+    pub fn class(&self) -> Option<usize> {
         self.record.class()
     }
 

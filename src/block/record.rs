@@ -126,15 +126,11 @@ impl Record {
         Origin { owner: self.owner(), arena: self.arena(), extent: Extent(self.extent.load(Relaxed)) }
     }
 
+    /// Its size class, if it is cacheable.
     #[inline(always)]
-    pub fn is_cacheable(&self) -> bool {
-        self.class.load(Relaxed) != UNCACHED
-    }
-
-    /// The size class of a cacheable block.
-    #[inline(always)]
-    pub fn class(&self) -> usize {
-        self.class.load(Relaxed) as usize % class::COUNT
+    pub fn class(&self) -> Option<usize> {
+        let class = usize::from(self.class.load(Relaxed));
+        (class < class::COUNT).then_some(class)
     }
 
     pub fn is_slot(&self) -> bool {

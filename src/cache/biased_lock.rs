@@ -34,25 +34,30 @@ impl<T> BiasedLock<T> {
         Self { busy: AtomicBool::new(false), biased: AtomicBool::new(false), value: UnsafeCell::new(value) }
     }
 
-    /// Runs `work`, which must be short, if the lock is biased and this is not a nested call.
+    /// Whether the owner is inside [`Self::with`]. Only the owner can rely on the answer.
+    #[inline(always)]
+    pub fn is_entered(&self) -> bool {
+        self.busy.load(Relaxed)
+    }
+
+    /// Runs `work`, which must be short, with `argument`. Returns the argument instead if the lock is not biased.
     ///
     /// # Safety
-    /// The calling thread is the lock's one owner.
+    /// The calling thread is the lock's one owner, and is not inside this call already.
     #[inline(always)]
-    pub unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        if self.busy.load(Relaxed) {
-            return None;
-        }
+    pub unsafe fn with<A, R>(&self, argument: A, work: impl FnOnce(&mut T, A) -> R) -> Result<R, A> {
+        debug_assert!(!self.is_entered());
         self.busy.store(true, Release);
-        let _busy = ClearOnDrop(&self.busy);
         barrier::light();
         if !self.biased.load(Acquire) {
-            return None;
+            self.busy.store(false, Release);
+            return Err(argument);
         }
-        Some(self.value.with_mut(
+        let _busy = ClearOnDrop(&self.busy);
+        Ok(self.value.with_mut(
             #[inline(always)]
             // SAFETY: a thread that revokes the bias from here on sees `busy`, and waits.
-            |value| work(unsafe { &mut *value }),
+            |value| work(unsafe { &mut *value }, argument),
         ))
     }
 }

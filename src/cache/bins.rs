@@ -67,10 +67,11 @@ impl Bins {
         allowed
     }
 
-    /// Adds a block if that needs no allocation, or returns it. A bin's capacity never exceeds its limit.
+    /// Adds a cacheable block if that needs no allocation, or returns it. A bin's capacity never exceeds its limit.
     #[inline(always)]
     pub fn put_within_capacity(&mut self, block: Block) -> Result<(), Block> {
-        let (bin, bytes) = (&mut self.bins[block.class()], self.bytes + block.len());
+        let Some(class) = block.class() else { return Err(block) };
+        let (bin, bytes) = (&mut self.bins[class], self.bytes + block.len());
         if bin.len() == bin.capacity() || bytes > self.max_bytes {
             return Err(block);
         }

@@ -103,13 +103,13 @@ impl ThreadCache {
 
     #[inline(always)]
     pub fn accepts(&self, block: &Block) -> bool {
-        block.is_cacheable() && block.arena() == self.arena
+        block.class().is_some() && block.arena() == self.arena
     }
 
     /// Caches a block that the caller released and the GPU does not use, or returns it.
     #[inline(always)]
     pub fn release(&mut self, block: Block) -> Result<(), Block> {
-        if !self.accepts(&block) {
+        if block.arena() != self.arena {
             return Err(block);
         }
         let (len, requested) = (block.len(), block.requested());

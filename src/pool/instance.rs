@@ -1,7 +1,5 @@
 //! The pool itself, and the calls on it that never release its lock midway.
 
-#![forbid(unsafe_code)]
-
 use super::config::Config;
 use super::hooks::{PoolId, ProcessHooks, Upkeep};
 use super::lock;
@@ -84,20 +82,15 @@ impl Pool {
     #[inline(always)]
     pub fn acquire_cached(&self, size: usize) -> Option<usize> {
         let needed = self.shared.config.cached_size(size)?;
-        self.shared.caches.with_local(
-            #[inline(always)]
-            |cache| cache.acquire(size, needed, &self.shared.in_use),
-        )?
+        // SAFETY: what runs inside a thread cache sees only the parts of a pool, and so cannot call this.
+        unsafe { self.shared.caches.acquire(size, needed, &self.shared.in_use) }
     }
 
     /// The warm path of a release. Returns the block if this thread's cache does not take it.
     #[inline(always)]
     pub fn release_cached(&self, block: Block) -> Result<(), Block> {
-        self.shared.caches.offer(
-            block,
-            #[inline(always)]
-            |cache, block| cache.release(block),
-        )
+        // SAFETY: as in `acquire_cached`.
+        unsafe { self.shared.caches.release(block) }
     }
 
     /// The same for a block that is reused once `timeline` has passed event number `event`.

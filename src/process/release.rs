@@ -128,7 +128,7 @@ fn return_to_owner(mut block: Block, uses: Uses, may_wait: bool) {
         return;
     };
     if uses.is_empty() {
-        let cached = if block.is_cacheable() { pool.release_cached(block) } else { pool.release_cached_long(block) };
+        let cached = if block.class().is_some() { pool.release_cached(block) } else { pool.release_cached_long(block) };
         let Err(uncached) = cached else { return };
         block = uncached;
     }

@@ -52,6 +52,8 @@ set(resident "it measures resident memory, which includes the checker's own")
 leave_out("asan;tsan;valgrind" a_thread_that_first_calls_in_its_last_destructor_leaks_no_cache "${resident}")
 leave_out("asan;tsan;valgrind" pools_and_threads_come_and_go_without_a_leak "${resident}")
 leave_out("asan;tsan;valgrind" a_size_just_over_a_power_of_two_is_not_doubled "${resident}")
+leave_out("tsan;valgrind" ten_times_the_buffers_in_a_batch_cost_ten_times_the_work
+  "it replaces C functions that the checker has replaced")
 foreach(name many_small_blocks_take_few_mappings_and_waste_little a_long_churn_stays_bounded)
   leave_out(tsan ${name} "it counts mappings, and the checker makes its own")
 endforeach()
