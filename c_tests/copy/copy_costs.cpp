@@ -38,15 +38,33 @@ void redirect_import(const char *name, void *replacement) {
   CHECK_LE(1, search.found);
 }
 
-std::atomic<uint64_t> bytes_moved = 0, allocations = 0;
+std::atomic<uint64_t> bytes_moved = 0, allocations = 0, bytes_allocated = 0;
 
 void *counting_memmove(void *to, const void *from, size_t size) {
   return bytes_moved += size, std::memmove(to, from, size);
 }
 
-void *counting_malloc(size_t size) { return allocations++, std::malloc(size); }
+void *counting_malloc(size_t size) { return allocations++, bytes_allocated += size, std::malloc(size); }
 
 } // namespace
+
+TEST(a_repeated_batch_reuses_the_lists_of_the_one_before, SIM) {
+  const Copier copier;
+  const Lane lane;
+  const size_t count = 2048, size = 256;
+  char *host = allocate(2 * count * size);
+  std::vector<pinned_copy_t> copies;
+  for (size_t i = 0; i < count; i++) copies.push_back({on_gpu(lane) + i * size, host + 2 * i * size, size});
+  redirect_import("malloc", reinterpret_cast<void *>(counting_malloc));
+  const auto bytes_for_a_batch = [&] {
+    bytes_allocated = 0;
+    OK(pinned_copy_batch(copier, copies.data(), count, lane));
+    CU(StreamSynchronize(lane));
+    return bytes_allocated.load();
+  };
+  const uint64_t first = bytes_for_a_batch();
+  CHECK_LE(3 * bytes_for_a_batch(), first);
+}
 
 TEST(ten_times_the_buffers_in_a_batch_cost_ten_times_the_work, SIM) {
   const Copier copier;

@@ -3,12 +3,13 @@
 use super::kernel::GatherKernel;
 use super::lookup::{FullLookup, QuickLookup};
 use super::pipeline::{Pipeline, Report};
-use super::plan::{CopyPlan, Entry};
+use super::plan::{CopyPlan, Entry, SpareLists};
 use super::staging::Staging;
 use super::stores::StorePolicy;
 use super::workers::WorkerPool;
 use crate::base::error::{Error, Kind, Result, ensure, error};
 use crate::base::log;
+use crate::base::sync::Unpoisoned;
 use crate::base::units::{Bytes, MIB, round_down};
 use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, Transfer};
 use crate::os::{self, file::File};
@@ -16,6 +17,7 @@ use crate::process::{pools, pressure};
 use crate::region::MemorySpec;
 use crate::{device, pool};
 use std::os::fd::RawFd;
+use std::sync::Mutex;
 
 const DEFAULT_STAGING: usize = 64 * MIB;
 const MIN_STAGING: usize = MIB;
@@ -37,6 +39,8 @@ pub struct Copier {
     driver: &'static Driver,
     gpu: Device,
     pipeline: Pipeline,
+    /// A batch that finds it taken by another thread allocates its own lists.
+    spare_lists: Mutex<SpareLists>,
 }
 
 impl Copier {
@@ -65,7 +69,7 @@ impl Copier {
         let workers = WorkerPool::new(threads)?;
         let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;
         let pipeline = Pipeline::new(kernel, workers, staging, StorePolicy::new(config.streaming), pageable_is_async);
-        Ok(Self { driver, gpu, pipeline })
+        Ok(Self { driver, gpu, pipeline, spare_lists: Mutex::default() })
     }
 
     /// Waits for all the work of every GPU, which includes this copier's copies.
@@ -146,10 +150,16 @@ impl Copier {
         if count == 0 {
             return Ok(());
         }
-        let attempt = || {
+        let attempt = || -> Result<()> {
             let capturing = is_capturing(stream)?;
-            // SAFETY: passed on to the caller.
-            unsafe { self.plan_and_run(stream, capturing, |plan| plan.add_batch(count, entry)) }
+            let stream = EnteredStream::new(stream)?;
+            let lists = std::mem::take(&mut *self.spare_lists.lock().unpoisoned());
+            let mut plan = CopyPlan::reusing(FullLookup::new(self.driver, &stream), capturing, lists);
+            plan.add_batch(count, entry)?;
+            // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
+            unsafe { self.pipeline.run(&plan, &stream) }?;
+            *self.spare_lists.lock().unpoisoned() = plan.into_spare_lists();
+            Ok(())
         };
         attempt().map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
     }

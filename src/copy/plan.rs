@@ -22,6 +22,8 @@ const BYTES_PER_ENTRY: usize = 256;
 /// The memory for the lists is first checked for this many entries, and then each time that their number doubles.
 const FIRST_CHECKED_ENTRIES: usize = 2048;
 const MAX_RESERVED_ENTRIES: usize = 1 << 16;
+/// Lists with room for more entries than this are not kept for the next batch.
+const MAX_SPARE_ENTRIES: usize = 1 << 13;
 /// How many entries ahead a batch prefetches a block's record. Its slot in the page map is prefetched twice as far.
 const PREFETCH_DISTANCE: usize = 8;
 
@@ -30,6 +32,14 @@ pub type Entry = [usize; 3];
 
 /// The first item is stored inline, so that a plan of one segment allocates nothing.
 type List<T> = SmallVec<[T; 1]>;
+
+/// The storage of an earlier batch's longest lists. Freeing that much makes `malloc` shrink its heap, and the next batch
+/// would fault the pages in again.
+#[derive(Default)]
+pub struct SpareLists {
+    pinned: List<Segment<'static>>,
+    blocks: List<UseHolder>,
+}
 
 /// The segments of one call, and the memory of ours that they use. A plan that has refused a copy must not be run.
 pub struct CopyPlan<'a, L> {
@@ -54,6 +64,22 @@ struct GpuEnd {
     allocation: usize,
     /// Whether a kernel can reach all of it, at the same addresses.
     kernel_reaches: bool,
+}
+
+impl<L: Lookup> CopyPlan<'static, L> {
+    /// Starts an empty plan for a batch, in the storage of an earlier one.
+    pub fn reusing(lookup: L, capturing: bool, SpareLists { pinned, blocks }: SpareLists) -> Self {
+        Self { pinned, blocks, ..Self::new(lookup, capturing) }
+    }
+
+    pub fn into_spare_lists(mut self) -> SpareLists {
+        if self.pinned.capacity().max(self.blocks.capacity()) > MAX_SPARE_ENTRIES {
+            return SpareLists::default();
+        }
+        self.pinned.clear();
+        self.blocks.clear();
+        SpareLists { pinned: self.pinned, blocks: self.blocks }
+    }
 }
 
 impl<'a, L: Lookup> CopyPlan<'a, L> {
