@@ -1,5 +1,5 @@
 // pinned_copy_batch, and copies under graph capture.
-#include "support/copier.hpp"
+#include "support/mirror.hpp"
 
 #include <sys/mman.h>
 
@@ -7,54 +7,6 @@ namespace cu {
 CU_DECLARE(MemAllocAsync, , char **, size_t, Stream)
 CU_DECLARE(MemFreeAsync, , char *, Stream)
 } // namespace cu
-
-namespace {
-
-// Host memory and a lane's buffer, each with a model of what it should hold.
-class Model {
-public:
-  Model(const Lane &lane, char *host, size_t size)
-      : lane_(lane), host_(host), on_host_(pattern_of(size, 1)), on_gpu_(pattern_of(size, 2)) {
-    fill(host, size, 1), write_gpu(lane, on_gpu_);
-  }
-  void add(bool up, size_t host_offset, size_t gpu_offset, size_t size) {
-    char *host = host_ + host_offset, *gpu = on_gpu(lane_) + gpu_offset;
-    copies.push_back(up ? pinned_copy_t{gpu, host, size} : pinned_copy_t{host, gpu, size});
-    up ? std::memcpy(&on_gpu_[gpu_offset], &on_host_[host_offset], size)
-       : std::memcpy(&on_host_[host_offset], &on_gpu_[gpu_offset], size);
-    bytes += size;
-  }
-  // Uploads of `size` bytes that are no neighbours.
-  void scatter(size_t count, size_t size) {
-    for (size_t i = 0; i < count; i++) add(true, 2 * i * size, 2 * (count - 1 - i) * size, size);
-  }
-  pinned_status_t run(const Copier &copier) const {
-    return pinned_copy_batch(copier, copies.data(), copies.size(), lane_);
-  }
-  bool is_true() const {
-    return read_gpu(lane_, on_gpu(lane_), on_gpu_.size()) == on_gpu_ &&
-           std::memcmp(host_, on_host_.data(), on_host_.size()) == 0;
-  }
-
-  std::vector<pinned_copy_t> copies;
-  size_t bytes = 0;
-
-private:
-  const Lane &lane_;
-  char *host_;
-  Bytes on_host_, on_gpu_;
-};
-
-cu::Handle capture(const Lane &lane, const std::function<void()> &body) {
-  cu::Handle graph = nullptr, executable = nullptr;
-  CU(StreamBeginCapture(lane.stream, cu::global_mode));
-  body();
-  CU(StreamEndCapture(lane.stream, &graph));
-  CU(GraphInstantiateWithFlags(&executable, graph, 0));
-  return CU(GraphDestroy(graph)), executable;
-}
-
-} // namespace
 
 TEST(the_kernel_copies_every_alignment_and_length_and_nothing_else, CUDA) {
   const Copier copier;

@@ -3,24 +3,9 @@
 
 namespace {
 
-char *device_alloc(size_t size, int gpu = 0) {
-  pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
-  OK(pinned_device_alloc(gpu, size, &buffer));
-  CHECK(buffer.size == size && buffer.gpu == gpu && (buffer.ptr == nullptr) == (size == 0) &&
-        size_t(buffer.ptr) % 256 == 0);
-  return static_cast<char *>(buffer.ptr);
-}
-
 pinned_status_t try_device_alloc(size_t size, int gpu = 0) {
   pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
   return pinned_device_alloc(gpu, size, &buffer);
-}
-
-pinned_stats_t device_stats(int gpu = 0) {
-  pinned_stats_t it = PINNED_INIT(pinned_stats_t);
-  OK(pinned_device_stats(gpu, &it));
-  CHECK_EQ(it.held_bytes, it.in_use_bytes + it.cached_bytes + it.pending_bytes + it.quarantined_bytes);
-  return it;
 }
 
 } // namespace

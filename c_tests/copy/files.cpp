@@ -1,24 +1,11 @@
 // pinned_upload_file.
-#include "support/copier.hpp"
+#include "support/files.hpp"
 
-#include <fcntl.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 namespace {
 
 constexpr size_t size = 21 * MiB + 1234;
-
-// A file with no name, beside the tests and so on a disk, opened again with `flags`.
-int file_of(const Bytes &bytes, int flags = O_RDONLY) {
-  char name[] = "file-XXXXXX";
-  const int fd = mkstemp(name);
-  CHECK(write(fd, bytes.data(), bytes.size()) == ssize_t(bytes.size()));
-  const int again = open(name, flags);
-  unlink(name), close(fd);
-  if (again < 0) skip("this file system takes no O_DIRECT");
-  return again;
-}
 
 void check_ranges(int flags) {
   const Bytes contents = pattern_of(size, 1);

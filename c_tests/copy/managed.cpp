@@ -1,20 +1,9 @@
 // Managed memory at either end of a copy, and confidential computing, where our own blocks are managed memory.
 #include "support/copier.hpp"
 
-namespace cu {
-CU_DECLARE(MemAllocManaged, , char **, size_t, unsigned)
-} // namespace cu
-
 namespace {
 
 constexpr size_t size = 4 * MiB;
-
-char *managed_memory() {
-  constexpr unsigned attach_global = 1;
-  char *memory = nullptr;
-  CU(MemAllocManaged(&memory, size, attach_global));
-  return memory;
-}
 
 // Copies `bytes` in `count` pieces that are not neighbours in the batch.
 void copy_in_pieces(const Copier &copier, const Lane &lane, char *to, const char *from, size_t bytes, size_t count) {
@@ -51,20 +40,21 @@ void check_every_call(const Copier &copier, const Lane &lane, char *host, char *
 TEST(managed_memory_can_be_the_hosts_end, CUDA) {
   const Copier copier;
   const Lane lane(size);
-  for (char *device : {on_gpu(lane), managed_memory()}) check_every_call(copier, lane, managed_memory(), device);
+  for (char *device : {on_gpu(lane), managed_memory(size)})
+    check_every_call(copier, lane, managed_memory(size), device);
   CHECK_EQ(copier.stats().gathered_bytes + copier.stats().staged_bytes, 0);
 }
 
 TEST(managed_memory_can_be_the_gpus_end, CUDA) {
   const Copier copier;
   const Lane lane;
-  for (char *host : {allocate(size), map_untouched(size)}) check_every_call(copier, lane, host, managed_memory());
+  for (char *host : {allocate(size), map_untouched(size)}) check_every_call(copier, lane, host, managed_memory(size));
 }
 
 TEST(one_batch_takes_managed_memory_at_both_ends, CUDA) {
   const Copier copier;
   const Lane lane;
-  char *managed = managed_memory(), *block = allocate(2 * KiB), *gpu = on_gpu(lane);
+  char *managed = managed_memory(size), *block = allocate(2 * KiB), *gpu = on_gpu(lane);
   write_gpu(lane, pattern_of(KiB, 1));
   fill(block, KiB, 2), fill(managed + 2 * KiB, KiB, 3);
   const pinned_copy_t copies[] = {{managed, block, KiB},
@@ -79,7 +69,7 @@ TEST(one_batch_takes_managed_memory_at_both_ends, CUDA) {
 TEST(a_copy_of_managed_memory_is_in_the_streams_order, CUDA) {
   const Copier copier;
   Lane lane;
-  char *managed = managed_memory(), *block = allocate(MiB);
+  char *managed = managed_memory(size), *block = allocate(MiB);
   fill(block, MiB, 1);
   lane.hold_up();
   const ResumeSoon resume(lane);
@@ -93,7 +83,7 @@ TEST(a_copier_works_with_confidential_computing, SIMS) {
   const Copier copier;
   const Lane lane(size);
   for (char *host : {allocate(size), map_untouched(size)})
-    for (char *device : {on_gpu(lane), managed_memory()}) check_every_call(copier, lane, host, device);
+    for (char *device : {on_gpu(lane), managed_memory(size)}) check_every_call(copier, lane, host, device);
   CHECK(copier.stats().staged_bytes > 0);
 }
 

@@ -3,6 +3,10 @@
 
 #include "gpu.hpp"
 
+namespace cu {
+CU_DECLARE(MemAllocManaged, , char **, size_t, unsigned)
+} // namespace cu
+
 class Copier {
 public:
   explicit Copier(const Configure<pinned_copier_config_t> &configure = [](pinned_copier_config_t &) {}) {
@@ -39,6 +43,38 @@ inline char *on_gpu(const Lane &lane) { return reinterpret_cast<char *>(lane.buf
 inline Bytes pattern_of(size_t size, uint64_t seed) {
   Bytes bytes(size);
   return fill(bytes.data(), size, seed), bytes;
+}
+
+inline char *managed_memory(size_t size) {
+  constexpr unsigned attach_global = 1;
+  char *memory = nullptr;
+  CU(MemAllocManaged(&memory, size, attach_global));
+  return memory;
+}
+
+inline char *device_alloc(size_t size, int gpu = 0) {
+  pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+  OK(pinned_device_alloc(gpu, size, &buffer));
+  CHECK(buffer.size == size && buffer.gpu == gpu && (buffer.ptr == nullptr) == (size == 0) &&
+        size_t(buffer.ptr) % 256 == 0);
+  return static_cast<char *>(buffer.ptr);
+}
+
+inline pinned_stats_t device_stats(int gpu = 0) {
+  pinned_stats_t it = PINNED_INIT(pinned_stats_t);
+  OK(pinned_device_stats(gpu, &it));
+  CHECK_EQ(it.held_bytes, it.in_use_bytes + it.cached_bytes + it.pending_bytes + it.quarantined_bytes);
+  return it;
+}
+
+// Returns the executable graph of what `body` queues on the lane.
+inline cu::Handle capture(const Lane &lane, const std::function<void()> &body) {
+  cu::Handle graph = nullptr, executable = nullptr;
+  CU(StreamBeginCapture(lane.stream, cu::global_mode));
+  body();
+  CU(StreamEndCapture(lane.stream, &graph));
+  CU(GraphInstantiateWithFlags(&executable, graph, 0));
+  return CU(GraphDestroy(graph)), executable;
 }
 
 // Both go by the driver alone, and wait for the lane.
