@@ -154,7 +154,7 @@ impl Copier {
             let capturing = is_capturing(stream)?;
             let stream = EnteredStream::new(stream)?;
             let lists = std::mem::take(&mut *self.spare_lists.lock().unpoisoned());
-            let mut plan = CopyPlan::reusing(FullLookup::new(self.driver, &stream), capturing, lists);
+            let mut plan = CopyPlan::for_batch(FullLookup::new(self.driver, &stream), capturing, count, lists);
             plan.add_batch(count, entry)?;
             // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
             unsafe { self.pipeline.run(&plan, &stream) }?;

@@ -24,6 +24,7 @@ mod span;
 mod staged;
 mod staging;
 mod stores;
+mod validator;
 mod workers;
 
 pub use copier::{Config, Copier, invalidate};

@@ -58,7 +58,7 @@ impl Pipeline {
         // SAFETY: passed on to the caller.
         let copied = unsafe { self.copy_segments(plan, stream) };
         // Some segments may be queued even after a failure.
-        let recorded = plan.record_uses(stream.stream);
+        let recorded = plan.validator().record_uses(stream.stream);
         copied.and(recorded)
     }
 
@@ -77,7 +77,11 @@ impl Pipeline {
         }
         // SAFETY: the driver checks what the lookup has assumed, and the rest is passed on to the caller.
         unsafe { self.copy_by_driver(segment.transfer, route, stream) }.ok()?;
-        Some(if route == Route::Pageable { plan.record_gpu_uses(stream) } else { plan.record_uses(stream) })
+        Some(if route == Route::Pageable {
+            plan.validator().record_gpu_uses(stream)
+        } else {
+            plan.validator().record_uses(stream)
+        })
     }
 
     /// # Safety

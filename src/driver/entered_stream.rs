@@ -5,11 +5,14 @@ use super::context::{Context, ContextGuard};
 use super::kernel::Kernel;
 use super::pointer::PointerAttributes;
 use super::stream::Stream;
-use super::table::{CopyAttributes, Location};
-use super::transfer::Transfer;
+use super::table::{Copy2d, Copy2dEnd, CopyAttributes, Location};
+use super::transfer::{Direction, StridedTransfer, Transfer};
 use crate::base::error::Result;
 use std::ffi::c_void;
 use std::ptr::null_mut;
+
+/// `CU_DEVICE_ATTRIBUTE_MAX_PITCH`, which is the same on every GPU.
+const MAX_PITCH: usize = i32::MAX as usize;
 
 /// A stream whose context is current, with the thread in relaxed capture mode, until drop.
 pub struct EnteredStream {
@@ -63,6 +66,23 @@ impl EnteredStream {
         // the ranges.
         unsafe { table.cuMemcpyBatchAsync(to, from, sizes, count, &mut attributes, &mut first, 1, &mut failed, stream) }
             .check_supported()
+    }
+
+    /// Queues a 2D copy, or a copy for each row if the rows are too far apart for one.
+    ///
+    /// # Safety
+    /// As for [`Stream::copy`], for each row. Each end lies in one allocation, or is pageable.
+    pub unsafe fn copy_strided(&self, transfer: StridedTransfer) -> Result<()> {
+        let StridedTransfer { row, rows, device_pitch, host_pitch } = transfer;
+        if rows == 1 || device_pitch.max(host_pitch) > MAX_PITCH {
+            // SAFETY: passed on to the caller.
+            return (0..rows).try_for_each(|index| unsafe { self.stream.copy(transfer.row(index)) });
+        }
+        let (host, device) = (Copy2dEnd::on_host(row.host, host_pitch), Copy2dEnd::on_device(row.device, device_pitch));
+        let (from, to) = if row.direction == Direction::Up { (host, device) } else { (device, host) };
+        let copy = Copy2d { from, to, width: row.len, height: rows };
+        // SAFETY: the stream is live, the driver copies the struct, and the caller vouches for the rows.
+        unsafe { self.context.table().cuMemcpy2DAsync_v2(&copy, self.stream.handle()) }.check()
     }
 
     /// Queues `kernel(address, count)` on a one-dimensional grid.

@@ -44,5 +44,5 @@ pub use instance::{Driver, get, if_loaded, if_present};
 pub use kernel::Kernel;
 pub use stream::Stream;
 pub use table::Device;
-pub use transfer::{Direction, Transfer};
+pub use transfer::{Direction, StridedTransfer, Transfer};
 pub use vmm::Reservation;

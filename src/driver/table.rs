@@ -67,6 +67,37 @@ pub struct Access {
     pub flags: c_int,
 }
 
+/// One end of a [`Copy2d`].
+#[repr(C)]
+#[derive(Default)]
+pub struct Copy2dEnd {
+    origin: [usize; 2],
+    memory_type: c_int,
+    host: usize,
+    device: usize,
+    array: usize,
+    pitch: usize,
+}
+
+impl Copy2dEnd {
+    pub fn on_host(host: usize, pitch: usize) -> Self {
+        Self { memory_type: 1, host, pitch, ..Self::default() }
+    }
+
+    pub fn on_device(device: usize, pitch: usize) -> Self {
+        Self { memory_type: 2, device, pitch, ..Self::default() }
+    }
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2d {
+    pub from: Copy2dEnd,
+    pub to: Copy2dEnd,
+    pub width: usize,
+    pub height: usize,
+}
+
 /// `CUmemcpyAttributes`.
 #[repr(C)]
 pub struct CopyAttributes {
@@ -192,6 +223,7 @@ table! {
     optional cuMemFree_v2(pointer: CUdeviceptr);
     optional cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, size: usize, stream: CUstream);
     optional cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, size: usize, stream: CUstream);
+    optional cuMemcpy2DAsync_v2(copy: *const Copy2d, stream: CUstream);
     optional cuMemsetD8Async(to: CUdeviceptr, value: u8, size: usize, stream: CUstream);
     // The signature of CUDA 12.8, which later drivers keep beside that of CUDA 13.
     optional cuMemcpyBatchAsync(

@@ -10,6 +10,26 @@ use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 
+/// One end of a [`Copy2d`].
+#[repr(C)]
+pub struct Copy2dEnd {
+    origin: [usize; 2],
+    memory_type: i32,
+    host: usize,
+    device: usize,
+    array: usize,
+    pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2d {
+    from: Copy2dEnd,
+    to: Copy2dEnd,
+    width: usize,
+    height: usize,
+}
+
 pub type HostFunction = unsafe extern "C" fn(usize);
 
 /// The kernel that spins until the 32-bit word at its argument is not zero.
@@ -30,6 +50,8 @@ pub enum Work {
         to: usize,
         bytes: Arc<[u8]>,
     },
+    /// The rows of a 2D copy.
+    Rows(Arc<[Work]>),
     WaitForFlag(usize),
     Gather {
         table: usize,
@@ -48,6 +70,7 @@ impl Work {
                 Self::Nothing => {}
                 Self::Copy { to, from, len } => std::ptr::copy(from as *const u8, to as *mut u8, len),
                 Self::Staged { to, ref bytes } => std::ptr::copy(bytes.as_ptr(), to as *mut u8, bytes.len()),
+                Self::Rows(ref rows) => rows.iter().for_each(Self::run),
                 Self::WaitForFlag(flag) => {
                     while AtomicU32::from_ptr(flag as *mut u32).load(Acquire) == 0 {
                         std::thread::sleep(std::time::Duration::from_micros(100));
@@ -121,27 +144,61 @@ impl World {
     }
 }
 
+impl Work {
+    /// A copy that reads its source at once.
+    unsafe fn staged(to: usize, from: usize, len: usize) -> Self {
+        Self::Staged { to, bytes: std::slice::from_raw_parts(from as *const u8, len).into() }
+    }
+}
+
+/// Whether the driver reads the source of an upload in the order of the stream, and not during the call.
+fn uploads_in_order(world: &mut World, from: usize, len: usize, stream: Handle) -> Result<bool> {
+    Ok(world.is_pinned(stream, from, len)? || walks_host_page_tables())
+}
+
+/// Checks the destination of a download, and returns whether the call waits for the stream.
+fn download_waits(world: &mut World, to: usize, len: usize, stream: Handle) -> Result<bool> {
+    require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
+    let id = world.stream(stream)?;
+    let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
+    let managed = world.memory_at(to).is_some_and(|(_, it)| it.kind == Kind::Managed);
+    Ok(!pinned || (managed && world.streams[&id].capture.is_none()))
+}
+
 unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle) -> Result<Locked> {
     world.check_device_range(to, len)?;
-    let work = match world.is_pinned(stream, from, len)? || walks_host_page_tables() {
+    let work = match uploads_in_order(&mut world, from, len, stream)? {
         true => Work::Copy { to, from, len },
-        false => Work::Staged { to, bytes: std::slice::from_raw_parts(from as *const u8, len).into() },
+        false => Work::staged(to, from, len),
     };
     submit(world, stream, work)
 }
 
 fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
     world.check_device_range(from, len)?;
-    require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
-    let id = world.stream(stream)?;
-    let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
-    let managed = world.memory_at(to).is_some_and(|(_, it)| it.kind == Kind::Managed);
+    let waits = download_waits(&mut world, to, len, stream)? || wait;
     let world = submit(world, stream, Work::Copy { to, from, len })?;
-    if wait || !pinned || (managed && world.streams[&id].capture.is_none()) {
-        synchronize(world, stream)
-    } else {
-        Ok(())
-    }
+    if waits { synchronize(world, stream) } else { Ok(()) }
+}
+
+unsafe fn copy_2d(mut world: Locked, &Copy2d { ref from, ref to, width, height }: &Copy2d, stream: Handle) -> Result {
+    const HOST: i32 = 1;
+    const DEVICE: i32 = 2;
+    let is_upload = from.memory_type == HOST;
+    let (host, device) = if is_upload { (from, to) } else { (to, from) };
+    require((host.memory_type, device.memory_type) == (HOST, DEVICE) && height > 0, INVALID_VALUE)?;
+    require([host, device].iter().all(|end| end.origin == [0, 0] && end.pitch >= width), INVALID_VALUE)?;
+    let extent = |end: &Copy2dEnd| (height - 1) * end.pitch + width;
+    world.check_device_range(device.device, extent(device))?;
+    let reads_at_once = is_upload && !uploads_in_order(&mut world, host.host, extent(host), stream)?;
+    let waits = !is_upload && download_waits(&mut world, host.host, extent(host), stream)?;
+    let row = |index: usize| {
+        let (host, device) = (host.host + index * host.pitch, device.device + index * device.pitch);
+        let (to, from) = if is_upload { (device, host) } else { (host, device) };
+        if reads_at_once { Work::staged(to, from, width) } else { Work::Copy { to, from, len: width } }
+    };
+    let world = submit(world, stream, Work::Rows((0..height).map(row).collect()))?;
+    if waits { synchronize(world, stream) } else { Ok(()) }
 }
 
 driver_calls! {
@@ -153,6 +210,11 @@ driver_calls! {
     fn cuMemcpyDtoHAsync_v2(world, to: usize, from: usize, len: usize, stream: Handle) {
         world.current()?;
         download(world, to, from, len, stream, false)
+    }
+
+    fn cuMemcpy2DAsync_v2(world, copy: *const Copy2d, stream: Handle) {
+        world.current()?;
+        copy_2d(world, &*copy, stream)
     }
 
     #[cfg(feature = "modern")]
