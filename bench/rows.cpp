@@ -164,5 +164,6 @@ const std::vector<std::pair<const char *, void (*)()>> rows = {
     {"file", cached_file},
     {"disk", uncached_file},
     {"scatter", scattered_blocks},
+    {"blocks", blocks_by_number},
     {"matmul", beside_a_product},
 };

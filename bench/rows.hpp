@@ -12,6 +12,7 @@ void every_size();
 void cached_file();
 void uncached_file();
 void scattered_blocks();
+void blocks_by_number();
 void beside_a_product();
 void pinning_a_model();
 void growth();

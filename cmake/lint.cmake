@@ -15,8 +15,17 @@ function(add_generated_file name file)
 endfunction()
 
 set(nvrtc "${tools}/nvrtc/nvidia/cuda_nvrtc/lib")
-add_generated_file(ptx kernels/gather.ptx ${fetch} nvrtc && "${CMAKE_COMMAND}" -E env "LD_LIBRARY_PATH=${nvrtc}"
-  python3 kernels/compile.py "${nvrtc}/libnvrtc.so.11.2" kernels/gather.cu)
+add_task(nvrtc COMMAND ${fetch} nvrtc)
+add_custom_target(ptx)
+add_custom_target(check-ptx)
+foreach(kernel blocks gather)
+  add_generated_file(ptx-${kernel} kernels/${kernel}.ptx "${CMAKE_COMMAND}" -E env "LD_LIBRARY_PATH=${nvrtc}"
+    python3 kernels/compile.py "${nvrtc}/libnvrtc.so.11.2" kernels/${kernel}.cu)
+  foreach(target ptx check-ptx)
+    add_dependencies(${target}-${kernel} nvrtc)
+    add_dependencies(${target} ${target}-${kernel})
+  endforeach()
+endforeach()
 add_generated_file(chart docs/performance.svg python3 bench/chart.py)
 
 set(c_files "")

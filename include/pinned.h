@@ -666,7 +666,7 @@ typedef struct pinned_stats_t {
    */
   uint64_t pageable_bytes;
   /**
-   * The part of `pending_bytes` that waits for a CUDA graph to be destroyed.
+   * The part of `pending_bytes` that waits for a CUDA graph, or a layout, to be destroyed.
    */
   uint64_t graph_bytes;
   /**
@@ -816,7 +816,7 @@ typedef struct pinned_copier_stats_t {
    */
   uint64_t batched_bytes;
   /**
-   * Pinned bytes that were copied by the kernel.
+   * Pinned bytes that were copied by a kernel. For ids in GPU memory, it includes the pairs that are skipped.
    */
   uint64_t gathered_bytes;
   /**
@@ -851,7 +851,99 @@ typedef struct pinned_copier_stats_t {
    * 0 in this release.
    */
   uint32_t reserved;
+  /**
+   * The ids in GPU memory that were out of range for their layout, in the copies that have run. It never decreases.
+   */
+  uint64_t out_of_range_ids;
 } pinned_copier_stats_t;
+
+/**
+ * One array at each end, such as a layer's keys. Block `i` is `size` bytes at the base plus `i` strides. It is an
+ * array element, so it has no `struct_size`.
+ *
+ * Any size and alignment works, and planes may differ. Copies are fastest if all five fields of every plane are
+ * multiples of 16. A plane of size 0 is ignored.
+ */
+typedef struct pinned_plane_t {
+  /**
+   * Pinned memory, from the first block to the end of the last. It may span chunks, and blocks of one pool.
+   */
+  void *host;
+  /**
+   * In bytes. With more than one block, it is `size` at least.
+   */
+  size_t host_stride;
+  /**
+   * One allocation of the copier's GPU, or of managed memory.
+   */
+  void *device;
+  /**
+   * As `host_stride`.
+   */
+  size_t device_stride;
+  size_t size;
+} pinned_plane_t;
+
+/**
+ * The argument of `pinned_layout_create`. Initialise it with `PINNED_INIT(pinned_layout_config_t)`.
+ */
+typedef struct pinned_layout_config_t {
+  size_t struct_size;
+  /**
+   * The array is consumed before the call returns.
+   */
+  const struct pinned_plane_t *planes;
+  /**
+   * At least 1.
+   */
+  size_t plane_count;
+  /**
+   * The number of blocks that each plane has on the host, from 1 to 2^31.
+   */
+  size_t host_blocks;
+  /**
+   * The same on the GPU.
+   */
+  size_t device_blocks;
+} pinned_layout_config_t;
+
+/**
+ * Where the blocks of a cache lie, on the host and on a GPU. It is always handled by pointer.
+ */
+typedef struct pinned_layout pinned_layout_t;
+
+/**
+ * The blocks that one call copies: host block `host_ids[i]` is paired with GPU block `device_ids[i]`. Initialise it
+ * with `PINNED_INIT(pinned_blocks_t)`.
+ *
+ * A pair with a negative id is skipped, whatever its other id is. Each array may be in any of these:
+ *
+ * - Host memory, pinned or pageable. It is checked and consumed before the call returns, and one id that is out of
+ *   range refuses the whole call.
+ * - GPU or managed memory, aligned to `id_size`. It is read when the stream gets there, so a graph can replay with new
+ *   ids. A pair with an id that is out of range moves nothing, and `pinned_copier_stats` counts that id.
+ */
+typedef struct pinned_blocks_t {
+  size_t struct_size;
+  const void *host_ids;
+  const void *device_ids;
+  /**
+   * The number of ids in each array.
+   */
+  size_t count;
+  /**
+   * 4 for `int32_t` ids, or 8 for `int64_t`. Default: 8.
+   */
+  size_t id_size;
+  /**
+   * The first plane that is copied.
+   */
+  size_t first_plane;
+  /**
+   * The number of planes that are copied. Default: all the rest.
+   */
+  size_t plane_count;
+} pinned_blocks_t;
 
 /**
  * A buffer on a GPU. Initialise it with `PINNED_INIT(pinned_device_buffer_t)`.
@@ -1056,9 +1148,9 @@ pinned_status_t pinned_register_with(const void *ptr, size_t size, const struct 
 
 /**
  * Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
- * is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph that
- * uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot
- * report it.
+ * is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph or a
+ * layout that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor
+ * cannot report it.
  *
  * WAITS for its recorded uses, and for running kernels.
  */
@@ -1280,7 +1372,8 @@ pinned_status_t pinned_copier_create(const struct pinned_copier_config_t *config
 
 /**
  * Destroys the handle, which may be NULL. The handle is destroyed even if the call fails. It must not race with
- * another call on this handle. Graphs that captured its copies stay valid.
+ * another call on this handle. Graphs that captured its copies stay valid. So do its layouts, which keep its threads
+ * and staging until the last of them is destroyed.
  *
  * WAITS as `pinned_free_sync` does, and therefore for its own copies.
  */
@@ -1359,6 +1452,58 @@ pinned_status_t pinned_copy_batch(pinned_copier_t *copier,
  * Fills `out` with the copier's limits and use. Never waits for the GPU.
  */
 pinned_status_t pinned_copier_stats(const pinned_copier_t *copier, struct pinned_copier_stats_t *out);
+
+/**
+ * Creates a layout, which the caller owns until `pinned_layout_destroy`. Any number of threads may share it. Every
+ * range is checked here, once, and an error names the plane. Read-only memory at one end allows only the copies that
+ * read it.
+ *
+ * The layout keeps this library's memory under it alive. A block or device buffer that is freed is reused only after
+ * the layout is destroyed and its copies have ended, and until then counts in `graph_bytes`. `pinned_unregister`
+ * fails. `pinned_wait` waits for the copies that the layout has queued, to any of its planes. Other memory has to stay
+ * allocated, and pinned, until the layout's last copy has ended.
+ *
+ * The layout also keeps the copier's resources, and so works after `pinned_copier_destroy`. After a device reset,
+ * create a new one.
+ *
+ * WAITS for running kernels, to load its own kernel.
+ */
+pinned_status_t pinned_layout_create(pinned_copier_t *copier,
+                                     const struct pinned_layout_config_t *config,
+                                     pinned_layout_t **out);
+
+/**
+ * Destroys the handle, which may be NULL. The handle is destroyed even if the call fails. It must not race with
+ * another call on this handle. Copies that are still queued, and graphs that captured some, stay valid and keep their
+ * memory.
+ *
+ * It never waits for the GPU, unless this is the last layout of a destroyed copier. Then it WAITS as
+ * `pinned_copier_destroy` does.
+ */
+pinned_status_t pinned_layout_destroy(pinned_layout_t *layout);
+
+/**
+ * Copies blocks from the host to the GPU, in the order of `stream`, which may be capturing. The pairs are not ordered
+ * among themselves, so no destination may occur twice. Bad arguments are refused before anything is queued.
+ *
+ * A kernel makes the copies, and occupies four multiprocessors while it runs. It is not used with `PINNED_NO_KERNEL`,
+ * on a stream of another context than the copier's, or for memory that it cannot reach, such as managed memory. Then
+ * ids in host memory are served by the driver's 2D or batch copies, with the caveat of `pinned_copy_batch`, and ids in
+ * GPU memory are refused with `PINNED_ERR_UNSUPPORTED`.
+ *
+ * It never waits for the GPU, even if all the staging is taken, except as `pinned_upload` does for managed memory.
+ */
+pinned_status_t pinned_upload_blocks(pinned_layout_t *layout,
+                                     const struct pinned_blocks_t *blocks,
+                                     pinned_stream_t stream);
+
+/**
+ * Like `pinned_upload_blocks`, but copies from the GPU to the host. It never waits for the GPU, with the same
+ * exception.
+ */
+pinned_status_t pinned_download_blocks(pinned_layout_t *layout,
+                                       const struct pinned_blocks_t *blocks,
+                                       pinned_stream_t stream);
 
 /**
  * Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a

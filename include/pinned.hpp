@@ -3,8 +3,8 @@
 //
 // NAMES      A method does what the C call of its name does, and WAITS for the GPU only if that does.
 //
-// OWNERS     buffer, device_buffer, registration, pool and copier are move-only, and empty once moved from. `adopt`
-//            takes ownership of what a C call returned, and `detach` releases that ownership.
+// OWNERS     buffer, device_buffer, registration, pool, copier and layout are move-only, and empty once moved from.
+//            `adopt` takes ownership of what a C call returned, and `detach` releases that ownership.
 //
 // OPTIONS    They are the C structs. Initialise each with {} or PINNED_INIT.
 //
@@ -26,6 +26,7 @@
 #include "pinned/copier.hpp"
 #include "pinned/device_buffer.hpp"
 #include "pinned/error.hpp"
+#include "pinned/layout.hpp"
 #include "pinned/pool.hpp"
 #include "pinned/process.hpp"
 #include "pinned/registration.hpp"

@@ -17,6 +17,7 @@
 //! | Get raw memory, or wait for it | [`Block`], [`Pool::acquire_timeout`], [`Pool::acquire_async`] |
 //! | Pin memory that the program has | [`Registrar`] |
 //! | Copy slices, files and scattered parts | [`Copier`], [`DeviceBuffer`] |
+//! | Move the blocks of a KV cache by number | [`Layout`] |
 //! | Share regions between processes, or feed a transport | [`ffi`], from which `include/pinned.h` is generated |
 //!
 //! # The source

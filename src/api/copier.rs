@@ -18,6 +18,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 
 /// Copies between the host and a GPU, in the order of a stream. Any number of threads may share one.
 ///
@@ -31,7 +32,7 @@ use std::os::fd::{AsFd, AsRawFd};
 /// ```no_run
 #[doc = include_str!("../../examples/rust/copies.rs")]
 /// ```
-pub struct Copier(ManuallyDrop<copy::Copier>);
+pub struct Copier(pub(super) ManuallyDrop<Arc<copy::Copier>>);
 
 /// Builds a [`Copier`]. The names are those of [`pinned_copier_config_t`](crate::ffi::pinned_copier_config_t).
 #[derive(Clone, Debug)]
@@ -291,6 +292,6 @@ impl CopierBuilder {
     /// Creates the copier. It needs a GPU.
     pub fn build(self) -> Result<Copier> {
         ensure!(self.0.threads != Some(0), InvalidArgument, "threads is 0; 1 copies on the caller's thread alone");
-        call(|| copy::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(copier))))
+        call(|| copy::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(Arc::new(copier)))))
     }
 }

@@ -36,7 +36,7 @@ pub struct DeviceViewMut<'a, T> {
 }
 
 /// The address of some elements on a GPU, and their number.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Span {
     pub address: usize,
     pub len: usize,

@@ -1,6 +1,7 @@
 //! The copier's entry points. Each builds a plan and has the pipeline run it.
 
 use super::kernel::GatherKernel;
+use super::layout_tables::LayoutTables;
 use super::lookup::{FullLookup, QuickLookup};
 use super::pipeline::{Pipeline, Report};
 use super::plan::{CopyPlan, Entry, SpareLists};
@@ -15,9 +16,9 @@ use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, T
 use crate::os::{self, file::File};
 use crate::process::{pools, pressure};
 use crate::region::MemorySpec;
-use crate::{device, pool};
+use crate::{device, fence, pool};
 use std::os::fd::RawFd;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 const DEFAULT_STAGING: usize = 64 * MIB;
 const MIN_STAGING: usize = MIB;
@@ -39,6 +40,7 @@ pub struct Copier {
     driver: &'static Driver,
     gpu: Device,
     pipeline: Pipeline,
+    layout_tables: LayoutTables,
     /// A batch that finds it taken by another thread allocates its own lists.
     spare_lists: Mutex<SpareLists>,
 }
@@ -69,17 +71,40 @@ impl Copier {
         let workers = WorkerPool::new(threads)?;
         let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;
         let pipeline = Pipeline::new(kernel, workers, staging, StorePolicy::new(config.streaming), pageable_is_async);
-        Ok(Self { driver, gpu, pipeline, spare_lists: Mutex::default() })
+        Ok(Self { driver, gpu, pipeline, layout_tables: LayoutTables::default(), spare_lists: Mutex::default() })
     }
 
-    /// Waits for all the work of every GPU, which includes this copier's copies.
-    pub fn destroy(self) -> Result<()> {
+    /// Waits for all the work of every GPU, which includes this copier's copies. If layouts share it, the last of them
+    /// closes it.
+    pub fn destroy(self: Arc<Self>) -> Result<()> {
+        Arc::into_inner(self).map_or_else(fence::drain, Self::close)
+    }
+
+    pub(super) fn close(self) -> Result<()> {
+        drop(self.layout_tables);
         let closed = self.pipeline.close();
         closed.map_err(|error| error.during("the copier is destroyed, but its copies may not have ended"))
     }
 
     pub fn driver(&self) -> &'static Driver {
         self.driver
+    }
+
+    pub(super) fn gpu(&self) -> Device {
+        self.gpu
+    }
+
+    pub(super) fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
+    }
+
+    pub(super) fn layout_tables(&self) -> &LayoutTables {
+        &self.layout_tables
+    }
+
+    /// Returns the number of ids in GPU memory that its layouts have found to be out of range.
+    pub fn out_of_range_ids(&self) -> u64 {
+        self.layout_tables.out_of_range_ids()
     }
 
     pub fn report(&self) -> Report {
@@ -208,7 +233,7 @@ pub fn invalidate() {
 }
 
 #[inline]
-fn is_capturing(stream: Stream) -> Result<bool> {
+pub(super) fn is_capturing(stream: Stream) -> Result<bool> {
     match stream.capture()? {
         Capture::None => Ok(false),
         Capture::Active => Ok(true),

@@ -4,7 +4,6 @@ use super::counters::Counters;
 use super::route::Route;
 use super::staging::Staging;
 use crate::base::error::Result;
-use crate::base::sync::Unpoisoned;
 use crate::base::units::KIB;
 use crate::driver::{Context, EnteredStream, Kernel, Transfer};
 use crate::os;
@@ -13,17 +12,14 @@ use crate::process::alloc;
 use crate::process::release::{After, release};
 use crate::region::{MemorySpec, Progress};
 use std::ffi::CStr;
-use std::sync::Mutex;
 
-const PTX: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("../../kernels/gather.ptx"), "\0").as_bytes()) {
-    Ok(ptx) => ptx,
-    Err(_) => panic!("PTX is text"),
-};
+const PTX: &CStr = ptx(concat!(include_str!("../../kernels/gather.ptx"), "\0"));
 
 /// This many warps keep the link full, and leave all but four multiprocessors to other kernels.
-const THREAD_BLOCKS: usize = 4;
-const WARPS_PER_BLOCK: usize = 16;
-const THREADS_PER_WARP: usize = 32;
+pub const THREAD_BLOCKS: usize = 4;
+pub const WARPS_PER_BLOCK: usize = 16;
+pub const THREADS_PER_WARP: usize = 32;
+pub const THREADS_PER_BLOCK: u32 = (WARPS_PER_BLOCK * THREADS_PER_WARP) as u32;
 /// Each warp gets about this many tiles, so that all warps finish together.
 const TILES_PER_WARP: usize = 32;
 /// Bounds the table of one launch, and with it the time before the first launch starts.
@@ -46,7 +42,7 @@ pub struct GatherKernel(Kernel);
 #[derive(Clone, Copy)]
 pub enum TableMemory<'a> {
     Staging(&'a Staging),
-    /// A block that the graph being captured keeps. A graph may outlive the copier, so it cannot hold staging.
+    /// A block of its own. A graph may outlive the copier, so it cannot hold staging, and keeps this instead.
     Graph,
 }
 
@@ -59,23 +55,70 @@ pub struct Gather<'a> {
 }
 
 impl GatherKernel {
-    /// Loading waits for running kernels, so it is done once for each context.
+    /// The first call for a context waits for running kernels.
     pub fn load(context: Context) -> Result<Self> {
-        static LOADED: Mutex<Vec<GatherKernel>> = Mutex::new(Vec::new());
-        if let Some(&loaded) = LOADED.lock().unpoisoned().iter().find(|kernel| kernel.runs_in(&context)) {
-            return Ok(loaded);
-        }
-        let kernel = Self(Kernel::load(context, PTX, c"pinned_gather")?);
-        // Without an id, a context cannot be told from the one that had its handle before a reset.
-        if context.has_unique_id() {
-            LOADED.lock().unpoisoned().push(kernel);
-        }
-        Ok(kernel)
+        Kernel::get(context, PTX, c"pinned_gather").map(Self)
     }
 
     pub fn runs_in(&self, context: &Context) -> bool {
-        self.0.context.is_same(context)
+        self.0.runs_in(context)
     }
+}
+
+impl TableMemory<'_> {
+    /// Stores `table` until the stream is past what `launch` queues. `launch` gets the table's address in a kernel.
+    /// Returns false, without calling it, if there is no memory that a kernel can reach.
+    pub fn with_table<T>(
+        self,
+        table: &[T],
+        stream: &EnteredStream,
+        launch: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<bool> {
+        let size = size_of_val(table);
+        // Some of the launches may be queued even after a failure.
+        let store_and_launch = |memory| -> Result<Option<Result<()>>> {
+            let Some(address) = kernel_address(stream, memory)? else { return Ok(None) };
+            // SAFETY: the memory was taken below, for this table alone.
+            unsafe { os::copy::copy(memory, table.as_ptr() as usize, size, true) };
+            Ok(Some(launch(address)))
+        };
+        match self {
+            Self::Staging(staging) => {
+                let Some(mut buffer) = staging.take(size, 1) else { return Ok(false) };
+                let Some(launched) = store_and_launch(buffer.base())? else { return Ok(false) };
+                launched.and(buffer.record_fence(stream.stream)).map(|()| true)
+            }
+            Self::Graph => {
+                let Ok(block) = allocate_for_kernels(size) else { return Ok(false) };
+                match store_and_launch(block) {
+                    Ok(Some(launched)) => {
+                        launched.and(release(block, None, After::Stream(Some(stream.stream)))).map(|()| true)
+                    }
+                    unused => release(block, None, After::Nothing).and(unused).map(|_| false),
+                }
+            }
+        }
+    }
+}
+
+/// Converts the text of a module, which ends in a zero.
+pub const fn ptx(text: &str) -> &CStr {
+    match CStr::from_bytes_with_nul(text.as_bytes()) {
+        Ok(ptx) => ptx,
+        Err(_) => panic!("PTX is text"),
+    }
+}
+
+/// Allocates a block that is pinned whatever `PINNED_BACKING` says. It never waits for the GPU.
+pub fn allocate_for_kernels(size: usize) -> Result<usize> {
+    let request = Request { size, never_unpins: true, ..Request::default() };
+    alloc::allocate(request, MemorySpec { device_map: true, ..MemorySpec::default() }, None, Progress::default())
+}
+
+/// Returns where a kernel of the stream's context finds `address`, if it is sure to reach it.
+pub fn kernel_address(stream: &EnteredStream, address: usize) -> Result<Option<usize>> {
+    let Some(attributes) = stream.locate(address)? else { return Ok(None) };
+    Ok(attributes.for_kernels.map(|base| base + (address - attributes.range.start)))
 }
 
 impl<'a> Gather<'a> {
@@ -118,46 +161,14 @@ impl<'a> Gather<'a> {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn launch(&self, tiles: &[Tile]) -> Result<bool> {
-        let (size, stream) = (size_of_val(tiles), self.stream.stream);
-        match self.table_memory {
-            TableMemory::Staging(staging) => {
-                let Some(mut buffer) = staging.take(size, 1) else { return Ok(false) };
-                // SAFETY: the buffer has room for the tiles, and its fence keeps it for the kernel.
-                let launched = unsafe { self.launch_with_table(buffer.base(), tiles) }?;
-                if launched {
-                    buffer.record_fence(stream)?;
-                }
-                Ok(launched)
-            }
-            TableMemory::Graph => {
-                let request = Request { size, never_unpins: true, ..Request::default() };
-                let spec = MemorySpec { device_map: true, ..MemorySpec::default() };
-                let Ok(table) = alloc::allocate(request, spec, None, Progress::default()) else { return Ok(false) };
-                // SAFETY: the block has room for the tiles, and is not reused until the graph is gone.
-                let launched = unsafe { self.launch_with_table(table, tiles) };
-                let after = if matches!(launched, Ok(true)) { After::Stream(Some(stream)) } else { After::Nothing };
-                release(table, None, after)?;
-                launched
-            }
-        }
-    }
-
-    /// Returns false, with nothing queued, if the kernel cannot reach `table`.
-    ///
-    /// # Safety
-    /// As for [`Self::run`]. `table` has room for the tiles, and belongs to the kernel until the stream is past it.
-    unsafe fn launch_with_table(&self, table: usize, tiles: &[Tile]) -> Result<bool> {
-        let Some(attributes) = self.stream.locate(table)? else { return Ok(false) };
-        let Some(base) = attributes.for_kernels else { return Ok(false) };
-        // SAFETY: the caller vouches for the table.
-        unsafe { os::copy::copy(table, tiles.as_ptr() as usize, size_of_val(tiles), true) };
-        let table_in_kernel = base + (table - attributes.range.start);
-        let blocks = tiles.len().div_ceil(WARPS_PER_BLOCK).min(THREAD_BLOCKS) as u32;
-        let threads = (WARPS_PER_BLOCK * THREADS_PER_WARP) as u32;
-        // SAFETY: the kernel takes a table and its length, and the caller vouches for the tiles in it.
-        unsafe { self.stream.launch(self.kernel, blocks, threads, table_in_kernel, tiles.len() as u32) }?;
-        self.counters.add_bytes(Route::Gathered, tiles.iter().map(|tile| tile.len).sum());
-        Ok(true)
+        self.table_memory.with_table(tiles, self.stream, |mut table| {
+            let (mut count, blocks) = (tiles.len() as u32, tiles.len().div_ceil(WARPS_PER_BLOCK).min(THREAD_BLOCKS));
+            let arguments = &mut [(&raw mut table).cast(), (&raw mut count).cast()];
+            // SAFETY: the kernel takes a table and its length, and the caller vouches for the tiles in it.
+            unsafe { self.stream.launch(self.kernel, blocks as u32, THREADS_PER_BLOCK, arguments) }?;
+            self.counters.add_bytes(Route::Gathered, tiles.iter().map(|tile| tile.len).sum());
+            Ok(())
+        })
     }
 }
 

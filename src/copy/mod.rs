@@ -14,6 +14,8 @@
 mod copier;
 mod counters;
 mod kernel;
+pub mod layout;
+mod layout_tables;
 mod lookup;
 mod pipeline;
 mod plan;
@@ -28,5 +30,4 @@ mod validator;
 mod workers;
 
 pub use copier::{Config, Copier, invalidate};
-pub use pipeline::Report;
 pub use route::Route;

@@ -193,6 +193,18 @@ impl Pipeline {
         })
     }
 
+    pub fn has_kernel(&self) -> bool {
+        self.kernel.is_some()
+    }
+
+    pub fn staging(&self) -> &Staging {
+        &self.staging
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
     pub fn report(&self, gpu: Device) -> Report {
         Report {
             gpu,

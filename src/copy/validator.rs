@@ -118,6 +118,11 @@ impl<L: Lookup> Validator<L> {
         self.capturing && !inspect::is_readable(&(address..address + 1))
     }
 
+    /// Whether `address` is taken to be GPU memory that the graph being captured allocates.
+    pub fn is_graph_memory(&mut self, address: usize) -> Result<bool> {
+        Ok(self.lookup.span(address)?.is_none() && self.may_be_graph_memory(address))
+    }
+
     /// Checks that a range lies in one allocation of GPU memory, which may consist of several spans.
     #[inline]
     pub fn check_gpu_end(&mut self, start: usize, len: usize, direction: Direction) -> Result<GpuEnd> {
@@ -237,6 +242,20 @@ impl<L: Lookup> Validator<L> {
         match fence.record_error() {
             Some(error) => Err(error.during("its use cannot be recorded, so its blocks are marked for quarantine")),
             None => Ok(()),
+        }
+    }
+
+    /// Adds a use to every block, registration and device buffer that was checked.
+    pub fn add_use(&self, fence: &Fence) {
+        self.add_use_with(&self.blocks, fence);
+    }
+
+    /// Adds a use to the device buffers alone.
+    pub fn add_gpu_use(&self, fence: &Fence) {
+        for span in self.lookup.spans() {
+            if let SpanOwner::DeviceBuffer(start) = span.owner {
+                device::add_use(start, fence);
+            }
         }
     }
 

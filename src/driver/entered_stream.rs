@@ -2,6 +2,7 @@
 
 use super::capture;
 use super::context::{Context, ContextGuard};
+use super::instance::Driver;
 use super::kernel::Kernel;
 use super::pointer::PointerAttributes;
 use super::stream::Stream;
@@ -29,6 +30,12 @@ impl EnteredStream {
         // the handle name another stream.
         let guard = if stream.is_default() { ContextGuard::keep_current(context.table()) } else { context.enter() }?;
         Ok(Self { stream, context, _guard: guard })
+    }
+
+    /// Enters `context`, for its legacy default stream. It asks nothing of that stream, so no capture is disturbed.
+    pub fn legacy_default(driver: &'static Driver, context: Context) -> Result<Self> {
+        // SAFETY: NULL is a default stream's handle.
+        Ok(Self { stream: unsafe { Stream::new(driver, null_mut()) }, context, _guard: context.enter()? })
     }
 
     /// Like [`Context::locate`], without making the context current again.
@@ -85,19 +92,18 @@ impl EnteredStream {
         unsafe { self.context.table().cuMemcpy2DAsync_v2(&copy, self.stream.handle()) }.check()
     }
 
-    /// Queues `kernel(address, count)` on a one-dimensional grid.
+    /// Queues a kernel on a one-dimensional grid.
     ///
     /// # Safety
-    /// The kernel belongs to this context, has these two parameters, and is safe to run with these arguments.
+    /// The kernel belongs to this context. `arguments` points to a value for each of its parameters, and the kernel is
+    /// safe to run with those.
     pub unsafe fn launch(
         &self,
         kernel: Kernel,
         blocks: u32,
         threads: u32,
-        mut address: usize,
-        mut count: u32,
+        arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let mut arguments = [(&raw mut address).cast::<c_void>(), (&raw mut count).cast()];
         let (table, stream, arguments) = (self.context.table(), self.stream.handle(), arguments.as_mut_ptr());
         // SAFETY: the stream is live, the driver copies the arguments, and the caller vouches for the kernel.
         unsafe {

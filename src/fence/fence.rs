@@ -16,10 +16,25 @@ pub enum Fence {
     Stream(Arc<Timeline>, u64),
     /// The use ends when the graph is destroyed.
     Graph(Graph),
+    /// The use ends when the hold is closed, and the uses that were added to it have ended.
+    Hold(Arc<dyn Holder>),
     /// The use could not be recorded. It ends when the epoch is drained. A use that was lost during a capture has no
     /// epoch and never ends, because the graph may be launched at any time.
     Lost(Option<Epoch>, Error),
 }
+
+/// What a fence sees of a [`Hold`](super::Hold).
+pub trait Holder: Send + Sync {
+    fn id(&self) -> u64;
+    /// Whether more uses may be added.
+    fn is_open(&self) -> bool;
+    fn state(&self) -> State;
+    /// Returns the uses so far. None of them is a hold.
+    fn fences(&self) -> Vec<Fence>;
+}
+
+/// An open hold waits as a graph does. This bit keeps its key apart from the ids of captures.
+const HOLD_KEY: u64 = 1 << 63;
 
 /// Identifies what a fence waits for. Of two fences with the same key, the later one covers the earlier.
 ///
@@ -92,6 +107,7 @@ impl Fence {
             Self::Stream(timeline, count) => timeline.state(*count),
             Self::Graph(graph) if graph.is_destroyed() => State::Done,
             Self::Graph(_) => State::InGraph,
+            Self::Hold(hold) => hold.state(),
             Self::Lost(Some(epoch), _) if epoch.is_drained() => State::Done,
             Self::Lost(..) => State::Unknown,
         }
@@ -99,7 +115,10 @@ impl Fence {
 
     /// Brings the state up to date. Returns false in a stream callback, where the driver may not be called.
     pub fn poll(&self) -> bool {
-        self.unfinished_timeline().is_none_or(|timeline| timeline.poll())
+        match self {
+            Self::Hold(hold) => hold.is_open() || hold.fences().iter().all(Self::poll),
+            _ => self.unfinished_timeline().is_none_or(|timeline| timeline.poll()),
+        }
     }
 
     /// Returns the cause, if the state is [`State::Unknown`].
@@ -125,6 +144,7 @@ impl Fence {
         match self {
             Self::Stream(timeline, _) => Key::Timeline(timeline.id()),
             Self::Graph(graph) => Key::Graph(graph.capture_id()),
+            Self::Hold(hold) => Key::Graph(HOLD_KEY | hold.id()),
             Self::Lost(epoch, error) => {
                 // A GPU fault has to be reported to waiters, so it gets a key of its own, above other errors.
                 let is_fault = u64::from(Failure::GpuFault.caused(error));

@@ -5,6 +5,7 @@
 //! - A [`Timeline`] numbers the events that one thread records on one stream. They complete in that order, so one query
 //!   covers many. The events come from the context's [`EventPool`].
 //! - [`Uses`] holds the fences of one block, registration or device buffer.
+//! - A [`Hold`] stands for all the uses that a layout has made, and will make, of the memory under it.
 //! - A [`ReclaimQueue`] holds released items until their uses have ended.
 //!
 //! No thread watches the GPU. Reading a [`State`] makes no driver call, and is allowed under any lock. Only a poll
@@ -18,6 +19,7 @@ mod event_queue;
 #[allow(clippy::module_inception)]
 mod fence;
 mod graph;
+mod hold;
 mod poll;
 mod reclaim_queue;
 mod recorder;
@@ -34,6 +36,7 @@ pub use deadline::Deadline;
 pub use drain::{drain, end_epoch, note_current_context};
 pub use event_pool::EventPool;
 pub use fence::Fence;
+pub use hold::Hold;
 pub use poll::{Poll, poll_locked};
 pub use reclaim_queue::{ReclaimQueue, Totals};
 pub use state::State;

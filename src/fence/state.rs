@@ -7,7 +7,7 @@ pub enum State {
     Done,
     /// The stream had not reached the event at the last poll.
     Busy,
-    /// A graph may still be launched.
+    /// A graph may still be launched, or a layout may still make copies.
     InGraph,
     /// The use was lost, or its event cannot be queried. The memory is quarantined.
     Unknown,

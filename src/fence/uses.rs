@@ -5,6 +5,7 @@ use super::fence::Fence;
 use super::poll::Poll;
 use super::state::State;
 use crate::base::error::{Result, ensure, error};
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,6 +36,34 @@ impl Uses {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.fences.is_empty()
+    }
+
+    pub(super) fn fences(&self) -> &[Fence] {
+        &self.fences
+    }
+
+    /// Returns whether a layout holds the memory, and so may add uses at any time.
+    pub fn has_open_hold(&self) -> bool {
+        self.fences.iter().any(|fence| matches!(fence, Fence::Hold(hold) if hold.is_open()))
+    }
+
+    /// Returns these uses, with each hold replaced by the uses that it has so far.
+    fn without_holds(&self) -> Cow<'_, Self> {
+        if !self.fences.iter().any(|fence| matches!(fence, Fence::Hold(_))) {
+            return Cow::Borrowed(self);
+        }
+        let mut uses = Self::default();
+        for fence in &self.fences {
+            match fence {
+                Fence::Hold(hold) => uses.add_all(hold.fences()),
+                _ => uses.add(fence.clone()),
+            }
+        }
+        Cow::Owned(uses)
+    }
+
+    pub(super) fn add_all(&mut self, fences: Vec<Fence>) {
+        fences.into_iter().for_each(|fence| self.add(fence));
     }
 
     /// Adds a use, or extends the one on the same timeline.
@@ -92,12 +121,14 @@ impl Uses {
     }
 
     /// Removes and returns the worst unfinished use: a lost one before a graph, and a graph before a stream. Finished
-    /// uses that it meets are dropped.
+    /// uses that it meets are dropped, and a closed hold is replaced by its uses.
     #[inline]
     pub(super) fn pop_unfinished(&mut self) -> Option<Fence> {
         while let Some(fence) = self.fences.pop() {
-            if fence.state() != State::Done {
-                return Some(fence);
+            match fence {
+                Fence::Hold(hold) if !hold.is_open() => self.add_all(hold.fences()),
+                _ if fence.state() != State::Done => return Some(fence),
+                _ => {}
             }
         }
         None
@@ -124,13 +155,18 @@ impl Uses {
         true
     }
 
-    /// Keeps only the uses by graphs, which are all that a drain of the GPUs does not end.
+    /// Keeps only the uses by graphs and holds, which are all that a drain of the GPUs does not end.
     pub fn keep_graphs(&mut self) {
-        self.fences.retain(|fence| matches!(fence, Fence::Graph(_) | Fence::Lost(None, _)));
+        self.fences.retain(|fence| matches!(fence, Fence::Graph(_) | Fence::Hold(_) | Fence::Lost(None, _)));
     }
 
-    /// Sleeps until all uses have ended. Fails as soon as one is found that cannot be tracked.
+    /// Sleeps until all uses have ended. Fails as soon as one is found that cannot be tracked. Of a hold, only the uses
+    /// so far are waited for.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
+        self.without_holds().wait_for_fences(deadline)
+    }
+
+    fn wait_for_fences(&self, deadline: Deadline) -> Result<()> {
         loop {
             ensure!(self.poll(), Unsupported, "a stream callback cannot query the GPU; wait on another thread");
             let state = self.state();
@@ -160,9 +196,10 @@ impl Uses {
 
     /// Sleeps for as long as the streams take. A graph might never be destroyed, so a live one makes it time out.
     pub fn wait_without_deadline(&self) -> Result<()> {
-        let mut streams = self.clone();
+        let all = self.without_holds();
+        let mut streams = Self::clone(&all);
         streams.fences.retain(|fence| !matches!(fence, Fence::Graph(_)));
         streams.wait(Deadline::after(Duration::MAX))?;
-        self.wait(Deadline::after(GRAPH_GRACE))
+        all.wait(Deadline::after(GRAPH_GRACE))
     }
 }

@@ -89,6 +89,7 @@ impl<T: Reclaimable> WaitList<T> {
     pub fn sweep(&mut self, mut ended: impl FnMut(Entry<T>)) {
         let has_ended = |entry: &Entry<T>| match &self.fence {
             Fence::Stream(timeline, _) => timeline.state(entry.count) == State::Done,
+            Fence::Hold(hold) => !hold.is_open(),
             fence => fence.state() == State::Done,
         };
         loop {
@@ -99,7 +100,10 @@ impl<T: Reclaimable> WaitList<T> {
             } else {
                 None
             };
-            let Some(entry) = next else { return };
+            let Some(mut entry) = next else { return };
+            if let Fence::Hold(hold) = &self.fence {
+                entry.rest.get_or_insert_default().add_all(hold.fences());
+            }
             self.bytes -= entry.item.bytes();
             ended(entry);
         }

@@ -7,9 +7,11 @@ use super::guard;
 use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
 use crate::base::error::{Result, ensure, error};
-use crate::copy::{Config, Copier, Report, Route};
+use crate::copy::{Config, Copier, Route};
 use crate::driver::{Direction, Stream};
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 /// The type that a [`pinned_copier_t`] names.
 pub struct pinned_copier {
@@ -87,7 +89,7 @@ pub struct pinned_copier_stats_t {
     pub direct_bytes: u64,
     /// Pinned bytes that were copied by the driver's batch call.
     pub batched_bytes: u64,
-    /// Pinned bytes that were copied by the kernel.
+    /// Pinned bytes that were copied by a kernel. For ids in GPU memory, it includes the pairs that are skipped.
     pub gathered_bytes: u64,
     /// Bytes that went through staging.
     pub staged_bytes: u64,
@@ -105,12 +107,15 @@ pub struct pinned_copier_stats_t {
     pub gpu: i32,
     /// 0 in this release.
     pub reserved: u32,
+    /// The ids in GPU memory that were out of range for their layout, in the copies that have run. It never decreases.
+    pub out_of_range_ids: u64,
 }
 
 impl_extensible!(pinned_copier_stats_t, 112);
 
 impl pinned_copier_stats_t {
-    fn new(report: Report) -> Self {
+    fn new(copier: &Copier) -> Self {
+        let report = copier.report();
         Self {
             struct_size: size_of::<Self>(),
             staging_bytes: report.staging_bytes as u64,
@@ -128,6 +133,7 @@ impl pinned_copier_stats_t {
             flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
             gpu: report.gpu,
             reserved: 0,
+            out_of_range_ids: copier.out_of_range_ids(),
         }
     }
 }
@@ -135,9 +141,20 @@ impl pinned_copier_stats_t {
 /// # Safety
 /// `handle` is NULL, or from `pinned_copier_create` and not destroyed.
 unsafe fn open<'a>(handle: *const pinned_copier_t) -> Result<&'a Copier> {
-    // SAFETY: a handle is a boxed `Copier`.
+    // SAFETY: a handle is a reference from an `Arc`.
     let copier = unsafe { handle.cast::<Copier>().as_ref() };
     copier.ok_or_else(|| error!(InvalidArgument, "copier is NULL; pass a handle from pinned_copier_create"))
+}
+
+/// Returns another reference to the copier of a handle.
+///
+/// # Safety
+/// As for [`open`].
+pub(super) unsafe fn share(handle: *const pinned_copier_t) -> Result<Arc<Copier>> {
+    // SAFETY: passed on to the caller.
+    unsafe { open(handle) }?;
+    // SAFETY: the handle is a reference from an `Arc`, and keeps it.
+    Ok(Arc::clone(&ManuallyDrop::new(unsafe { Arc::from_raw(handle.cast::<Copier>()) })))
 }
 
 /// Runs a call that queues work on a stream.
@@ -169,13 +186,14 @@ pub unsafe extern "C" fn pinned_copier_create(
     // SAFETY: `config` is NULL or as large as it says, and `out` is NULL or writable.
     unsafe {
         guard::produce(out, || {
-            Ok(Box::into_raw(Box::new(Copier::new(extensible::read(config)?.translate()?)?)) as usize)
+            Ok(Arc::into_raw(Arc::new(Copier::new(extensible::read(config)?.translate()?)?)) as usize)
         })
     }
 }
 
 /// Destroys the handle, which may be NULL. The handle is destroyed even if the call fails. It must not race with
-/// another call on this handle. Graphs that captured its copies stay valid.
+/// another call on this handle. Graphs that captured its copies stay valid. So do its layouts, which keep its threads
+/// and staging until the last of them is destroyed.
 ///
 /// WAITS as `pinned_free_sync` does, and therefore for its own copies.
 #[unsafe(no_mangle)]
@@ -184,8 +202,8 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
         if copier.is_null() {
             return Ok(());
         }
-        // SAFETY: a handle is a boxed `Copier`, and this is its last use.
-        unsafe { Box::from_raw(copier.cast::<Copier>()) }.destroy()
+        // SAFETY: a handle is a reference from an `Arc`, and this is its last use.
+        unsafe { Arc::from_raw(copier.cast::<Copier>()) }.destroy()
     })
 }
 
@@ -302,5 +320,5 @@ pub unsafe extern "C" fn pinned_copier_stats(
     out: *mut pinned_copier_stats_t,
 ) -> pinned_status_t {
     // SAFETY: `copier` is NULL or a live handle, and `out` is NULL or as large as it says.
-    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_copier_stats_t::new(open(copier)?.report()))) })
+    guard::call(|| unsafe { extensible::write(out, || Ok(pinned_copier_stats_t::new(open(copier)?))) })
 }

@@ -94,9 +94,9 @@ pub unsafe extern "C" fn pinned_register_with(
 }
 
 /// Unpins the range that was registered at `ptr`, and unmaps it if it is from `pinned_import`. If this fails, the range
-/// is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph that
-/// uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor cannot
-/// report it.
+/// is still listed and counted, and is reported as pageable if some of its chunks were unpinned. While a graph or a
+/// layout that uses the range exists, it fails with `PINNED_ERR_TIMEOUT`. A failure is also logged, since a destructor
+/// cannot report it.
 ///
 /// WAITS for its recorded uses, and for running kernels.
 #[unsafe(no_mangle)]

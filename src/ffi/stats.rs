@@ -34,7 +34,7 @@ pub struct pinned_stats_t {
     pub registered_bytes: u64,
     /// The part of `held_bytes` and `registered_bytes` that is not pinned at all.
     pub pageable_bytes: u64,
-    /// The part of `pending_bytes` that waits for a CUDA graph to be destroyed.
+    /// The part of `pending_bytes` that waits for a CUDA graph, or a layout, to be destroyed.
     pub graph_bytes: u64,
     /// The largest block that is available without growing.
     pub largest_free_bytes: u64,

@@ -139,8 +139,10 @@ fn unpin(info: &RegionInfo, resources: &mut Resources) -> Result<()> {
     resources.pins.unpin()
 }
 
-/// Waits until the GPU has finished with a range. Fails, instead of waiting for ever, if a live graph uses it.
+/// Waits until the GPU has finished with a range. Fails, instead of waiting for ever, if a live graph or layout uses
+/// it.
 fn wait_until_unused(mut uses: Uses) -> Result<()> {
+    ensure!(!uses.has_open_hold(), Timeout, "a layout uses it; destroy the layout first");
     uses.poll();
     if uses.state() != State::Done {
         fence::drain()?;

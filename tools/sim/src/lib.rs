@@ -33,6 +33,7 @@ macro_rules! driver_calls {
     )*};
 }
 
+mod blocks;
 mod codes;
 mod contexts;
 pub mod control;

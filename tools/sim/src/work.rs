@@ -1,5 +1,6 @@
-//! What streams do: copies, host functions, and two kernels.
+//! What streams do: copies, host functions, and three kernels.
 
+use crate::blocks::Job;
 use crate::codes::*;
 use crate::contexts::walks_host_page_tables;
 use crate::graphs::Graph;
@@ -36,6 +37,8 @@ pub type HostFunction = unsafe extern "C" fn(usize);
 const WAIT_FOR_FLAG: Handle = 1;
 /// The library's kernel, which copies the tiles of a table. A function's handle is its context's plus one of these.
 const GATHER: Handle = 2;
+/// The library's kernel for the blocks of a layout.
+const BLOCKS: Handle = 3;
 
 #[derive(Clone)]
 pub enum Work {
@@ -58,6 +61,7 @@ pub enum Work {
         count: usize,
         context: Handle,
     },
+    Blocks(Box<Job>, Handle),
     Call(HostFunction, usize),
     Graph(Graph),
 }
@@ -83,6 +87,7 @@ impl Work {
                         Self::Copy { to, from, len }.run();
                     }
                 }
+                Self::Blocks(ref job, context) => job.run(|address, len, write| reach(context, address, len, write)),
                 Self::Call(function, argument) => call_back(function, argument),
                 Self::Graph(ref graph) => graph.work.iter().for_each(Self::run),
             }
@@ -258,7 +263,7 @@ driver_calls! {
     }
 
     fn cuModuleGetFunction(_world, function: *mut Handle, module: Handle, name: *const c_char) {
-        let known = [(c"wait_for_flag", WAIT_FOR_FLAG), (c"pinned_gather", GATHER)];
+        let known = [(c"wait_for_flag", WAIT_FOR_FLAG), (c"pinned_gather", GATHER), (c"pinned_blocks", BLOCKS)];
         *function = module + known.iter().find(|(known, _)| *known == CStr::from_ptr(name)).ok_or(NOT_FOUND)?.1;
         Ok(())
     }
@@ -277,6 +282,7 @@ driver_calls! {
         let work = match kernel {
             WAIT_FOR_FLAG => Work::WaitForFlag(**arguments),
             GATHER => Work::Gather { table: **arguments, count: *(*arguments.add(1)).cast::<u32>() as usize, context },
+            BLOCKS => Work::Blocks(Box::new((*arguments).cast::<Job>().read()), context),
             _ => return Err(INVALID_HANDLE),
         };
         submit(world, stream, work).map(drop)

@@ -1,0 +1,156 @@
+// Blocks by number, beside one contiguous copy, the driver's batch call and a 2D copy for each block.
+#include "checked.hpp"
+#include "rows.hpp"
+
+#include <numeric>
+#include <random>
+
+namespace {
+
+// CUDA_MEMCPY2D.
+struct Copy2d {
+  struct End {
+    size_t x, y;
+    int memory_type;
+    const void *host, *device, *array;
+    size_t pitch;
+  } from, to;
+  size_t width, height;
+};
+
+namespace driver {
+CU_DECLARE(Memcpy2DAsync, _v2, const Copy2d *, cu::Stream)
+CU_DECLARE(MemcpyBatchAsync, , void **, const void **, size_t *, size_t, const int *, size_t *, size_t, size_t *,
+           cu::Stream)
+} // namespace driver
+
+// `count` pairs are picked at random among the `blocks` of each end.
+constexpr size_t count = 512, blocks = 640, planes = 64, longest_piece = 32 * KiB;
+constexpr size_t most_bytes = blocks * planes * longest_piece;
+
+// A host block holds a piece of each plane, and the GPU has an array for each plane.
+class Cache {
+public:
+  Cache(const Bench &bench, const Copier &copier, char *host, size_t piece, bool up)
+      : bench_(bench), host_(host), piece_(piece), up_(up) {
+    std::vector<pinned_plane_t> all;
+    for (size_t plane = 0; plane < planes; plane++)
+      all.push_back({host + plane * piece, planes * piece, bench.pointer() + plane * blocks * piece, piece, piece});
+    pinned_layout_config_t config = PINNED_INIT(pinned_layout_config_t);
+    config.planes = all.data(), config.plane_count = planes, config.host_blocks = config.device_blocks = blocks;
+    check(pinned_layout_create(copier, &config, &layout_));
+
+    std::mt19937 random(1);
+    for (std::vector<int64_t> &ids : ids_) {
+      ids.resize(blocks);
+      std::iota(ids.begin(), ids.end(), 0), std::shuffle(ids.begin(), ids.end(), random);
+    }
+    CU(MemAlloc(&ids_on_gpu_, 2 * count * sizeof(int64_t)));
+    for (size_t end : {0, 1})
+      CU(MemcpyHtoDAsync(ids_on_gpu_ + end * count * sizeof(int64_t), ids_[end].data(), count * sizeof(int64_t),
+                         bench.stream));
+    for (size_t pair = 0; pair < count; pair++)
+      for (size_t plane = 0; plane < planes; plane++) {
+        void *on_host = host + host_offset(pair, plane), *on_gpu = bench.pointer() + device_offset(pair, plane);
+        to_.push_back(up ? on_gpu : on_host), from_.push_back(up ? on_host : on_gpu);
+      }
+    up ? fill(host, size()) : bench.fill_device(size());
+  }
+  Cache(const Cache &) = delete;
+  ~Cache() { check(pinned_layout_destroy(layout_)), CU(MemFree(ids_on_gpu_)); }
+
+  size_t bytes() const { return count * planes * piece_; }
+
+  void by_number(bool ids_on_gpu) const {
+    const int64_t *on_gpu = reinterpret_cast<const int64_t *>(ids_on_gpu_);
+    pinned_blocks_t pairs = PINNED_INIT(pinned_blocks_t);
+    pairs.host_ids = ids_on_gpu ? on_gpu : ids_[0].data();
+    pairs.device_ids = ids_on_gpu ? on_gpu + count : ids_[1].data();
+    pairs.count = count;
+    check((up_ ? pinned_upload_blocks : pinned_download_blocks)(layout_, &pairs, bench_.stream));
+  }
+
+  void by_batch_call() {
+    const int in_stream_order[6] = {1};
+    size_t first = 0, failed = 0;
+    cu::check(driver::MemcpyBatchAsync(to_.data(), from_.data(), sizes_.data(), to_.size(), in_stream_order, &first, 1,
+                                       &failed, bench_.stream),
+              "cuMemcpyBatchAsync", __FILE__, __LINE__);
+  }
+
+  void by_2d_copies() const {
+    for (size_t pair = 0; pair < count; pair++) {
+      const Copy2d::End host{0, 0, 1, host_ + host_offset(pair, 0), nullptr, nullptr, piece_};
+      const Copy2d::End gpu{0, 0, 2, nullptr, bench_.pointer() + device_offset(pair, 0), nullptr, blocks * piece_};
+      const Copy2d copy{up_ ? host : gpu, up_ ? gpu : host, piece_, planes};
+      cu::check(driver::Memcpy2DAsync(&copy, bench_.stream), "cuMemcpy2DAsync", __FILE__, __LINE__);
+    }
+  }
+
+  // The seconds until the stream is past `copy`.
+  double time(const std::function<void()> &copy) const {
+    up_ ? bench_.poison_device(size()) : poison(host_, size());
+    const double time = seconds([&] { copy(), bench_.stream.wait(); });
+    if (up_) bench_.read_device(size());
+    in_parts(bytes(), [&](size_t offset, size_t length) {
+      for (size_t index = offset / piece_; index < (offset + length) / piece_; index++) {
+        const size_t host = host_offset(index / planes, index % planes);
+        const size_t device = device_offset(index / planes, index % planes);
+        up_ ? expect(bench_.mirror + device, piece_, host) : expect(host_ + host, piece_, device);
+      }
+    });
+    return time;
+  }
+
+  // The same for one copy of as many bytes.
+  double time_contiguous() const {
+    if (up_) return bench_.upload(bytes(), [&] { CU(MemcpyHtoDAsync(bench_.device, host_, bytes(), bench_.stream)); });
+    return bench_.download(host_, bytes(), [&] { CU(MemcpyDtoHAsync(host_, bench_.device, bytes(), bench_.stream)); });
+  }
+
+private:
+  size_t size() const { return blocks * planes * piece_; }
+  size_t host_offset(size_t pair, size_t plane) const { return (size_t(ids_[0][pair]) * planes + plane) * piece_; }
+  size_t device_offset(size_t pair, size_t plane) const { return (plane * blocks + size_t(ids_[1][pair])) * piece_; }
+
+  const Bench &bench_;
+  char *host_;
+  size_t piece_;
+  bool up_;
+  pinned_layout_t *layout_ = nullptr;
+  std::vector<int64_t> ids_[2]; // The host's, and the GPU's.
+  cu::DevicePointer ids_on_gpu_ = 0;
+  std::vector<void *> to_;
+  std::vector<const void *> from_;
+  std::vector<size_t> sizes_ = std::vector<size_t>(count * planes, piece_);
+};
+
+} // namespace
+
+void blocks_by_number() {
+  const Bench bench(most_bytes);
+  const Copier copier;
+  char *host = static_cast<char *>(PinnedAlloc().get(most_bytes));
+  std::puts("512 blocks of 64 planes, by the size of a plane's piece. GB/s, and the caller's time");
+  for (size_t piece : {size_t{256}, KiB, 8 * KiB, longest_piece})
+    for (bool up : {true, false}) {
+      Cache cache(bench, copier, host, piece, up);
+      std::vector<double> calls[2];
+      auto by_number = [&](bool ids_on_gpu) {
+        return cache.time([&] { calls[ids_on_gpu].push_back(seconds([&] { cache.by_number(ids_on_gpu); })); });
+      };
+      const auto time =
+          in_turns(piece <= KiB ? 15 : 5,
+                   {[&] { return by_number(false); }, [&] { return by_number(true); },
+                    [&] { return cache.time_contiguous(); }, [&] { return cache.time([&] { cache.by_2d_copies(); }); },
+                    [&] { return cache.time([&] { cache.by_batch_call(); }); }});
+      auto rate = [&](int contender) { return cache.bytes() / time[contender] / 1e9; };
+      std::printf("  %-6s %-4s contiguous %4.1f  a 2D copy each %4.1f  cuMemcpyBatchAsync %4.1f\n",
+                  size_name(piece).c_str(), up ? "up" : "down", rate(2), rate(3), rate(4));
+      for (int ids_on_gpu : {0, 1})
+        std::printf("    ids on the %-4s %4.1f (%.0f%% of contiguous, %5.2fx the faster peer)  %4.1f us\n",
+                    ids_on_gpu ? "GPU" : "host", rate(ids_on_gpu), 100 * rate(ids_on_gpu) / rate(2),
+                    rate(ids_on_gpu) / std::max(rate(3), rate(4)), 1e6 * quantile(calls[ids_on_gpu], 0.5));
+    }
+  check(pinned_free_sync(host));
+}
