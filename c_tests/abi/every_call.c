@@ -189,6 +189,32 @@ static void copies(void) {
   OK(pinned_copier_destroy(copier));
 }
 
+static void layouts(void) {
+  pinned_layout_config_t config = PINNED_INIT(pinned_layout_config_t);
+  pinned_blocks_t pairs = PINNED_INIT(pinned_blocks_t);
+  pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+  const int64_t first = 0, second = 1;
+  pinned_plane_t plane;
+  pinned_copier_t *copier;
+  pinned_layout_t *layout;
+  OK(pinned_copier_create(NULL, &copier));
+  OK(pinned_alloc(4, 0, &plane.host));
+  OK(pinned_device_alloc(0, 2, &buffer));
+  memcpy(plane.host, "ab--", 4);
+  plane.device = buffer.ptr, plane.host_stride = plane.device_stride = plane.size = 2;
+  config.planes = &plane, config.plane_count = 1, config.host_blocks = 2, config.device_blocks = 1;
+  OK(pinned_layout_create(copier, &config, &layout));
+  pairs.host_ids = pairs.device_ids = &first, pairs.count = 1;
+  OK(pinned_upload_blocks(layout, &pairs, stream));
+  pairs.host_ids = &second;
+  OK(pinned_download_blocks(layout, &pairs, stream));
+  CHECK(synchronize(stream) == 0 && memcmp(plane.host, "abab", 4) == 0);
+  OK(pinned_layout_destroy(layout));
+  OK(pinned_device_free(buffer.ptr));
+  OK(pinned_free(plane.host));
+  OK(pinned_copier_destroy(copier));
+}
+
 static void dumps(void) {
   FILE *file = tmpfile();
   char first = 0;
@@ -205,6 +231,7 @@ int main(void) {
   registrations();
   pools();
   copies();
+  layouts();
   dumps();
   return 0;
 }

@@ -1,5 +1,5 @@
 // Each driver call and each system call fails in turn, once and for good.
-#include "support/copier.hpp"
+#include "support/layout.hpp"
 
 #include <unistd.h>
 
@@ -157,6 +157,52 @@ private:
   void *block_ = nullptr;
 };
 
+// Makes a layout, and moves blocks by ids on the host and on the GPU. The other programs cover the rest of a copier.
+class Blocks {
+public:
+  explicit Blocks(cu::Stream) { write_gpu(lane_, on_gpu(lane_) + Cache::size, ids_.data(), 2 * sizeof(int64_t)); }
+
+  void run() {
+    in_use_ = process_stats().in_use_bytes;
+    pinned_layout_t *layout = nullptr;
+    if (!done(try_layout(copier_, Cache::planes_of(host_, on_gpu(lane_)), Cache::blocks, Cache::blocks, &layout)))
+      return;
+    const pinned_blocks_t on_host = blocks_at(ids_.data(), ids_.data(), 2);
+    const pinned_blocks_t mixed = blocks_at(ids_.data(), on_gpu(lane_) + Cache::size, 2);
+    uploaded_ = done(pinned_upload_blocks(layout, &mixed, lane_));
+    if (uploaded_) done(pinned_download_blocks(layout, &on_host, lane_));
+    done(pinned_layout_destroy(layout));
+  }
+
+  void clean_up() {
+    lane_.finish();
+    if (uploaded_) CHECK(holds(host_, Cache::size, 1) && read_gpu(lane_, on_gpu(lane_), 8) == pattern_of(8, 1));
+    OK(pinned_free(host_));
+    if (failures > 0) OK(pinned_invalidate());
+    const pinned_copier_stats_t used = copier_.stats();
+    CHECK_EQ(used.staging_in_use_bytes + used.staging_quarantined_bytes, 0);
+    const pinned_stats_t stats = process_stats();
+    CHECK(stats.in_use_bytes == in_use_ - Cache::size && stats.pending_bytes + stats.quarantined_bytes == 0);
+  }
+
+  int failures = 0;
+
+private:
+  bool done(pinned_status_t status) { return tally(status, failures); }
+
+  static char *filled_block() {
+    char *block = allocate(Cache::size);
+    return fill(block, Cache::size, 1), block;
+  }
+
+  const Ids ids_ = {5, 0};
+  const Copier copier_{[](auto &config) { config.threads = 1, config.staging_bytes = MiB; }};
+  Lane lane_{2 * Cache::size};
+  char *host_ = filled_block();
+  uint64_t in_use_ = 0;
+  bool uploaded_ = false;
+};
+
 // Each round is a process of its own, so that the calls of first use fail too.
 template <class Work = Program>
 void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uint64_t (*heal)(), uint64_t at_least) {
@@ -200,6 +246,10 @@ TEST(every_driver_call_of_a_copy_can_fail, SIM) {
 
 TEST(every_system_call_of_a_copy_can_fail, SIM) {
   sweep<Copies>([](uint64_t count, uint64_t skip) { os::fail("", count, skip); }, os::heal, 20);
+}
+
+TEST(every_driver_call_of_a_layout_can_fail, SIM) {
+  sweep<Blocks>([](uint64_t count, uint64_t skip) { sim::fail("cu", cu::unknown, count, skip); }, sim::heal, 40);
 }
 
 TEST(every_system_call_can_fail_with_a_driver, SIM) {

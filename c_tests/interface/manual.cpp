@@ -36,6 +36,31 @@ void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 } // namespace
 
+TEST(the_manuals_layouts_move_the_blocks_that_they_name, CUDA) {
+  constexpr size_t piece = 256, blocks = 4, array = blocks * piece, size = 4 * array;
+  const Copier copier;
+  const Lane lane;
+  char *cache = allocate(size), *gpu = on_gpu(lane);
+  const Bytes pattern = pattern_of(size, 1);
+  fill(cache, size, 1);
+  pinned_layout_t *layout = vllm_layout(copier, cache, blocks, {gpu, gpu + 2 * array}, blocks, piece);
+  swap_in(layout, {3, 1}, {0, 2}, lane);
+  const Bytes got = read_gpu(lane, gpu, size);
+  for (size_t plane = 0; plane < 4; plane++)
+    CHECK(std::memcmp(&got[plane * array + 2 * piece], &pattern[(4 + plane) * piece], piece) == 0);
+  OK(pinned_layout_destroy(layout));
+
+  layout = token_layout(copier, cache, blocks, {gpu, gpu + array, gpu + 2 * array, gpu + 3 * array}, blocks, piece);
+  const int32_t indices[] = {2, 3}, *on_device = reinterpret_cast<int32_t *>(gpu + size);
+  lane.upload(indices, sizeof indices, size);
+  save_layer(layout, 1, on_device, on_device + 1, 1, lane);
+  OK(pinned_wait(cache, PINNED_WAIT_FOREVER));
+  Bytes expected = pattern;
+  for (size_t plane : {2, 3}) std::memcpy(&expected[plane * array + 3 * piece], &got[plane * array + 2 * piece], piece);
+  CHECK(Bytes(cache, cache + size) == expected);
+  OK(pinned_layout_destroy(layout)), OK(pinned_free(cache));
+}
+
 TEST(the_manuals_staging_loop_delivers_every_byte, CUDA) {
   constexpr size_t size = 30 * MiB + 5;
   CHECK(cu::use_gpu());

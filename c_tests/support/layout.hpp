@@ -58,12 +58,40 @@ inline std::vector<pinned_plane_t> block_major(void *host, char *device, size_t 
   return all;
 }
 
-// Both go by the driver alone, and wait for the lane.
+// It goes by the driver alone, and waits for the lane.
 inline void write_gpu(const Lane &lane, void *device, const void *bytes, size_t size) {
   CU(MemcpyHtoDAsync(cu::DevicePointer(device), bytes, size, lane.stream));
   CU(StreamSynchronize(lane.stream));
 }
 
-inline bool gpu_holds(const Lane &lane, const void *device, const void *bytes, size_t size) {
-  return std::memcmp(read_gpu(lane, device, size).data(), bytes, size) == 0;
-}
+// A block-major cache of 8 blocks in memory of ours. The host's end has a pattern, and the GPU's has zeroes.
+struct Cache {
+  static constexpr size_t blocks = 8, planes = 4, piece = 512, size = blocks * planes * piece;
+
+  explicit Cache(const Configure<pinned_copier_config_t> &configure = [](pinned_copier_config_t &) {})
+      : copier(configure) {
+    fill(host, size, 1), write_gpu(lane, device, Bytes(size).data(), size);
+  }
+  ~Cache() { layout.destroy(), OK(pinned_free(host)), OK(pinned_device_free(device)); }
+
+  static std::vector<pinned_plane_t> planes_of(void *host, char *device) {
+    return block_major(host, device, planes, piece, blocks);
+  }
+
+  // Whether block `i` at `device` holds block `sources[i]` of the pattern. For -1, and past the list, it has zeroes.
+  static bool gpu_has(const Lane &lane, const char *device, const Ids &sources) {
+    const Bytes pattern = pattern_of(size, 1);
+    Bytes expected(size);
+    for (size_t block = 0; block < sources.size(); block++)
+      for (size_t plane = 0; plane < planes && sources[block] >= 0; plane++)
+        std::memcpy(&expected[(plane * blocks + block) * piece], &pattern[(sources[block] * planes + plane) * piece],
+                    piece);
+    return read_gpu(lane, device, size) == expected;
+  }
+  bool gpu_has(const Ids &sources) const { return gpu_has(lane, device, sources); }
+
+  const Copier copier;
+  Lane lane;
+  char *host = allocate(size), *device = device_alloc(size);
+  Layout layout{copier, planes_of(host, device), blocks, blocks};
+};

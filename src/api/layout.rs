@@ -40,7 +40,7 @@ use std::sync::Arc;
 ///     len: 64,
 /// });
 /// let geometry = Geometry { planes: &planes, host_blocks: 100, device_blocks: 10 };
-/// let mut cache = Layout::new(&Copier::new()?, host, layers, geometry, &stream).map_err(pinned::Error::from)?;
+/// let mut cache = Layout::new(&Copier::new()?, host, layers, geometry, &stream)?;
 /// cache.upload(Blocks::new(&[17, 42][..], &[3, 0][..]), &stream)?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```

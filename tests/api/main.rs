@@ -9,6 +9,7 @@ mod futures;
 mod interop;
 mod interop_faults;
 mod interop_green;
+mod layout;
 mod pools;
 mod registration;
 mod support;

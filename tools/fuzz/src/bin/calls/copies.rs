@@ -34,7 +34,7 @@ impl Model<'_> {
     }
 
     /// The part of the GPU's memory that is to mirror `host`.
-    fn device_range(&mut self, host: Stretch) -> Option<Stretch> {
+    pub fn device_range(&mut self, host: Stretch) -> Option<Stretch> {
         let address = self.device.start;
         (host.size < self.device.len()).then(|| self.device.start += host.size)?;
         Some(Stretch { address, ..host })
@@ -66,7 +66,7 @@ impl Model<'_> {
         self.settle(lane);
     }
 
-    fn expect_copy(&mut self, status: pinned_status_t, lane: usize, copies: impl IntoIterator<Item = Stretch>) {
+    pub fn expect_copy(&mut self, status: pinned_status_t, lane: usize, copies: impl IntoIterator<Item = Stretch>) {
         let capture = self.lanes[lane].capture;
         match (status, capture) {
             (PINNED_OK, None) => self.lanes[lane].expected.extend(copies),

@@ -1,7 +1,8 @@
 //! Sequences of C calls on a simulated driver, checked against a model.
 //!
 //! The library and the driver keep state for the life of a process, so each input runs in a child of its own. That lets
-//! it choose the driver and the settings, and makes a failing input fail by itself. With `TRACE=1` each step is printed.
+//! it choose the driver and the settings, and makes a failing input fail by itself. With `TRACE=1` each step is
+//! printed.
 
 #![no_main]
 // Nearly every line is a C call. The model sees to it that each pointer is one that the header allows.
@@ -10,6 +11,7 @@
 mod arguments;
 mod copies;
 mod gpu;
+mod layouts;
 mod memory;
 mod model;
 mod pools;

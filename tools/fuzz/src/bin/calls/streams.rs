@@ -78,7 +78,7 @@ impl Model<'_> {
         }
     }
 
-    unsafe fn give_up(&mut self, thing: Thing, lane: usize, way: usize) {
+    pub unsafe fn give_up(&mut self, thing: Thing, lane: usize, way: usize) {
         thing.check();
         let (block, mut stream) = (thing.bytes.address as _, self.lanes[lane].stream as _);
         let pool = if let Kind::Block(Some(place)) = thing.kind { self.pools[place].handle } else { 0 as _ };
