@@ -162,6 +162,12 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_PAGEABLE_AT_LIMIT 16384
 
 /**
+ * Flag, for reading and writing files: drop each file from the page cache, from its first entry to its last. That
+ * includes up to 2 MiB on either side, and 32 MiB of read-ahead. A write then waits until the file is on the disk.
+ */
+#define PINNED_DROP_CACHE 32768
+
+/**
  * Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
  * refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
  */
@@ -297,8 +303,8 @@ typedef int32_t pinned_status_t;
 
 /**
  * Receives the number of bytes that are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
- * runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
- * running kernels, and fails with `PINNED_ERR_CANCELLED`.
+ * runs on the calling thread. To cancel, return anything but 0: the call then fails with `PINNED_ERR_CANCELLED`. One
+ * that pins memory first undoes all its work, which WAITS for running kernels.
  */
 typedef int32_t (*pinned_progress_callback_t)(uint64_t done_bytes, uint64_t total_bytes, void *user_data);
 
@@ -747,8 +753,8 @@ typedef struct pinned_export_t {
 typedef struct pinned_copier_config_t {
   size_t struct_size;
   /**
-   * The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it.
-   * Default: 64 MiB.
+   * The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it,
+   * and calls that run at once share it equally. Default: 64 MiB.
    */
   size_t staging_bytes;
   /**
@@ -828,7 +834,7 @@ typedef struct pinned_copier_stats_t {
    */
   uint64_t pageable_bytes;
   /**
-   * The part of `staged_bytes` and `pageable_bytes` that was read from files.
+   * Bytes that were read from files. Those for the GPU are in `staged_bytes` or `pageable_bytes` too.
    */
   uint64_t file_bytes;
   /**
@@ -855,6 +861,10 @@ typedef struct pinned_copier_stats_t {
    * The ids in GPU memory that were out of range for their layout, in the copies that have run. It never decreases.
    */
   uint64_t out_of_range_ids;
+  /**
+   * Like `file_bytes`, for bytes that were written to files.
+   */
+  uint64_t written_file_bytes;
 } pinned_copier_stats_t;
 
 /**
@@ -944,6 +954,46 @@ typedef struct pinned_blocks_t {
    */
   size_t plane_count;
 } pinned_blocks_t;
+
+/**
+ * One range of a file, and its memory. It is an array element, so it has no `struct_size`.
+ */
+typedef struct pinned_file_copy_t {
+  /**
+   * GPU memory, or host memory of any kind.
+   */
+  void *memory;
+  /**
+   * An entry of size 0 is skipped.
+   */
+  size_t size;
+  uint64_t offset;
+  int32_t fd;
+  /**
+   * Must be 0.
+   */
+  uint32_t reserved;
+} pinned_file_copy_t;
+
+/**
+ * Options of `pinned_read_files` and `pinned_write_files`. Initialise it with `PINNED_INIT(pinned_file_options_t)`.
+ */
+typedef struct pinned_file_options_t {
+  size_t struct_size;
+  /**
+   * Is told of the bytes that have been read or written, and may cancel the call. What is done then stays done.
+   */
+  pinned_progress_callback_t progress;
+  void *progress_data;
+  /**
+   * `PINNED_DROP_CACHE`, or 0.
+   */
+  uint32_t flags;
+  /**
+   * Must be 0.
+   */
+  uint32_t reserved;
+} pinned_file_options_t;
 
 /**
  * A buffer on a GPU. Initialise it with `PINNED_INIT(pinned_device_buffer_t)`.
@@ -1389,12 +1439,14 @@ pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
  * Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
  * `stream`. With confidential computing, this library's blocks are managed memory.
  *
- * Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
- * with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
+ * These are refused before anything is queued: a GPU range that is not within one allocation, and a host range that is
+ * not mapped, or leaves the blocks that are in use. So is pageable memory on a stream that is being captured, with
+ * `PINNED_ERR_UNSUPPORTED`. The protection of pageable memory is not checked: it faults as it would in `memcpy`. After
+ * any other failure, part of the destination may have been written.
  *
- * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
- * which is once it uses half, or sooner if other calls hold the rest. For up to 1 MiB, or with no staging at all, it
- * waits as `cudaMemcpyAsync` would.
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once it has used its share
+ * of the staging, and for up to 5 ms for other streams if they hold all the rest. For up to 256 KiB, or with no staging
+ * at all, it waits as `cudaMemcpyAsync` would.
  */
 pinned_status_t pinned_upload(pinned_copier_t *copier,
                               void *device_dst,
@@ -1414,10 +1466,27 @@ pinned_status_t pinned_download(pinned_copier_t *copier,
                                 pinned_stream_t stream);
 
 /**
+ * Copies `height` rows of `width` bytes, whose starts are `dst_pitch` and `src_pitch` bytes apart. It is a
+ * `pinned_upload` or a `pinned_download` of each row, as the pointers show. No byte between the rows is touched, and
+ * the last row needs only `width` bytes. With several rows, a pitch below `width` is refused.
+ *
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS as `pinned_upload` and `pinned_download`
+ * do.
+ */
+pinned_status_t pinned_copy_2d(pinned_copier_t *copier,
+                               void *dst,
+                               size_t dst_pitch,
+                               const void *src,
+                               size_t src_pitch,
+                               size_t width,
+                               size_t height,
+                               pinned_stream_t stream);
+
+/**
  * Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
  * `fd` has `O_DIRECT`. They have ended when this returns, and do not change the file position. A short file or a
  * failed read returns `PINNED_ERR_IO`, with the offset in the message. It is refused on a stream that is being
- * captured.
+ * captured. For many ranges, one `pinned_read_files` is much faster.
  *
  * WAITS as `pinned_upload` does for pageable memory.
  */
@@ -1434,7 +1503,8 @@ pinned_status_t pinned_upload_file(pinned_copier_t *copier,
  * the batch. The array is consumed before this returns. If one copy is refused, none is queued.
  *
  * Consecutive entries that are contiguous in memory are merged. Small pinned copies use a kernel, which occupies four
- * multiprocessors while it runs. The rest use the driver's batch call, or one call each.
+ * multiprocessors while it runs. The rest use the driver's batch call, or one call each. Pageable entries are packed
+ * into staging, and go on from there in the same ways.
  *
  * The driver's batch call can fail another thread's `cuGraphLaunch` on the same stream, if the graph holds a user
  * object. So it is not used if any graph holds memory of this library. Do not launch on `stream`, during this call, a
@@ -1504,6 +1574,47 @@ pinned_status_t pinned_upload_blocks(pinned_layout_t *layout,
 pinned_status_t pinned_download_blocks(pinned_layout_t *layout,
                                        const struct pinned_blocks_t *blocks,
                                        pinned_stream_t stream);
+
+/**
+ * Reads many ranges of files into memory, such as all the tensors of a checkpoint. The entries may have any order,
+ * size and alignment, and may overlap in a file but not in memory. `options` may be NULL.
+ *
+ * When this returns, the reads have ended and host memory is filled. GPU memory is filled in the order of `stream`.
+ * The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
+ *
+ * If one entry is refused, nothing is read, and the message names the entry. A short file or a failed read returns
+ * `PINNED_ERR_IO`. After a failure midway, or a cancellation, the message also says how many bytes and leading entries
+ * were done; the memory of the others may be partly written. It is refused on a stream that is being captured.
+ *
+ * Short ranges of GPU memory are copied as in `pinned_copy_batch`, and what that says of graph launches applies.
+ *
+ * WAITS for `stream` first if any entry is host memory, and otherwise as `pinned_upload` does for pageable memory.
+ */
+pinned_status_t pinned_read_files(pinned_copier_t *copier,
+                                  const struct pinned_file_copy_t *copies,
+                                  size_t count,
+                                  const struct pinned_file_options_t *options,
+                                  pinned_stream_t stream);
+
+/**
+ * Like `pinned_read_files`, but writes memory to files, as it is once `stream` gets there. Entries that overlap in a
+ * file are refused, and so is `O_APPEND`.
+ *
+ * The writes have ended when this returns, but are not synced. No byte outside the entries changes, and a file grows
+ * only to the end of its last entry. A full disk returns `PINNED_ERR_IO`, with the entry and the offset. Entries are
+ * written in no order, so after a failure a file's length does not show what it holds.
+ *
+ * A file takes one buffered write at a time, so several files are faster than one. One that is open with `O_RDWR` may
+ * be written through a mapping instead, on all the threads. With `O_DIRECT`, the partial blocks at the ends of a range
+ * go through the page cache, and the descriptor lacks that flag while one is written.
+ *
+ * WAITS for `stream`.
+ */
+pinned_status_t pinned_write_files(pinned_copier_t *copier,
+                                   const struct pinned_file_copy_t *copies,
+                                   size_t count,
+                                   const struct pinned_file_options_t *options,
+                                   pinned_stream_t stream);
 
 /**
  * Allocates `size` bytes in the primary context of the GPU with this ordinal. The caller owns the buffer until a

@@ -31,6 +31,7 @@ fn generate() -> String {
         "sharing",
         "copier",
         "layout",
+        "files",
         "device",
         "library",
         "dump",
@@ -112,11 +113,13 @@ fn c_lays_the_structs_out_as_rust_does() {
         pinned_copier_stats_t {
             struct_size staging_bytes staging_in_use_bytes staging_quarantined_bytes peak_staging_bytes direct_bytes
             batched_bytes gathered_bytes staged_bytes pageable_bytes file_bytes waits threads flags gpu reserved
-            out_of_range_ids
+            out_of_range_ids written_file_bytes
         }
         pinned_plane_t { host host_stride device device_stride size }
         pinned_layout_config_t { struct_size planes plane_count host_blocks device_blocks }
         pinned_blocks_t { struct_size host_ids device_ids count id_size first_plane plane_count }
+        pinned_file_copy_t { memory size offset fd reserved }
+        pinned_file_options_t { struct_size progress progress_data flags reserved }
         pinned_device_buffer_t { struct_size ptr size gpu reserved }
         pinned_stats_t {
             struct_size held_bytes in_use_bytes cached_bytes pending_bytes quarantined_bytes peak_held_bytes

@@ -43,7 +43,7 @@ TEST(a_random_batch_in_both_directions_arrives_by_every_route, CUDA) {
         CHECK(model.is_true() && copier.bytes_copied() - before == model.bytes);
       }
     const pinned_copier_stats_t stats = copier.stats();
-    CHECK(stats.direct_bytes && stats.staged_bytes && stats.pageable_bytes && stats.flags == flags);
+    CHECK(stats.direct_bytes && stats.staged_bytes > 100 * stats.pageable_bytes && stats.flags == flags);
     CHECK_EQ(stats.gathered_bytes > 0, flags == 0);
     if (is_simulated()) CHECK_EQ(stats.batched_bytes > 0, machine_is("sim"));
   }

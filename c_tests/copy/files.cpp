@@ -35,33 +35,35 @@ TEST(any_range_of_a_file_is_uploaded, CUDA) { check_ranges(O_RDONLY); }
 
 TEST(any_range_of_a_direct_file_is_uploaded, CUDA) { check_ranges(O_RDONLY | O_DIRECT); }
 
-TEST(the_disk_is_asked_ahead_only_for_a_buffered_file_that_is_not_cached, CUDA) {
-  constexpr long offset = 4097, lead = 64 * MiB, bytes = lead + 9 * MiB + 5;
-  static std::atomic<long> sample_error, asked, strays;
+TEST(a_buffered_file_that_is_not_cached_is_read_in_order_by_one_thread_at_a_time, CUDA) {
+  constexpr long offset = 4097, bytes = 9 * MiB + 5;
+  static std::atomic<long> sample_error, samples, strays, next, out_of_order, longest;
   os::on("preadv2", [](long *with) -> std::optional<long> {
-    strays += with[3] < offset || with[3] >= offset + bytes || int(with[4]) != RWF_NOWAIT;
+    samples++, strays += with[3] < offset || with[3] >= offset + bytes || int(with[4]) != RWF_NOWAIT;
     return sample_error ? os::refuse(sample_error) : 1;
   });
-  // A small disk hears only the start of each request.
-  os::on("posix_fadvise", [](long *with) -> std::optional<long> {
-    strays += with[1] < offset + lead || with[2] <= 0 || with[1] + with[2] > offset + bytes;
-    return asked += std::min<long>(with[2], 128 * KiB), std::nullopt;
+  // A read that waits gives other threads the time to overtake it.
+  os::on("pread", [](long *with) -> std::optional<long> {
+    if (with[3] == offset) std::this_thread::sleep_for(20ms);
+    out_of_order += next.exchange(with[3] + with[2]) != with[3];
+    return longest = std::max(longest.load(), with[2]), std::nullopt;
   });
   const Bytes contents = pattern_of(bytes + 2 * MiB, 1), expected(&contents[offset], &contents[offset + bytes]);
   const Copier copier;
   const Lane lane(bytes);
-  auto asked_in_upload = [&](int fd, int error) {
-    sample_error = error, asked = 0;
+  auto upload = [&](int fd, int error) {
+    sample_error = error, next = offset, samples = out_of_order = longest = 0;
     write_gpu(lane, Bytes(bytes));
     OK(pinned_upload_file(copier, on_gpu(lane), fd, offset, bytes, lane));
     CHECK(read_gpu(lane, on_gpu(lane), bytes) == expected && strays == 0);
-    return asked.load();
   };
   const int fd = file_of(contents);
-  CHECK_EQ(asked_in_upload(fd, EAGAIN), bytes - lead);
-  CHECK_EQ(asked_in_upload(fd, 0), 0);
-  CHECK_EQ(asked_in_upload(fd, EOPNOTSUPP), 0);
-  CHECK_EQ(asked_in_upload(file_of(contents, O_RDONLY | O_DIRECT), EAGAIN), 0);
+  upload(fd, EAGAIN);
+  CHECK(out_of_order == 0 && longest == 4 * MiB);
+  // A cached file is divided among the threads, and so is one whose file system cannot tell.
+  for (int error : {0, EOPNOTSUPP}) upload(fd, error), CHECK(samples > 0 && longest == MiB);
+  upload(file_of(contents, O_RDONLY | O_DIRECT), EAGAIN);
+  CHECK_EQ(samples, 0);
 }
 
 TEST(a_file_is_consumed_even_if_others_hold_all_the_staging, CUDA) {

@@ -1,10 +1,11 @@
 //! The copier's entry points. Each builds a plan and has the pipeline run it.
 
+use super::files::{FileEntry, FileOptions, FilePlan};
 use super::kernel::GatherKernel;
 use super::layout_tables::LayoutTables;
 use super::lookup::{FullLookup, QuickLookup};
 use super::pipeline::{Pipeline, Report};
-use super::plan::{CopyPlan, Entry, SpareLists};
+use super::plan::{Copy2d, CopyPlan, Entry, SpareLists};
 use super::staging::Staging;
 use super::stores::StorePolicy;
 use super::workers::WorkerPool;
@@ -13,7 +14,7 @@ use crate::base::log;
 use crate::base::sync::Unpoisoned;
 use crate::base::units::{Bytes, MIB, round_down};
 use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, Transfer};
-use crate::os::{self, file::File};
+use crate::os::{self, file::FileAccess};
 use crate::process::{pools, pressure};
 use crate::region::MemorySpec;
 use crate::{device, fence, pool};
@@ -127,7 +128,7 @@ impl Copier {
                 let mut plan = CopyPlan::new(QuickLookup::new(self.driver), false);
                 if plan.add(transfer).is_ok()
                     // SAFETY: passed on to the caller.
-                    && let Some(outcome) = unsafe { self.pipeline.try_run_quick(&plan, stream) }
+                    && let Some(outcome) = unsafe { self.pipeline.try_run_quick(&plan, direction, stream) }
                 {
                     return outcome;
                 }
@@ -189,6 +190,20 @@ impl Copier {
         attempt().map_err(|error| error.during(format_args!("cannot copy a batch of {count}")))
     }
 
+    /// Makes one 2D copy, in the direction that its pointers show.
+    ///
+    /// # Safety
+    /// As for [`Self::copy_batch`], for each row.
+    pub unsafe fn copy_2d(&self, copy: Copy2d, stream: Stream) -> Result<()> {
+        let Copy2d { width, height, .. } = copy;
+        if width == 0 || height == 0 {
+            return Ok(());
+        }
+        // SAFETY: passed on to the caller.
+        let attempt = || unsafe { self.plan_and_run(stream, is_capturing(stream)?, |plan| plan.add_2d(copy)) };
+        attempt().map_err(|error| error.during(format_args!("cannot copy {height} rows of {}", Bytes(width))))
+    }
+
     /// Reads `len` bytes from `offset` of a file into GPU memory.
     ///
     /// # Safety
@@ -198,25 +213,51 @@ impl Copier {
             return Ok(());
         }
         let attempt = || {
-            let file = File::new(fd, offset, len)?;
-            let capturing = is_capturing(stream)?;
-            // SAFETY: passed on to the caller.
-            unsafe { self.plan_and_run(stream, capturing, |plan| plan.add_file(device, &file, offset, len)) }
+            let stream = enter_for_files(stream)?;
+            let entry = FileEntry { memory: device, len, offset, fd };
+            let plan = FilePlan::for_upload(FullLookup::new(self.driver, &stream), entry)?;
+            // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
+            unsafe { self.pipeline.run_files(&plan, FileOptions::default(), &stream) }
         };
         attempt().map_err(|error| {
             error.during(format_args!("cannot upload {} from offset {offset} of descriptor {fd}", Bytes(len)))
         })
     }
 
+    /// Reads or writes `count` ranges of files.
+    ///
+    /// # Safety
+    /// Host ranges belong to the copy until this returns, and GPU ranges until the stream is past it.
+    pub unsafe fn copy_files(
+        &self,
+        access: FileAccess,
+        count: usize,
+        entry: impl Fn(usize) -> FileEntry,
+        options: FileOptions,
+        stream: Stream,
+    ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let attempt = || {
+            let stream = enter_for_files(stream)?;
+            let plan = FilePlan::for_list(FullLookup::new(self.driver, &stream), access, count, entry)?;
+            // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
+            unsafe { self.pipeline.run_files(&plan, options, &stream) }
+        };
+        let verb = if access == FileAccess::Read { "read" } else { "write" };
+        attempt().map_err(|error| error.during(format_args!("cannot {verb} a list of {count}")))
+    }
+
     /// Enters the stream's context, has `fill` add copies to a plan, and runs that.
     ///
     /// # Safety
     /// As for [`Self::copy_batch`].
-    unsafe fn plan_and_run<'a>(
+    unsafe fn plan_and_run(
         &self,
         stream: Stream,
         capturing: bool,
-        fill: impl FnOnce(&mut CopyPlan<'a, FullLookup>) -> Result<()>,
+        fill: impl FnOnce(&mut CopyPlan<FullLookup>) -> Result<()>,
     ) -> Result<()> {
         let stream = EnteredStream::new(stream)?;
         let mut plan = CopyPlan::new(FullLookup::new(self.driver, &stream), capturing);
@@ -239,6 +280,15 @@ pub(super) fn is_capturing(stream: Stream) -> Result<bool> {
         Capture::Active => Ok(true),
         Capture::Invalidated => Err(error!(Cuda, "the stream's capture has failed; end it first")),
     }
+}
+
+fn enter_for_files(stream: Stream) -> Result<EnteredStream> {
+    ensure!(
+        !is_capturing(stream)?,
+        Unsupported,
+        "a graph cannot capture the reading or writing of a file; do that outside"
+    );
+    EnteredStream::new(stream)
 }
 
 #[cold]

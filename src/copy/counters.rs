@@ -1,12 +1,14 @@
 //! What a copier has done so far.
 
 use super::route::Route;
+use crate::os::file::FileAccess;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 #[derive(Default)]
 pub struct Counters {
     bytes: [AtomicU64; Route::COUNT],
-    file_bytes: AtomicU64,
+    /// Indexed by [`FileAccess`].
+    file_bytes: [AtomicU64; 2],
     waits: AtomicU64,
 }
 
@@ -16,11 +18,11 @@ impl Counters {
         self.bytes[route as usize].fetch_add(bytes as u64, Relaxed);
     }
 
-    pub fn add_file_bytes(&self, bytes: usize) {
-        self.file_bytes.fetch_add(bytes as u64, Relaxed);
+    pub fn add_file_bytes(&self, access: FileAccess, bytes: usize) {
+        self.file_bytes[access as usize].fetch_add(bytes as u64, Relaxed);
     }
 
-    /// Counts a staged segment that found all the staging held by other calls.
+    /// Counts a staged copy that found all the staging held by other calls.
     pub fn add_wait(&self) {
         self.waits.fetch_add(1, Relaxed);
     }
@@ -30,8 +32,8 @@ impl Counters {
         self.bytes.each_ref().map(|bytes| bytes.load(Relaxed))
     }
 
-    pub fn file_bytes(&self) -> u64 {
-        self.file_bytes.load(Relaxed)
+    pub fn file_bytes(&self) -> [u64; 2] {
+        self.file_bytes.each_ref().map(|bytes| bytes.load(Relaxed))
     }
 
     pub fn waits(&self) -> u64 {

@@ -5,6 +5,7 @@ use crate::base::error::{Result, ensure};
 use crate::base::units::MIB;
 use crate::device;
 use crate::driver::{Driver, EnteredStream};
+use crate::fence::{Fence, State};
 use crate::os::inspect;
 use crate::region::address_map::{self, Occupant};
 use std::ops::Range;
@@ -27,7 +28,14 @@ pub trait Lookup {
     /// Returns where the pageable memory at the start of `range` ends, or the range's own end.
     fn pageable_end(&self, range: Range<usize>) -> Result<usize>;
 
-    fn is_mapped(&self, range: Range<usize>) -> bool;
+    fn is_mapped(&self, range: Range<usize>) -> bool {
+        inspect::is_mapped(&range)
+    }
+
+    /// Whether the stream is known to have finished all that was queued before this call.
+    fn is_stream_idle(&mut self) -> bool {
+        false
+    }
 
     /// Returns every span that has been looked up, once each.
     fn spans(&self) -> impl Iterator<Item = &Span>;
@@ -38,14 +46,15 @@ pub struct FullLookup<'a> {
     driver: &'static Driver,
     stream: &'a EnteredStream,
     cache: SpanCache,
+    earlier_work: Option<Fence>,
 }
 
 /// Looks up one copy with one short query of the driver, no context and no allocation. A [`FullLookup`] would add a
 /// tenth to the time of a small copy.
 ///
-/// It consults this library's own maps, and assumes the best about the rest: that the GPU end is GPU memory, that
-/// nothing is read-only, and that pageable memory is mapped. So its plan may only be run as a single driver call, in
-/// which the driver checks those addresses. If the plan or that call fails, only a full lookup can say why.
+/// It consults this library's own maps, and assumes the best about the rest: that the GPU end is GPU memory, and
+/// that nothing is read-only. So its plan may only be run as a single driver call, in which the driver checks those
+/// addresses. If the plan or that call fails, only a full lookup can say why.
 pub struct QuickLookup {
     driver: &'static Driver,
     host: Option<Span>,
@@ -54,7 +63,7 @@ pub struct QuickLookup {
 
 impl<'a> FullLookup<'a> {
     pub fn new(driver: &'static Driver, stream: &'a EnteredStream) -> Self {
-        Self { driver, stream, cache: SpanCache::default() }
+        Self { driver, stream, cache: SpanCache::default(), earlier_work: None }
     }
 }
 
@@ -79,8 +88,11 @@ impl Lookup for FullLookup<'_> {
         Ok(end)
     }
 
-    fn is_mapped(&self, range: Range<usize>) -> bool {
-        inspect::is_mapped(&range)
+    fn is_stream_idle(&mut self) -> bool {
+        if self.earlier_work.is_none() {
+            self.earlier_work = Fence::record(self.stream.stream);
+        }
+        self.earlier_work.as_ref().is_some_and(|fence| fence.poll() && fence.state() == State::Done)
     }
 
     fn spans(&self) -> impl Iterator<Item = &Span> {
@@ -154,10 +166,6 @@ impl Lookup for QuickLookup {
 
     fn pageable_end(&self, range: Range<usize>) -> Result<usize> {
         Ok(range.end)
-    }
-
-    fn is_mapped(&self, _: Range<usize>) -> bool {
-        true
     }
 
     fn spans(&self) -> impl Iterator<Item = &Span> {

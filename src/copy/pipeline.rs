@@ -1,26 +1,30 @@
 //! Runs copy plans. It owns what the routes need: the kernel, the staging and the workers.
 
 use super::counters::Counters;
-use super::kernel::{Gather, GatherKernel, TableMemory};
+use super::files::{FileOptions, FilePacker, FilePlan};
+use super::kernel::{GatherKernel, TableMemory};
 use super::lookup::{FullLookup, QuickLookup};
+use super::pinned::PinnedQueue;
 use super::plan::CopyPlan;
-use super::route::{Conditions, PieceSizes, Route, Router};
-use super::segment::{HostEnd, Segment};
-use super::source::CopySource;
-use super::staged::StagedCopy;
+use super::route::{PieceSizes, Route, pageable_route};
+use super::segment::PageableSegment;
+use super::staged::{MemoryPacker, Resources, StagedCopy};
 use super::staging::{Staging, Usage};
 use super::stores::StorePolicy;
 use super::workers::WorkerPool;
 use crate::base::error::Result;
-use crate::driver::{Device, Direction, EnteredStream, Stream, Transfer};
+use crate::driver::{Device, Direction, EnteredStream, Stream};
+use crate::os;
 
 pub struct Pipeline {
     kernel: Option<GatherKernel>,
     workers: WorkerPool,
     staging: Staging,
     stores: StorePolicy,
-    /// See [`Conditions::pageable_is_async`].
+    /// See [`Resources::pageable_is_async`].
     pageable_is_async: bool,
+    /// See [`Resources::max_spinning`].
+    max_spinning: usize,
     counters: Counters,
 }
 
@@ -33,7 +37,8 @@ pub struct Report {
     pub staging: Usage,
     /// Indexed by [`Route`].
     pub bytes: [u64; Route::COUNT],
-    pub file_bytes: u64,
+    /// The bytes that were read, and those that were written.
+    pub file_bytes: [u64; 2],
     pub waits: u64,
 }
 
@@ -45,7 +50,8 @@ impl Pipeline {
         stores: StorePolicy,
         pageable_is_async: bool,
     ) -> Self {
-        Self { kernel, workers, staging, stores, pageable_is_async, counters: Counters::default() }
+        let max_spinning = os::parallel::cpus().div_ceil(2);
+        Self { kernel, workers, staging, stores, pageable_is_async, max_spinning, counters: Counters::default() }
     }
 
     /// Runs a plan, and records its uses. Pinned segments go first, so that the GPU copies them while the CPU stages
@@ -55,8 +61,15 @@ impl Pipeline {
     /// The plan was made for `stream`. Its pageable ranges belong to the copy until this returns, and its other ranges
     /// until the stream is past it.
     pub unsafe fn run(&self, plan: &CopyPlan<FullLookup>, stream: &EnteredStream) -> Result<()> {
+        // The segments of a single copy are few and long, and gain nothing from the batch call.
+        let queue = self.queue(stream, plan.is_batch(), plan.is_capturing());
         // SAFETY: passed on to the caller.
-        let copied = unsafe { self.copy_segments(plan, stream) };
+        let copied = unsafe {
+            queue
+                .push(plan.pinned(), plan.pinned_strided())
+                .and_then(|()| self.copy_pageable(plan.pageable(Direction::Up), queue))
+                .and_then(|()| self.copy_pageable(plan.pageable(Direction::Down), queue))
+        };
         // Some segments may be queued even after a failure.
         let recorded = plan.validator().record_uses(stream.stream);
         copied.and(recorded)
@@ -66,130 +79,69 @@ impl Pipeline {
     /// `None`, with nothing queued.
     ///
     /// # Safety
-    /// As for [`Self::run`].
+    /// As for [`Self::run`]. The plan has one copy, in `direction`.
     #[inline]
-    pub unsafe fn try_run_quick(&self, plan: &CopyPlan<QuickLookup>, stream: Stream) -> Option<Result<()>> {
-        let (([segment], []) | ([], [segment])) = (plan.pinned(), plan.unpinned()) else { return None };
-        let conditions = Conditions { pageable_is_async: self.pageable_is_async, ..Conditions::default() };
-        let route = Router::new(conditions, plan.pinned()).route(segment);
+    pub unsafe fn try_run_quick(
+        &self,
+        plan: &CopyPlan<QuickLookup>,
+        direction: Direction,
+        stream: Stream,
+    ) -> Option<Result<()>> {
+        let (transfer, route) = match (plan.pinned(), plan.pageable(direction)) {
+            ([segment], []) => (segment.transfer, Route::Direct),
+            ([], all @ [segment]) => (segment.transfer.row, pageable_route(all, self.pageable_is_async)),
+            _ => return None,
+        };
         if route == Route::Staged {
             return None;
         }
         // SAFETY: the driver checks what the lookup has assumed, and the rest is passed on to the caller.
-        unsafe { self.copy_by_driver(segment.transfer, route, stream) }.ok()?;
-        Some(if route == Route::Pageable {
-            plan.validator().record_gpu_uses(stream)
-        } else {
-            plan.validator().record_uses(stream)
-        })
-    }
-
-    /// # Safety
-    /// As for [`Self::run`].
-    unsafe fn copy_segments(&self, plan: &CopyPlan<FullLookup>, stream: &EnteredStream) -> Result<()> {
-        let conditions = Conditions {
-            has_kernel: self.kernel.is_some_and(|kernel| kernel.runs_in(&stream.context)),
-            // The segments of a single copy are few and long, and gain nothing from the batch call.
-            has_batch_call: plan.is_batch() && !plan.is_capturing() && stream.can_copy_batch(),
-            pageable_is_async: self.pageable_is_async,
-        };
-        let router = Router::new(conditions, plan.pinned());
-        // SAFETY: the router gathers only if the kernel runs in this context. The rest is passed on to the caller.
-        let left = unsafe { self.gather(plan, &router, stream) }?;
-        // SAFETY: passed on to the caller.
-        unsafe { self.copy_pinned(&left, router.driver_route(left.len()), stream) }?;
-        for segment in plan.unpinned() {
-            match router.route(segment) {
-                // SAFETY: passed on to the caller.
-                Route::Staged => unsafe { self.stage(segment, stream) }?,
-                // SAFETY: passed on to the caller. On this route, the driver is done with the host range on return.
-                route => unsafe { self.copy_by_driver(segment.transfer, route, stream.stream) }?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Queues the segments that are routed to the kernel. Returns the other pinned transfers.
-    ///
-    /// # Safety
-    /// As for [`Self::run`]. If any segment is routed to the kernel, the kernel runs in the stream's context.
-    unsafe fn gather(
-        &self,
-        plan: &CopyPlan<FullLookup>,
-        router: &Router,
-        stream: &EnteredStream,
-    ) -> Result<Vec<Transfer>> {
-        let is_gathered = |segment: &&Segment| router.route(segment) == Route::Gathered;
-        let (segments, count) = (plan.pinned(), router.gathered_segments());
-        let mut queued = 0;
-        if let Some(kernel) = self.kernel.filter(|_| count > 0) {
-            let table = if plan.is_capturing() { TableMemory::Graph } else { TableMemory::Staging(&self.staging) };
-            let gather = Gather::new(kernel, stream, table, &self.counters);
-            let transfers = segments.iter().filter_map(|segment| router.gathered(segment));
-            // SAFETY: the plan has found that the kernel reaches these ranges. The rest is passed on to the caller.
-            queued = unsafe { gather.run(transfers, count, router.gathered_bytes()) }?;
-        }
-        let mut left = Vec::with_capacity(segments.len() - queued);
-        if count < segments.len() {
-            left.extend(segments.iter().filter(|segment| !is_gathered(segment)).map(|segment| segment.transfer));
-        }
-        if queued < count {
-            // The memory for tables has run out, so the driver takes the rest.
-            left.extend(segments.iter().filter(is_gathered).skip(queued).map(|segment| segment.transfer));
-        }
-        Ok(left)
-    }
-
-    /// # Safety
-    /// The host ranges are pinned, and all the ranges belong to the copy until the stream is past it.
-    unsafe fn copy_pinned(&self, transfers: &[Transfer], route: Route, stream: &EnteredStream) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        if route == Route::Batched && unsafe { stream.copy_batch(transfers) }? {
-            self.counters.add_bytes(Route::Batched, transfers.iter().map(|transfer| transfer.len).sum());
-            return Ok(());
-        }
-        for &transfer in transfers {
-            // SAFETY: passed on to the caller.
-            unsafe { self.copy_by_driver(transfer, Route::Direct, stream.stream) }?;
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for [`Stream::copy`].
-    #[inline]
-    unsafe fn copy_by_driver(&self, transfer: Transfer, route: Route, stream: Stream) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { stream.copy(transfer) }?;
+        unsafe { stream.copy(transfer) }.ok()?;
         self.counters.add_bytes(route, transfer.len);
-        Ok(())
+        let validator = plan.validator();
+        Some(if route == Route::Pageable { validator.record_gpu_uses(stream) } else { validator.record_uses(stream) })
     }
 
-    /// Copies a segment through staging.
+    /// Reads or writes the files of a plan, and records its uses of GPU memory.
+    ///
+    /// # Safety
+    /// As for [`Self::run`]. All its host ranges belong to the copy only until this returns.
+    pub unsafe fn run_files(&self, plan: &FilePlan, options: FileOptions, stream: &EnteredStream) -> Result<()> {
+        if plan.segments().is_empty() {
+            return Ok(());
+        }
+        // The CPU uses host memory at once, so that has to wait for the stream's earlier work.
+        if plan.has_host_memory() {
+            stream.synchronize()?;
+        }
+        let mut packer = FilePacker::begin(plan, options, self.staging.len(), self.workers.threads() - 1)?;
+        let resources = self.resources(self.queue(stream, plan.is_list(), false));
+        // SAFETY: passed on to the caller.
+        let copied = unsafe { StagedCopy::new(resources, &mut packer).run() };
+        self.counters.add_file_bytes(plan.access(), packer.bytes_done());
+        let recorded = plan.validator().record_gpu_uses(stream.stream);
+        packer.finish(copied.and(recorded))
+    }
+
+    /// Copies segments that have one direction.
     ///
     /// # Safety
     /// As for [`Self::run`].
-    unsafe fn stage(&self, &Segment { transfer, host }: &Segment, stream: &EnteredStream) -> Result<()> {
-        let Self { staging, workers, counters, .. } = self;
-        let staged = |sizes| StagedCopy::new(stream, staging, workers, counters, self.pageable_is_async, sizes);
-        if let HostEnd::File(&file) = host {
-            // A direct read starts on a boundary, so it reads some bytes before the segment. They are not uploaded.
-            let skip = transfer.host % file.alignment;
-            let source = CopySource::File { file, offset: (transfer.host - skip) as u64 };
-            let copy = staged(PieceSizes::for_file(transfer.len, staging.len(), file.alignment));
-            // SAFETY: a file is always readable, and the caller vouches for the GPU range.
-            unsafe { copy.upload(transfer, source, skip) }?;
-            counters.add_file_bytes(transfer.len);
+    unsafe fn copy_pageable(&self, segments: &[PageableSegment], queue: PinnedQueue) -> Result<()> {
+        if pageable_route(segments, self.pageable_is_async) == Route::Pageable {
+            for segment in segments {
+                // SAFETY: passed on to the caller. On this route, the driver is done with the host range on return.
+                unsafe { queue.stream.copy_strided(segment.transfer) }?;
+                self.counters.add_bytes(Route::Pageable, segment.transfer.bytes());
+            }
             return Ok(());
         }
-        let copy = staged(PieceSizes::for_memory(transfer.len, staging.len()));
-        self.stores.run(transfer.direction, transfer.len, |streaming| match transfer.direction {
+        let bytes = segments.iter().map(|segment| segment.transfer.bytes()).sum();
+        let sizes = PieceSizes::for_memory(bytes, self.staging.len(), self.workers.threads() - 1);
+        self.stores.run(segments[0].gpu.direction, bytes, |streaming| {
+            let mut packer = MemoryPacker::new(segments, bytes, sizes, streaming);
             // SAFETY: passed on to the caller.
-            Direction::Up => unsafe {
-                copy.upload(transfer, CopySource::Memory { address: transfer.host, streaming }, 0)
-            },
-            // SAFETY: passed on to the caller.
-            Direction::Down => unsafe { copy.download(transfer, streaming) },
+            unsafe { StagedCopy::new(self.resources(queue), &mut packer).run() }
         })
     }
 
@@ -203,6 +155,21 @@ impl Pipeline {
 
     pub fn counters(&self) -> &Counters {
         &self.counters
+    }
+
+    fn queue<'a>(&'a self, stream: &'a EnteredStream, is_list: bool, capturing: bool) -> PinnedQueue<'a> {
+        PinnedQueue {
+            stream,
+            kernel: self.kernel.filter(|kernel| kernel.runs_in(&stream.context)),
+            table_memory: if capturing { TableMemory::Graph } else { TableMemory::Staging(&self.staging) },
+            has_batch_call: is_list && !capturing && stream.can_copy_batch(),
+            counters: &self.counters,
+        }
+    }
+
+    fn resources<'a>(&'a self, queue: PinnedQueue<'a>) -> Resources<'a> {
+        let Self { ref staging, ref workers, pageable_is_async, max_spinning, .. } = *self;
+        Resources { queue, staging, workers, pageable_is_async, max_spinning }
     }
 
     pub fn report(&self, gpu: Device) -> Report {

@@ -1,13 +1,13 @@
 //! A call's copies, checked before any is queued, and split into segments.
 
 use super::lookup::Lookup;
-use super::segment::{HostEnd, Segment};
-use super::validator::{GpuEnd, HostKind, List, Validator, check_range};
+use super::segment::{PageableSegment, Segment};
+use super::validator::{GpuEnd, HostKind, List, Validator, check_range, check_same_pool};
 use crate::base::bookkeeping;
 use crate::base::error::{Result, ensure};
+use crate::base::units::MIB;
 use crate::block;
-use crate::driver::{Direction, Transfer};
-use crate::os::file::File;
+use crate::driver::{Direction, StridedTransfer, Transfer};
 use crate::process::streams::UseHolder;
 
 /// The memory that the lists of a batch take for each entry, at their peak.
@@ -19,29 +19,46 @@ const MAX_RESERVED_ENTRIES: usize = 1 << 16;
 const MAX_SPARE_ENTRIES: usize = 1 << 13;
 /// How many entries ahead a batch prefetches a block's record. Its slot in the page map is prefetched twice as far.
 const PREFETCH_DISTANCE: usize = 8;
+/// Pageable rows that are further apart than this are checked one by one, which is cheaper than checking their gaps.
+const MAX_PAGEABLE_PITCH: usize = MIB;
+/// From this many on, evenly spaced pageable entries of a batch are checked and copied as the rows of one segment.
+const MIN_RUN: usize = 4;
 
 /// One entry of a batch: its destination, its source and its size.
 pub type Entry = [usize; 3];
+
+/// The arguments of `pinned_copy_2d`.
+#[derive(Clone, Copy, Debug)]
+pub struct Copy2d {
+    pub to: usize,
+    pub to_pitch: usize,
+    pub from: usize,
+    pub from_pitch: usize,
+    pub width: usize,
+    pub height: usize,
+}
 
 /// The storage of an earlier batch's longest lists. Freeing that much makes `malloc` shrink its heap, and the next batch
 /// would fault the pages in again.
 #[derive(Default)]
 pub struct SpareLists {
-    pinned: List<Segment<'static>>,
+    pinned: List<Segment>,
     blocks: List<UseHolder>,
 }
 
 /// The segments of one call, and the memory of ours that they use. A plan that has refused a copy must not be run.
-pub struct CopyPlan<'a, L> {
+pub struct CopyPlan<L> {
     validator: Validator<L>,
     is_batch: bool,
-    pinned: List<Segment<'a>>,
-    unpinned: List<Segment<'a>>,
-    /// The allocations at the GPU end and at the host end of the last segment.
+    pinned: List<Segment>,
+    pinned_strided: Vec<StridedTransfer>,
+    /// Indexed by [`Direction`].
+    pageable: [List<PageableSegment>; 2],
+    /// The allocations at the GPU end and at the host end of the last of `pinned`.
     last_allocations: (usize, usize),
 }
 
-impl<L: Lookup> CopyPlan<'static, L> {
+impl<L: Lookup> CopyPlan<L> {
     /// Starts an empty plan for a batch of `count` entries, in the storage of an earlier one.
     pub fn for_batch(lookup: L, capturing: bool, count: usize, lists: SpareLists) -> Self {
         let SpareLists { mut pinned, mut blocks } = lists;
@@ -60,9 +77,7 @@ impl<L: Lookup> CopyPlan<'static, L> {
         blocks.clear();
         SpareLists { pinned, blocks }
     }
-}
 
-impl<'a, L: Lookup> CopyPlan<'a, L> {
     /// Starts an empty plan. `capturing` says whether its stream is being captured into a graph.
     #[inline]
     pub fn new(lookup: L, capturing: bool) -> Self {
@@ -71,7 +86,8 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
 
     #[inline]
     fn with(validator: Validator<L>) -> Self {
-        Self { validator, is_batch: false, pinned: List::new(), unpinned: List::new(), last_allocations: (0, 0) }
+        let (pinned, pinned_strided, pageable) = Default::default();
+        Self { validator, is_batch: false, pinned, pinned_strided, pageable, last_allocations: (0, 0) }
     }
 
     pub fn validator(&self) -> &Validator<L> {
@@ -79,13 +95,17 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
     }
 
     /// Returns the segments of pinned and managed memory.
-    pub fn pinned(&self) -> &[Segment<'a>] {
+    pub fn pinned(&self) -> &[Segment] {
         &self.pinned
     }
 
-    /// Returns the segments of pageable memory and of files.
-    pub fn unpinned(&self) -> &[Segment<'a>] {
-        &self.unpinned
+    /// Returns the strided copies of pinned and managed memory, each within one allocation.
+    pub fn pinned_strided(&self) -> &[StridedTransfer] {
+        &self.pinned_strided
+    }
+
+    pub fn pageable(&self, direction: Direction) -> &[PageableSegment] {
+        &self.pageable[direction as usize]
     }
 
     /// Whether it was made from a batch of several entries.
@@ -107,22 +127,64 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
         self.add_segments(transfer, gpu)
     }
 
-    /// Adds an upload of at least one byte from a file.
-    pub fn add_file(&mut self, device: usize, file: &'a File, offset: u64, len: usize) -> Result<()> {
-        check_range(device, len)?;
-        ensure!(!self.is_capturing(), Unsupported, "a graph cannot capture the reading of a file; load it beforehand");
-        let transfer = Transfer { direction: Direction::Up, device, host: offset as usize, len };
-        self.validator.check_gpu_end(device, len, Direction::Up)?;
-        self.unpinned.push(Segment { transfer, host: HostEnd::File(file) });
+    /// Adds a 2D copy of at least one byte, in the direction that its pointers show.
+    pub fn add_2d(&mut self, Copy2d { to, to_pitch, from, from_pitch, width, height }: Copy2d) -> Result<()> {
+        for (start, pitch, name) in [(to, to_pitch, "dst_pitch"), (from, from_pitch, "src_pitch")] {
+            ensure!(height == 1 || pitch >= width, InvalidArgument, "{name} is {pitch}, which is less than the width");
+            check_range(start, pitch.saturating_mul(height - 1).saturating_add(width))?;
+        }
+        let direction = self.validator.find_gpu_end(to, from, width)?.direction;
+        let (device_pitch, host_pitch) =
+            if direction == Direction::Up { (to_pitch, from_pitch) } else { (from_pitch, to_pitch) };
+        self.add_strided(StridedTransfer {
+            row: Transfer::new(to, from, width, direction),
+            rows: height,
+            device_pitch,
+            host_pitch,
+        })
+    }
+
+    /// Adds rows of at least one byte, whose extents do not overflow. Their GPU end has to lie in one allocation. If
+    /// they begin in a block, they have to stay within its pool.
+    pub fn add_strided(&mut self, all: StridedTransfer) -> Result<()> {
+        if let Some(whole) = all.contiguous() {
+            return self.add(whole);
+        }
+        let direction = all.row.direction;
+        let gpu = self.validator.check_gpu_end(all.row.device, all.device_extent(), direction)?;
+        let (mut done, mut checks_gaps) = (0, all.host_pitch <= MAX_PAGEABLE_PITCH);
+        while done < all.rows {
+            let rest = all.part(done, all.rows - done);
+            if self.segment_count().is_power_of_two() {
+                bookkeeping::check_list(2 * self.segment_count(), BYTES_PER_ENTRY)?;
+            }
+            check_same_pool(all.row.host, rest.row.host)?;
+            let first = self.validator.check_host_part(rest.row.host, rest.row.len, 0, direction)?;
+            let is_pinned = matches!(first.kind, HostKind::Pinned { .. });
+            let mut rows = 1;
+            if first.len == rest.row.len && (is_pinned || checks_gaps) {
+                match self.validator.rows_like_the_first(rest) {
+                    Some(alike) => rows = alike,
+                    None => checks_gaps = false,
+                }
+            }
+            match rows {
+                1 => self.add_segments(rest.row, gpu)?,
+                _ if is_pinned => self.pinned_strided.push(rest.part(0, rows)),
+                _ => self.push_pageable(PageableSegment::new(rest.part(0, rows), gpu)),
+            }
+            done += rows;
+        }
         Ok(())
     }
 
     /// Adds `count` entries, each of which is an upload or a download. An error names the entry's index.
     pub fn add_batch(&mut self, count: usize, entry: impl Fn(usize) -> Entry) -> Result<()> {
-        let mut checked = 0;
-        for index in 0..count {
+        // The entries below `checked` have memory for their lists, and those below `scanned` start no further run.
+        let (mut index, mut checked, mut scanned) = (0, 0, 0);
+        while index < count {
             // The memory is checked in steps, since a bad entry may end the batch long before `count`.
-            if index == checked {
+            if index >= checked {
                 checked = count.min((2 * index).max(FIRST_CHECKED_ENTRIES));
                 bookkeeping::check_list(checked, BYTES_PER_ENTRY)?;
             }
@@ -135,35 +197,58 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
                 let (soon, later) = (entry(index + PREFETCH_DISTANCE), entry(index + 2 * PREFETCH_DISTANCE));
                 block::prefetch(host_end(soon), host_end(later));
             }
-            self.add_entry(entry(index)).map_err(|error| error.during(format_args!("copies[{index}]")))?;
+            let added = self.add_entry(entry(index)).map_err(|error| error.during(format_args!("copies[{index}]")))?;
+            index += 1;
+            if let Some(first) = added.filter(|first| !self.pageable(first.direction).is_empty() && index > scanned) {
+                let (found, taken) = self.extend_run(first, (index..count).map(&entry));
+                scanned = index + found;
+                index += taken;
+            }
         }
         Ok(())
     }
 
+    /// Returns the entry as a transfer, unless it is empty.
     #[inline(always)]
-    fn add_entry(&mut self, [to, from, len]: Entry) -> Result<()> {
+    fn add_entry(&mut self, [to, from, len]: Entry) -> Result<Option<Transfer>> {
         if len == 0 {
-            return Ok(());
+            return Ok(None);
         }
         check_range(to, len)?;
         check_range(from, len)?;
         let gpu = self.validator.find_gpu_end(to, from, len)?;
-        self.add_segments(Transfer::new(to, from, len, gpu.direction), gpu)
+        let transfer = Transfer::new(to, from, len, gpu.direction);
+        self.add_segments(transfer, gpu)?;
+        Ok(Some(transfer))
+    }
+
+    /// If `first` has become a pageable segment of its own, makes the evenly spaced entries that follow it further rows
+    /// of that segment. Returns how many such entries there are, and how many it has taken.
+    #[inline(never)]
+    fn extend_run(&mut self, first: Transfer, following: impl Iterator<Item = Entry>) -> (usize, usize) {
+        let last = self.pageable[first.direction as usize].last_mut().filter(|last| last.transfer == first.into());
+        let (Some(last), Some(gpu_end)) = (last, self.validator.gpu_span_end()) else { return (0, 0) };
+        let following = following.map(|[to, from, len]| Transfer::new(to, from, len, first.direction));
+        let Some(run) = find_run(first, following, gpu_end) else { return (0, 0) };
+        let rows = self.validator.rows_like_the_first(run).unwrap_or(1);
+        *last = PageableSegment::new(run.part(0, rows), last.gpu);
+        (run.rows - 1, rows - 1)
     }
 
     /// Checks the host end, and splits the copy wherever that changes.
     #[inline(always)]
-    fn add_segments(&mut self, transfer: Transfer, gpu: GpuEnd) -> Result<()> {
+    fn add_segments(&mut self, whole: Transfer, gpu: GpuEnd) -> Result<()> {
         let mut done = 0;
-        while done < transfer.len {
-            let part = self.validator.check_host_part(transfer.host, transfer.len, done, transfer.direction)?;
-            let (host, allocation) = match part.kind {
+        while done < whole.len {
+            let part = self.validator.check_host_part(whole.host, whole.len, done, whole.direction)?;
+            let transfer = whole.part(done, part.len);
+            match part.kind {
                 HostKind::Pinned { allocation, kernel_address } => {
-                    (HostEnd::Pinned { kernel_address: kernel_address.filter(|_| gpu.kernel_reaches) }, allocation)
+                    let kernel_address = kernel_address.filter(|_| gpu.kernel_reaches);
+                    self.push_pinned(Segment { transfer, kernel_address }, (gpu.allocation, allocation));
                 }
-                HostKind::Pageable => (HostEnd::Pageable, 0),
-            };
-            self.push(Segment { transfer: transfer.part(done, part.len), host }, (gpu.allocation, allocation));
+                HostKind::Pageable => self.push_pageable(PageableSegment::new(transfer.into(), gpu)),
+            }
             done += part.len;
         }
         Ok(())
@@ -171,16 +256,44 @@ impl<'a, L: Lookup> CopyPlan<'a, L> {
 
     /// Appends a segment, or merges it into the one before if it continues that within the same allocations.
     #[inline(always)]
-    fn push(&mut self, segment: Segment<'a>, allocations: (usize, usize)) {
-        let list = if matches!(segment.host, HostEnd::Pinned { .. }) { &mut self.pinned } else { &mut self.unpinned };
-        match list.last_mut() {
-            Some(last) if last.is_followed_by(&segment) && allocations == self.last_allocations => {
-                last.transfer.len += segment.transfer.len;
-            }
-            _ => list.push(segment),
+    fn push_pinned(&mut self, segment: Segment, allocations: (usize, usize)) {
+        if !(allocations == self.last_allocations
+            && self.pinned.last_mut().is_some_and(|last| last.try_append(&segment)))
+        {
+            self.pinned.push(segment);
         }
         self.last_allocations = allocations;
     }
+
+    fn push_pageable(&mut self, segment: PageableSegment) {
+        let list = &mut self.pageable[segment.gpu.direction as usize];
+        if !list.last_mut().is_some_and(|last| last.try_append(&segment)) {
+            list.push(segment);
+        }
+    }
+
+    fn segment_count(&self) -> usize {
+        self.pinned.len() + self.pinned_strided.len() + self.pageable.iter().map(List::len).sum::<usize>()
+    }
+}
+
+/// Returns `first` and the transfers that follow it at even distances, if they are enough for a run. Their GPU ends lie
+/// below `gpu_end`.
+fn find_run(first: Transfer, following: impl Iterator<Item = Transfer>, gpu_end: usize) -> Option<StridedTransfer> {
+    let mut following = following.peekable();
+    let second = following.peek()?;
+    let device_pitch =
+        second.device.checked_sub(first.device).filter(|&pitch| first.len <= pitch && pitch < gpu_end)?;
+    let host_pitch =
+        second.host.checked_sub(first.host).filter(|pitch| (first.len..=MAX_PAGEABLE_PITCH).contains(pitch))?;
+    let mut run = StridedTransfer { row: first, rows: 1, device_pitch, host_pitch };
+    for next in following {
+        if next != run.row(run.rows) || next.device + next.len > gpu_end {
+            break;
+        }
+        run.rows += 1;
+    }
+    (run.rows >= MIN_RUN).then_some(run)
 }
 
 #[cfg(test)]
@@ -214,7 +327,7 @@ mod tests {
         }
     }
 
-    fn plan(entries: &[Entry]) -> Result<CopyPlan<'static, Fake>> {
+    fn plan(entries: &[Entry]) -> Result<CopyPlan<Fake>> {
         let span = |range, kind| Span::new(range, kind, SpanOwner::Foreign);
         let memory = vec![
             span(100..200, SpanKind::Pinned),
@@ -239,7 +352,34 @@ mod tests {
     fn a_copy_is_split_where_its_host_end_changes() {
         let plan = plan(&[[1400, 50, 300]]).unwrap();
         assert_eq!(entries(plan.pinned()), [[1450, 100, 100], [1550, 200, 100]]);
-        assert_eq!(entries(plan.unpinned()), [[1400, 50, 50], [1650, 300, 50]]);
+        assert_eq!(pageable_uploads(&plan), [(50, 50, 1), (300, 50, 1)]);
+    }
+
+    /// Returns the host address, the width and the rows of each.
+    fn pageable_uploads(plan: &CopyPlan<Fake>) -> Vec<(usize, usize, usize)> {
+        let shape = |&PageableSegment { transfer, .. }: &_| (transfer.row.host, transfer.row.len, transfer.rows);
+        plan.pageable(Direction::Up).iter().map(shape).collect()
+    }
+
+    #[test]
+    fn evenly_spaced_pageable_entries_become_rows_as_far_as_both_ends_stay_alike() {
+        let rows =
+            |device: usize, host: usize| (0..10).map(|row| [device + 7 * row, host + 10 * row, 5]).collect::<Vec<_>>();
+        assert_eq!(pageable_uploads(&plan(&rows(1000, 700)).unwrap()), [(700, 5, 10)]);
+        assert_eq!(pageable_uploads(&plan(&rows(1965, 700)).unwrap()), [(700, 5, 5), (750, 5, 5)]);
+        let partly_pinned = plan(&rows(1000, 30)).unwrap();
+        assert_eq!((pageable_uploads(&partly_pinned), partly_pinned.pinned().len()), (vec![(30, 5, 7)], 3));
+        assert!(plan(&rows(1000, 850)).err().unwrap().to_string().starts_with("copies[5]: "));
+    }
+
+    #[test]
+    fn rows_are_split_where_their_host_end_changes() {
+        let mut plan = plan(&[]).unwrap();
+        plan.add_2d(Copy2d { to: 1000, to_pitch: 20, from: 36, from_pitch: 30, width: 10, height: 9 }).unwrap();
+        assert_eq!(pageable_uploads(&plan), [(36, 10, 2), (96, 4, 1)]);
+        assert_eq!(entries(plan.pinned()), [[1044, 100, 6]]);
+        let strided: Vec<_> = plan.pinned_strided().iter().map(|rows| (rows.row.host, rows.rows)).collect();
+        assert_eq!(strided, [(126, 3), (216, 3)]);
     }
 
     #[test]

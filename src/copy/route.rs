@@ -1,6 +1,6 @@
 //! The choice of a route for each segment, and of the sizes of staged pieces. Nothing here has a side effect.
 
-use super::segment::{HostEnd, Segment};
+use super::segment::{PageableSegment, Segment};
 use crate::base::units::{KIB, MIB};
 use crate::driver::{Direction, Transfer};
 
@@ -13,9 +13,14 @@ const MAX_GATHERED_WITHOUT_BATCH_CALL: usize = MIB;
 /// Fewer segments than this do not pay for a launch.
 const MIN_GATHERED_SEGMENTS: usize = 8;
 /// Up to these sizes, the driver copies pageable memory as fast as one thread stages it, and more threads would not
-/// wake in time.
-const MAX_UNSTAGED_UPLOAD: usize = MIB;
+/// start in time.
+const MAX_UNSTAGED_UPLOAD: usize = 256 * KIB;
 const MAX_UNSTAGED_DOWNLOAD: usize = 16 * KIB;
+/// From this many pageable rows or ranges on, packing them beats a driver call for each.
+const MIN_PACKED_ROWS: usize = 4;
+/// A worker is woken for every so many bytes of a staged copy.
+const BYTES_PER_WORKER: usize = 64 * KIB;
+const MIN_PIECE: usize = 128 * KIB;
 
 /// How a segment's bytes are moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,11 +46,9 @@ impl Route {
 pub struct Conditions {
     pub has_kernel: bool,
     pub has_batch_call: bool,
-    /// Whether the driver may still be copying pageable memory after its call has returned.
-    pub pageable_is_async: bool,
 }
 
-/// Chooses the routes of one plan.
+/// Chooses the routes of a list of pinned segments.
 pub struct Router {
     conditions: Conditions,
     /// The longest segment that the kernel takes, or 0 if it takes none.
@@ -78,16 +81,9 @@ impl Router {
 
     #[inline]
     pub fn route(&self, segment: &Segment) -> Route {
-        match segment.host {
-            HostEnd::Pinned { .. } if self.gathered(segment).is_some() => Route::Gathered,
-            HostEnd::Pinned { .. } => self.driver_route(self.pinned_segments - self.gathered_segments),
-            HostEnd::Pageable => {
-                let is_upload = segment.transfer.direction == Direction::Up;
-                let max_unstaged = if is_upload { MAX_UNSTAGED_UPLOAD } else { MAX_UNSTAGED_DOWNLOAD };
-                let stages = self.conditions.pageable_is_async || segment.transfer.len > max_unstaged;
-                if stages { Route::Staged } else { Route::Pageable }
-            }
-            HostEnd::File(_) => Route::Staged,
+        match self.gathered(segment) {
+            Some(_) => Route::Gathered,
+            None => self.driver_route(self.pinned_segments - self.gathered_segments),
         }
     }
 
@@ -111,48 +107,70 @@ impl Router {
     }
 }
 
-/// How a staged segment is divided.
+/// Returns the route of all the pageable segments of one direction. With `is_async`, the driver may still be copying
+/// pageable memory after its call has returned.
+#[inline]
+pub fn pageable_route(segments: &[PageableSegment], is_async: bool) -> Route {
+    let (mut rows, mut bytes) = (0, 0);
+    for PageableSegment { transfer, gpu } in segments {
+        let max_unstaged = if gpu.direction == Direction::Up { MAX_UNSTAGED_UPLOAD } else { MAX_UNSTAGED_DOWNLOAD };
+        (rows, bytes) = (rows + transfer.rows, bytes + transfer.bytes());
+        if is_async || rows >= MIN_PACKED_ROWS || bytes > max_unstaged {
+            return Route::Staged;
+        }
+    }
+    Route::Pageable
+}
+
+/// How a staged copy is divided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PieceSizes {
-    /// The bytes in one staging buffer, which the GPU copies in one call.
-    pub piece: usize,
-    /// The bytes of a piece that one thread takes at a time.
+    /// The bytes in one staging buffer, if the call's share of the staging allows.
+    piece: usize,
+    /// The bytes of memory that one thread takes at a time.
     pub part: usize,
-    /// A staging buffer's address and size are multiples of this. It divides `piece`.
-    pub alignment: usize,
-    /// Whether it pays to wake the workers.
-    pub parallel: bool,
+    /// The number of workers that it pays to wake for memory.
+    pub workers: usize,
 }
 
 impl PieceSizes {
     /// Small pieces start the GPU early, and large ones spare it the 3 us that each piece costs.
-    pub fn for_memory(len: usize, staging_len: usize) -> Self {
-        let piece = 1 << (len / 8).clamp(128 * KIB, 4 * MIB).min(staging_len / 8).ilog2();
-        Self { piece, part: (piece / 2).min(256 * KIB), alignment: 1, parallel: len > MIB }
+    pub fn for_memory(len: usize, staging_len: usize, workers: usize) -> Self {
+        let workers = if len > MAX_UNSTAGED_UPLOAD { workers.min(len / BYTES_PER_WORKER - 1) } else { 0 };
+        // Several threads fill a short piece sooner than the caller can queue it.
+        let least = if workers > 0 { 2 * MIN_PIECE } else { MIN_PIECE };
+        let piece = 1 << (len / 8).clamp(least, 4 * MIB).min(staging_len / 8).ilog2();
+        Self { piece, part: (piece / 4).clamp(BYTES_PER_WORKER, 256 * KIB), workers }
     }
 
-    /// A disk is fastest with long reads, and the page cache with many threads. `alignment` is 1 for a buffered file.
-    pub fn for_file(len: usize, staging_len: usize, alignment: usize) -> Self {
-        let piece = Self::for_memory(len.saturating_mul(8), staging_len).piece.max(alignment);
-        let part = if alignment > 1 { piece } else { piece.min(MIB) };
-        Self { piece, part, alignment, parallel: len > MIB }
+    /// A system call is slower than a copy, so the GPU has no need of an early start.
+    pub fn for_files(len: usize, staging_len: usize) -> Self {
+        Self::for_memory(len.saturating_mul(8), staging_len, 0)
+    }
+
+    /// Returns the size of a piece, such that two fit in `share` bytes: one for the CPU, and one for the GPU.
+    pub fn piece_within(&self, share: usize) -> usize {
+        self.piece.min(1 << (share / 2).max(MIN_PIECE).ilog2())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::validator::GpuEnd;
     use super::Route::*;
     use super::*;
     use std::num::NonZeroUsize;
 
-    const MODERN: Conditions = Conditions { has_kernel: true, has_batch_call: true, pageable_is_async: false };
+    const MODERN: Conditions = Conditions { has_kernel: true, has_batch_call: true };
 
-    fn segment(direction: Direction, len: usize, host: HostEnd) -> Segment {
-        Segment { transfer: Transfer { direction, device: 1, host: 1, len }, host }
+    fn pinned(count: usize, len: usize, kernel_address: usize) -> Vec<Segment> {
+        let transfer = Transfer::new(1, 1, len, Direction::Up);
+        vec![Segment { transfer, kernel_address: NonZeroUsize::new(kernel_address) }; count]
     }
 
-    fn pinned(count: usize, len: usize, kernel_address: usize) -> Vec<Segment<'static>> {
-        vec![segment(Direction::Up, len, HostEnd::Pinned { kernel_address: NonZeroUsize::new(kernel_address) }); count]
+    fn pageable(count: usize, len: usize, direction: Direction) -> Vec<PageableSegment> {
+        let gpu = GpuEnd { direction, allocation: 1, kernel_reaches: true };
+        vec![PageableSegment::new(Transfer::new(1, 1, len, direction).into(), gpu); count]
     }
 
     /// Returns the routes of `segments`, without repetitions.
@@ -186,26 +204,31 @@ mod tests {
     }
 
     #[test]
-    fn short_pageable_segments_are_left_to_a_driver_that_copies_them_at_once() {
-        for (direction, longest) in [(Direction::Up, MIB), (Direction::Down, 16 * KIB)] {
-            let route =
-                |conditions, len| Router::new(conditions, &[]).route(&segment(direction, len, HostEnd::Pageable));
-            assert_eq!((route(MODERN, longest), route(MODERN, longest + 1)), (Pageable, Staged));
-            assert_eq!(route(Conditions { pageable_is_async: true, ..MODERN }, 1), Staged);
+    fn a_few_short_pageable_segments_are_left_to_a_driver_that_copies_them_at_once() {
+        for (direction, longest) in [(Direction::Up, 256 * KIB), (Direction::Down, 16 * KIB)] {
+            let route = |count, len| pageable_route(&pageable(count, len, direction), false);
+            assert_eq!([route(1, longest), route(3, 1)], [Pageable; 2]);
+            assert_eq!([route(1, longest + 1), route(2, longest), route(4, 1)], [Staged; 3]);
+            assert_eq!(pageable_route(&pageable(1, 1, direction), true), Staged);
         }
     }
 
     #[test]
     fn pieces_grow_with_the_copy_and_leave_room_for_eight() {
-        let piece = |len, staging_len| PieceSizes::for_memory(len, staging_len).piece;
+        let piece = |len, staging_len| PieceSizes::for_memory(len, staging_len, 15).piece;
         assert_eq!([1, 12 * MIB, 1024 * MIB].map(|len| piece(len, 64 * MIB)), [128 * KIB, MIB, 4 * MIB]);
         assert_eq!(piece(1024 * MIB, 3 * MIB), 256 * KIB);
     }
 
     #[test]
-    fn a_direct_file_is_read_in_whole_aligned_pieces() {
-        let sizes = |alignment| PieceSizes::for_file(4 * MIB, 64 * MIB, alignment);
-        assert_eq!([1, 4 * KIB, 8 * MIB].map(|alignment| sizes(alignment).part), [MIB, 4 * MIB, 8 * MIB]);
-        assert_eq!(sizes(8 * MIB).piece, 8 * MIB);
+    fn pieces_shrink_with_the_share_of_the_staging() {
+        let sizes = PieceSizes::for_memory(1024 * MIB, 64 * MIB, 15);
+        assert_eq!([32 * MIB, 3 * MIB, 1].map(|share| sizes.piece_within(share)), [4 * MIB, MIB, 128 * KIB]);
+    }
+
+    #[test]
+    fn a_short_copy_wakes_few_workers() {
+        let workers = |len| PieceSizes::for_memory(len, 64 * MIB, 15).workers;
+        assert_eq!([256 * KIB, 512 * KIB, 64 * MIB].map(workers), [0, 7, 15]);
     }
 }

@@ -1,51 +1,57 @@
-//! The unit of a copy plan.
+//! The units of a copy plan: validated parts of copies, each with a host end that is all of one kind.
 
-use crate::driver::Transfer;
-use crate::os::file::File;
+use super::validator::GpuEnd;
+use crate::driver::{StridedTransfer, Transfer};
 use std::num::NonZeroUsize;
 
-/// A validated part of a copy, whose host end is all of one kind.
+/// A copy within one allocation of pinned or managed memory.
 #[derive(Clone, Copy)]
-pub struct Segment<'a> {
+pub struct Segment {
     pub transfer: Transfer,
-    pub host: HostEnd<'a>,
+    /// The address of the host end in a kernel, if a kernel can reach both ends.
+    pub kernel_address: Option<NonZeroUsize>,
 }
 
-/// What is at the host end of a segment.
+/// One or more rows of pageable memory.
 #[derive(Clone, Copy)]
-pub enum HostEnd<'a> {
-    /// One allocation of pinned or managed memory.
-    Pinned {
-        /// The address of the host end in a kernel, if a kernel can reach both ends.
-        kernel_address: Option<NonZeroUsize>,
-    },
-    Pageable,
-    /// The transfer's `host` is an offset in this file.
-    File(&'a File),
+pub struct PageableSegment {
+    pub transfer: StridedTransfer,
+    pub gpu: GpuEnd,
 }
 
-impl Segment<'_> {
+impl Segment {
     /// Returns the transfer with the addresses that a kernel has to use, if a kernel can make it.
     #[inline]
     pub fn for_kernel(&self) -> Option<Transfer> {
-        match self.host {
-            HostEnd::Pinned { kernel_address: Some(host) } => Some(Transfer { host: host.get(), ..self.transfer }),
-            _ => None,
-        }
+        self.kernel_address.map(|host| Transfer { host: host.get(), ..self.transfer })
     }
 
-    /// Whether `next` starts where this segment ends, on the host, on the GPU, and in a kernel.
+    /// Appends `next` if it starts where this segment ends, on the host, on the GPU, and in a kernel.
     #[inline]
-    pub fn is_followed_by(&self, next: &Self) -> bool {
-        if !self.transfer.is_followed_by(&next.transfer) {
-            return false;
+    pub fn try_append(&mut self, next: &Self) -> bool {
+        let continues = self.transfer.is_followed_by(&next.transfer)
+            && self.kernel_address.map(|address| address.saturating_add(self.transfer.len)) == next.kernel_address;
+        if continues {
+            self.transfer.len += next.transfer.len;
         }
-        match (self.host, next.host) {
-            (HostEnd::Pinned { kernel_address: first }, HostEnd::Pinned { kernel_address: second }) => {
-                first.map(|address| address.saturating_add(self.transfer.len)) == second
-            }
-            (HostEnd::Pageable, HostEnd::Pageable) => true,
-            _ => false,
+        continues
+    }
+}
+
+impl PageableSegment {
+    /// Returns a segment of `transfer`, as a single row if its rows have no gaps.
+    pub fn new(transfer: StridedTransfer, gpu: GpuEnd) -> Self {
+        Self { transfer: transfer.contiguous().map_or(transfer, StridedTransfer::from), gpu }
+    }
+
+    /// Appends `next` if both are single rows, and it starts where this one ends at both ends.
+    pub fn try_append(&mut self, next: &Self) -> bool {
+        let (first, second) = (self.transfer, next.transfer);
+        let continues =
+            (first.rows, second.rows, self.gpu) == (1, 1, next.gpu) && first.row.is_followed_by(&second.row);
+        if continues {
+            self.transfer = Transfer { len: first.row.len + second.row.len, ..first.row }.into();
         }
+        continues
     }
 }

@@ -1,6 +1,7 @@
 //! A copier's staging memory: one pinned block, from which calls take buffers. A buffer is reused once the GPU has
 //! finished with it.
 
+use super::staging_queue::{CallerId, StagingQueue};
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
 use crate::driver::Stream;
@@ -11,10 +12,15 @@ use crate::pool::{self, Config, Pool, Request, SlotOptions};
 use crate::process::pools;
 use crate::process::release::{After, release};
 use crate::region::{MemorySpec, Progress};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 /// Before CUDA 12 each buffer waits on a timeline of its own. With this many, they are polled even if there is room.
 const MAX_TIMELINES: usize = 64;
+/// However many calls are waiting for staging, together they ask the driver about it this often at most.
+const POLL_INTERVAL: Duration = Duration::from_micros(20);
 
 pub struct Staging {
     pool: Arc<Pool>,
@@ -22,6 +28,8 @@ pub struct Staging {
     len: usize,
     page: usize,
     state: Mutex<State>,
+    clients: AtomicUsize,
+    next_client: AtomicU64,
 }
 
 #[derive(Default)]
@@ -29,6 +37,16 @@ struct State {
     heap: Heap,
     pending: ReclaimQueue<Slice>,
     peak: usize,
+    queue: StagingQueue,
+    /// When a waiting call last polled the driver.
+    polled: Option<Instant>,
+}
+
+/// One call's use of the staging. The calls that run at once get equal shares, in the order in which they ask.
+pub struct StagingClient<'a> {
+    staging: &'a Staging,
+    id: CallerId,
+    is_waiting: bool,
 }
 
 /// The memory of one buffer.
@@ -66,30 +84,50 @@ impl Staging {
         let mut state = State::default();
         let all = state.heap.add_span(base..base + len);
         state.heap.free(all);
-        Ok(Self { pool, base, len, page, state: Mutex::new(state) })
+        let (clients, next_client) = Default::default();
+        Ok(Self { pool, base, len, page, state: Mutex::new(state), clients, next_client })
     }
 
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Returns a buffer that starts and ends on a page and on a multiple of `alignment`, if there is room now.
+    pub fn client(&self) -> StagingClient<'_> {
+        self.clients.fetch_add(1, Relaxed);
+        StagingClient { staging: self, id: self.next_client.fetch_add(1, Relaxed), is_waiting: false }
+    }
+
+    pub fn client_count(&self) -> usize {
+        self.clients.load(Relaxed)
+    }
+
+    /// Returns a buffer that starts and ends on a page and on a multiple of `alignment`, if there is room now. It is
+    /// for small tables, and goes ahead of the calls that are waiting.
     pub fn take(&self, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
-        let alignment = alignment.max(self.page);
-        let len = len.next_multiple_of(alignment);
+        self.take_or_poll(|state| self.take_from(state, len, alignment), |_| true)
+    }
+
+    /// Runs `take`. If that fails and `may_poll` agrees, it asks the driver what has ended and runs `take` again.
+    fn take_or_poll<T>(
+        &self,
+        take: impl Fn(&mut State) -> Option<T>,
+        may_poll: impl FnOnce(&mut State) -> bool,
+    ) -> Option<T> {
         let mut state = self.state.lock().unpoisoned();
         if state.pending.timeline_count() < MAX_TIMELINES {
             state.free_done();
-            if let Some(buffer) = self.take_from(&mut state, len, alignment) {
-                return Some(buffer);
+            let taken = take(&mut state);
+            if taken.is_some() || !may_poll(&mut state) {
+                return taken;
             }
         }
         drop(state);
-        self.take_from(&mut self.poll(), len, alignment)
+        take(&mut self.poll())
     }
 
     fn take_from(&self, state: &mut State, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
-        let extent = state.heap.take(len, alignment)?;
+        let alignment = alignment.max(self.page);
+        let extent = state.heap.take(len.next_multiple_of(alignment), alignment)?;
         state.peak = state.peak.max(self.len - state.heap.free_bytes());
         let range = state.heap.range(extent);
         Some(StagingBuffer { staging: self, slice: Slice { extent, len: range.len() }, base: range.start, fence: None })
@@ -114,14 +152,72 @@ impl Staging {
     }
 }
 
+impl<'a> StagingClient<'a> {
+    /// Returns the bytes that this call may hold now: half of the staging, or less if more than two calls are running.
+    pub fn share(&self) -> usize {
+        self.staging.len / self.staging.client_count().max(2)
+    }
+
+    /// Like [`Staging::take`], but in turn. If it returns `None`, the call has a place in the queue.
+    pub fn take(&mut self, len: usize, alignment: usize) -> Option<StagingBuffer<'a>> {
+        let Self { staging, id, is_waiting } = *self;
+        let take = |state: &mut State| {
+            let has_room = state.heap.free_bytes() >= state.queue.reserved_before(id) + len;
+            let buffer = if has_room { staging.take_from(state, len, alignment) } else { None };
+            match buffer {
+                Some(_) => state.queue.serve(id, Instant::now),
+                None => state.queue.wait(id, len, Instant::now()),
+            }
+            buffer
+        };
+        let may_poll = |state: &mut State| {
+            let is_due = !is_waiting || state.polled.is_none_or(|polled| polled.elapsed() >= POLL_INTERVAL);
+            if is_due {
+                state.polled = Some(Instant::now());
+            }
+            is_due
+        };
+        let buffer = staging.take_or_poll(take, may_poll);
+        self.is_waiting = buffer.is_none();
+        buffer
+    }
+
+    /// Leaves the queue if the staging seems to be stuck behind some stream, and returns whether it does.
+    pub fn give_up(&mut self) -> bool {
+        let gave_up = self.staging.state.lock().unpoisoned().queue.give_up(self.id, Instant::now());
+        self.is_waiting &= !gave_up;
+        gave_up
+    }
+
+    pub fn stop_waiting(&mut self) {
+        if std::mem::take(&mut self.is_waiting) {
+            self.staging.state.lock().unpoisoned().queue.leave(self.id);
+        }
+    }
+}
+
+impl Drop for StagingClient<'_> {
+    fn drop(&mut self) {
+        self.stop_waiting();
+        self.staging.clients.fetch_sub(1, Relaxed);
+    }
+}
+
 impl State {
     fn finish_poll(&mut self, poll: Poll) -> Option<Poll> {
-        self.pending.finish_poll(poll, |slice| _ = self.heap.free(slice.extent))
+        self.pending.finish_poll(poll, |slice| slice.free(&mut self.heap, &mut self.queue))
     }
 
     /// Frees the buffers that are already known to be done, without asking the driver.
     fn free_done(&mut self) {
-        self.pending.take_done(|slice| _ = self.heap.free(slice.extent));
+        self.pending.take_done(|slice| slice.free(&mut self.heap, &mut self.queue));
+    }
+}
+
+impl Slice {
+    fn free(self, heap: &mut Heap, queue: &mut StagingQueue) {
+        heap.free(self.extent);
+        queue.note_freed();
     }
 }
 
@@ -134,6 +230,10 @@ impl Reclaimable for Slice {
 impl StagingBuffer<'_> {
     pub fn base(&self) -> usize {
         self.base
+    }
+
+    pub fn range(&self) -> Range<usize> {
+        self.base..self.base + self.slice.len
     }
 
     /// Keeps the buffer from being reused until the work that is queued on `stream` has ended.
@@ -157,10 +257,10 @@ impl StagingBuffer<'_> {
 
 impl Drop for StagingBuffer<'_> {
     fn drop(&mut self) {
-        let mut state = self.staging.state.lock().unpoisoned();
+        let state = &mut *self.staging.state.lock().unpoisoned();
         match self.fence.take() {
             Some(fence) => state.pending.push_after(self.slice, fence),
-            None => _ = state.heap.free(self.slice.extent),
+            None => self.slice.free(&mut state.heap, &mut state.queue),
         }
     }
 }

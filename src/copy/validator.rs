@@ -5,7 +5,7 @@ use super::span::{SpanKind, SpanOwner};
 use crate::base::error::{Error, Result, ensure, error};
 use crate::block;
 use crate::device;
-use crate::driver::{Direction, Stream};
+use crate::driver::{Direction, Stream, StridedTransfer};
 use crate::fence::Fence;
 use crate::os::inspect;
 use crate::process::query;
@@ -14,6 +14,9 @@ use crate::region::address_map::{self, Occupant};
 use smallvec::SmallVec;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+
+/// While rows are looked up one by one, the stream is polled after every so many.
+const ROWS_PER_POLL: usize = 16;
 
 /// The first item is stored inline, so that a copy of one range allocates nothing.
 pub type List<T> = SmallVec<[T; 1]>;
@@ -209,6 +212,38 @@ impl<L: Lookup> Validator<L> {
         Ok(HostPart { len: end - start, kind: HostKind::Pageable })
     }
 
+    /// Returns how many leading rows have a host end of the same kind as the first row's, which has been checked, with
+    /// nothing else in the gaps between them. Returns `None` if a gap is not valid memory.
+    pub fn rows_like_the_first(&mut self, rows: StridedTransfer) -> Option<usize> {
+        let part = self.check_host_part(rows.row.host, rows.host_extent(), 0, rows.row.direction).ok()?;
+        let alike = part.len.saturating_sub(rows.row.len) / rows.host_pitch + 1;
+        match (part.kind, rows.row.direction) {
+            (HostKind::Pageable, Direction::Up) => self.rows_readable_now(rows.part(0, alike)).ok(),
+            _ => Some(alike),
+        }
+    }
+
+    /// Returns how many leading rows, of a range that seems to be pageable, the CPU may read at once.
+    ///
+    /// The program may have pinned a row that the probes have missed, and queued a download into it. So each row is
+    /// looked up, which takes as long as copying 8 KiB, until the stream is seen to have nothing queued.
+    fn rows_readable_now(&mut self, rows: StridedTransfer) -> Result<usize> {
+        for index in 1..rows.rows {
+            if index.is_multiple_of(ROWS_PER_POLL) && self.lookup.is_stream_idle() {
+                break;
+            }
+            if self.lookup.span(rows.row(index).host)?.is_some() {
+                return Ok(index);
+            }
+        }
+        Ok(rows.rows)
+    }
+
+    /// Returns the end of the span at the GPU end of the last copy, if every copy in that span has the same direction.
+    pub fn gpu_span_end(&self) -> Option<usize> {
+        self.last_gpu_span.as_ref().map(|(range, _)| range.end)
+    }
+
     /// Checks that `address` lies in a block that is in use, notes that block, and returns its end.
     #[inline(always)]
     fn enter_block(&mut self, address: usize) -> Result<usize> {
@@ -271,6 +306,18 @@ impl<L: Lookup> Validator<L> {
             }
         }
     }
+}
+
+/// Checks that rows which begin in a block at `first` have not left its pool by the one at `address`.
+pub fn check_same_pool(first: usize, address: usize) -> Result<()> {
+    let Some(block) = block::containing(first) else { return Ok(()) };
+    ensure!(
+        block.with_padding().contains(&address) || block::share_an_owner(first, address),
+        InvalidArgument,
+        "the rows from {first:#x} run past the block, which ends after {} bytes",
+        block.with_padding().end - first
+    );
+    Ok(())
 }
 
 /// Checks what can be said of a range without looking it up.

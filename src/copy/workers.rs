@@ -1,29 +1,26 @@
-//! A copier's threads, which copy and read on the host.
+//! A copier's threads, which copy, read and write on the host.
 //!
-//! They all work on the oldest job, one part each at a time, so that the GPU can start on it early. The thread that
-//! submitted a job works on it too.
+//! They work on the oldest job that has room for them, one part each at a time, so that the GPU can start on it early.
+//! A job never depends on them: the thread that submitted it takes the parts that they leave.
 
-use super::source::CopySource;
-use crate::base::error::{Error, Result, error};
+use super::job::{Job, JobHandle, Permit, WorkerLimit};
+use super::task::TaskList;
+use crate::base::error::{Result, error};
 use crate::base::sync::Unpoisoned;
+use crate::os;
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// An idle worker spins this long before it sleeps. Waking it takes about as long.
+/// After a job, a worker spins this long before it sleeps. Waking it takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
-/// How long a thread sleeps between checks that the last parts of its job have ended.
-const JOIN_INTERVAL: Duration = Duration::from_micros(20);
 
 pub struct WorkerPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
-
-/// A submitted job. Dropping it cancels the parts that have not started, and waits for those that have.
-pub struct JobHandle(Arc<Job>);
 
 #[derive(Default)]
 struct Shared {
@@ -36,20 +33,12 @@ struct Shared {
 #[derive(Default)]
 struct JobQueue {
     jobs: VecDeque<Arc<Job>>,
-    sleepers: usize,
+    spinning: usize,
+    /// The sleeping workers that nobody has woken.
+    sleeping: usize,
+    /// The workers that have been woken, and have not run yet.
+    waking: usize,
     shutting_down: bool,
-}
-
-struct Job {
-    source: CopySource,
-    to: usize,
-    len: usize,
-    part: usize,
-    /// The bytes that threads have claimed. It can exceed `len`.
-    claimed: AtomicUsize,
-    finished: AtomicUsize,
-    /// The failure at the lowest offset, with that offset.
-    failure: Mutex<Option<(usize, Error)>>,
 }
 
 impl WorkerPool {
@@ -71,19 +60,18 @@ impl WorkerPool {
         self.workers.len() + 1
     }
 
-    /// Starts copying `len` bytes from `source` to `to`, in parts of `part` bytes. Unless it is `parallel`, only the
-    /// holder of the handle works on it.
+    /// Starts a job, on as many workers as `limit` admits.
     ///
     /// # Safety
-    /// Until the handle is dropped, the source is readable, and `to` is writable and used by nobody else. A direct read
-    /// is rounded up to its file's alignment, so that has to divide `part`, and `to` has to reach as far.
-    pub unsafe fn submit(&self, source: CopySource, to: usize, len: usize, part: usize, parallel: bool) -> JobHandle {
-        let (claimed, finished, failure) = Default::default();
-        let job = Arc::new(Job { source, to, len, part, claimed, finished, failure });
-        if parallel && !self.workers.is_empty() {
-            self.shared.push(job.clone());
+    /// As for [`JobHandle::new`].
+    pub unsafe fn submit(&self, tasks: TaskList, limit: Arc<WorkerLimit>) -> JobHandle {
+        let is_shared = !limit.is_zero();
+        // SAFETY: passed on to the caller.
+        let handle = unsafe { JobHandle::new(tasks, limit) };
+        if is_shared {
+            self.shared.push(handle.job().clone());
         }
-        JobHandle(job)
+        handle
     }
 }
 
@@ -98,156 +86,136 @@ impl Drop for WorkerPool {
 }
 
 impl JobQueue {
-    /// Removes the jobs at the front that have no part left to claim.
-    fn pop_claimed(&mut self) {
-        while self.jobs.front().is_some_and(|job| job.is_claimed()) {
-            self.jobs.pop_front();
+    /// Returns the jobs that have parts left, oldest first.
+    fn open_jobs(&mut self) -> impl Iterator<Item = &Arc<Job>> {
+        self.jobs.retain(|job| !job.is_claimed());
+        self.jobs.iter()
+    }
+
+    fn take_job(&mut self) -> Option<(Arc<Job>, Permit)> {
+        self.open_jobs().find_map(|job| job.limit.try_join().map(|permit| (job.clone(), permit)))
+    }
+
+    /// Counts up to `most` sleepers as woken, for the work that no other worker is about to take. Returns how many.
+    fn pick_sleepers(&mut self, most: usize) -> usize {
+        if self.sleeping == 0 {
+            return 0;
         }
+        let room = self.open_jobs().map(|job| job.limit.room()).max().unwrap_or(0);
+        let count = room.saturating_sub(self.spinning + self.waking).min(self.sleeping).min(most);
+        self.sleeping -= count;
+        self.waking += count;
+        count
     }
 }
 
 impl Shared {
     fn push(&self, job: Arc<Job>) {
         let mut queue = self.queue.lock().unpoisoned();
-        queue.pop_claimed();
+        // If no worker gets a CPU, nothing else removes the jobs that their callers have done.
+        queue.jobs.retain(|job| !job.is_claimed());
         queue.jobs.push_back(job);
-        let has_sleepers = queue.sleepers > 0;
-        drop(queue);
         self.submitted.fetch_add(1, Relaxed);
-        if has_sleepers {
+        // Waking a thread takes microseconds, so the caller wakes one and each worker two more.
+        let most = usize::from(queue.waking == 0);
+        self.wake_sleepers(queue, most);
+    }
+
+    fn wake_sleepers(&self, mut queue: MutexGuard<JobQueue>, most: usize) {
+        let count = queue.pick_sleepers(most);
+        drop(queue);
+        for _ in 0..count {
             self.wake.notify_one();
         }
     }
 
     fn run_worker(&self) {
-        // Whether this worker has spun in vain since its last job.
-        let mut idle = true;
-        loop {
-            let seen = self.submitted.load(Relaxed);
-            let mut queue = self.queue.lock().unpoisoned();
-            if queue.shutting_down {
-                return;
-            }
-            queue.pop_claimed();
-            if let Some(job) = queue.jobs.front().cloned() {
-                // Each worker that wakes up wakes two more, which spares the submitting thread the cost.
-                let to_wake = if idle { queue.sleepers.min(2) } else { 0 };
-                drop(queue);
-                for _ in 0..to_wake {
-                    self.wake.notify_one();
-                }
+        // Otherwise a waking worker may take the caller's CPU, which on a busy machine costs that a whole time slice.
+        os::thread::never_preempt_on_waking();
+        let mut spin_until = None;
+        let mut queue = self.queue.lock().unpoisoned();
+        while !queue.shutting_down {
+            if let Some((job, permit)) = queue.take_job() {
+                self.wake_sleepers(queue, 2);
                 while job.run_part() {}
-                idle = false;
-            } else if idle {
-                queue.sleepers += 1;
-                self.wake.wait(queue).unpoisoned().sleepers -= 1;
+                drop(permit);
+                spin_until = (!job.limit.blocks).then(|| Instant::now() + SPIN);
+                drop(job);
+                queue = self.queue.lock().unpoisoned();
+            } else if let Some(end) = spin_until.filter(|&end| Instant::now() < end) {
+                queue = self.spin(queue, end);
             } else {
-                drop(queue);
-                idle = !self.spin_for_job(seen);
+                queue.sleeping += 1;
+                queue = self.wake.wait_while(queue, |queue| queue.waking == 0 && !queue.shutting_down).unpoisoned();
+                queue.waking = queue.waking.saturating_sub(1);
             }
         }
     }
 
-    /// Returns true once more than `seen` jobs have been submitted, or false after [`SPIN`].
-    fn spin_for_job(&self, seen: u64) -> bool {
-        let start = Instant::now();
-        while self.submitted.load(Relaxed) == seen {
+    /// Drops the lock until another job is submitted, or until `end`. It yields, so that on a busy machine a worker
+    /// loses its CPU here and not in the middle of a part.
+    fn spin<'a>(&'a self, mut queue: MutexGuard<'a, JobQueue>, end: Instant) -> MutexGuard<'a, JobQueue> {
+        let seen = self.submitted.load(Relaxed);
+        queue.spinning += 1;
+        drop(queue);
+        while self.submitted.load(Relaxed) == seen && Instant::now() < end {
             thread::yield_now();
-            if start.elapsed() > SPIN {
-                return false;
-            }
         }
-        true
-    }
-}
-
-impl Job {
-    fn is_claimed(&self) -> bool {
-        self.claimed.load(Relaxed) >= self.len
-    }
-
-    /// Claims one part and copies it. Returns false if none is left.
-    fn run_part(&self) -> bool {
-        if self.is_claimed() {
-            return false;
-        }
-        let start = self.claimed.fetch_add(self.part, Relaxed);
-        if start >= self.len {
-            return false;
-        }
-        let len = self.part.min(self.len - start);
-        // SAFETY: only this thread has claimed the part, and the handle's drop waits for it.
-        if let Err(error) = unsafe { self.source.advanced_by(start).read(self.to + start, len) } {
-            let mut failure = self.failure.lock().unpoisoned();
-            if failure.as_ref().is_none_or(|(offset, _)| start < *offset) {
-                *failure = Some((start, error));
-            }
-        }
-        self.finished.fetch_add(len, Release);
-        true
-    }
-
-    fn wait_until_finished(&self, bytes: usize) {
-        while self.finished.load(Acquire) < bytes {
-            thread::sleep(JOIN_INTERVAL);
-        }
-    }
-}
-
-impl JobHandle {
-    /// Copies one part on the calling thread. Returns false if none is left.
-    pub fn run_part(&self) -> bool {
-        self.0.run_part()
-    }
-
-    /// Returns whether the job has finished, or the error with which it has.
-    pub fn poll(&self) -> Result<bool> {
-        if self.0.finished.load(Acquire) < self.0.len {
-            return Ok(false);
-        }
-        match self.0.failure.lock().unpoisoned().take() {
-            Some((_, error)) => Err(error),
-            None => Ok(true),
-        }
-    }
-
-    /// Works on the job, and then waits until it has finished.
-    pub fn join(self) -> Result<()> {
-        while self.run_part() {}
-        self.0.wait_until_finished(self.0.len);
-        self.poll().map(drop)
-    }
-}
-
-impl Drop for JobHandle {
-    fn drop(&mut self) {
-        let job = &self.0;
-        let started = job.claimed.fetch_max(job.len, Relaxed).min(job.len);
-        job.wait_until_finished(started);
+        let mut queue = self.queue.lock().unpoisoned();
+        queue.spinning -= 1;
+        queue
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::task::Task;
     use super::*;
+    use crate::os::copy::Rows;
+
+    /// Returns a copy in parts of 5,000 bytes.
+    fn tasks(to: &mut [u8], from: &[u8]) -> TaskList {
+        let mut tasks = TaskList::default();
+        for (to, from) in to.chunks_mut(5000).zip(from.chunks(5000)) {
+            let rows = Rows::single(to.as_mut_ptr() as usize, from.as_ptr() as usize, from.len());
+            tasks.push([Task::Copy { rows, streaming: true }], from.len(), 5000);
+        }
+        tasks
+    }
 
     #[test]
     fn nothing_is_written_after_a_handle_is_dropped() {
         let (pool, bytes, mut random) = (WorkerPool::new(4).unwrap(), vec![7u8; 1 << 20], fastrand::Rng::with_seed(5));
-        let source = CopySource::Memory { address: bytes.as_ptr() as usize, streaming: true };
         let mut targets = vec![vec![0u8; bytes.len()]; 2];
         for round in 0..300 {
             let target = &mut targets[round % 2];
             assert!(target.iter().all(|&byte| byte == 0));
             // SAFETY: both vectors outlive the handle.
-            let job = unsafe { pool.submit(source, target.as_mut_ptr() as usize, bytes.len(), 5000, true) };
+            let handle = unsafe { pool.submit(tasks(target, &bytes), WorkerLimit::new(3, false)) };
             let finish = random.bool();
-            while !job.poll().unwrap() && (finish || random.u8(..20) != 0) {
-                job.run_part();
+            while !handle.job().is_finished() && (finish || random.u8(..20) != 0) {
+                handle.job().run_part();
             }
-            drop(job);
+            drop(handle);
             assert!(!finish || *target == bytes);
             target.fill(0);
+        }
+    }
+
+    #[test]
+    fn workers_finish_every_job_of_every_limit_without_the_caller() {
+        let (pool, bytes) = (WorkerPool::new(3).unwrap(), vec![7u8; 20_000]);
+        let limits = [1, 1, 1, 2].map(|max| WorkerLimit::new(max, true));
+        for _ in 0..200 {
+            let mut targets = vec![vec![0u8; bytes.len()]; 8];
+            let pairs = targets.iter_mut().zip(limits.iter().cycle());
+            // SAFETY: the vectors outlive the handles.
+            let handles: Vec<_> =
+                pairs.map(|(to, limit)| unsafe { pool.submit(tasks(to, &bytes), limit.clone()) }).collect();
+            while !handles.iter().all(|handle| handle.job().is_finished()) {
+                thread::yield_now();
+            }
+            assert!(targets.iter().all(|target| *target == bytes));
         }
     }
 }

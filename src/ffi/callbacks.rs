@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 /// Receives the number of bytes that are done: 0 first, then more every few milliseconds, and `total_bytes` last. It
-/// runs on the calling thread. To cancel, return anything but 0: the call then undoes all its work, which WAITS for
-/// running kernels, and fails with `PINNED_ERR_CANCELLED`.
+/// runs on the calling thread. To cancel, return anything but 0: the call then fails with `PINNED_ERR_CANCELLED`. One
+/// that pins memory first undoes all its work, which WAITS for running kernels.
 pub type pinned_progress_callback_t =
     Option<unsafe extern "C" fn(done_bytes: u64, total_bytes: u64, user_data: *mut c_void) -> i32>;
 

@@ -40,6 +40,9 @@ pub const PINNED_STREAMING_STORES: u32 = 8192;
 /// in `pinned_stats` but not in its pool's statistics. It cannot be combined with `PINNED_SHAREABLE` or
 /// `PINNED_TRANSPORT`.
 pub const PINNED_PAGEABLE_AT_LIMIT: u32 = 16384;
+/// Flag, for reading and writing files: drop each file from the page cache, from its first entry to its last. That
+/// includes up to 2 MiB on either side, and 32 MiB of read-ahead. A write then waits until the file is on the disk.
+pub const PINNED_DROP_CACHE: u32 = 32768;
 
 /// Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
 /// refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.

@@ -7,7 +7,7 @@ use super::guard;
 use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
 use crate::base::error::{Result, ensure, error};
-use crate::copy::{Config, Copier, Route};
+use crate::copy::{Config, Copier, Copy2d, FileAccess, Route};
 use crate::driver::{Direction, Stream};
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -27,8 +27,8 @@ pub type pinned_copier_t = pinned_copier;
 #[non_exhaustive]
 pub struct pinned_copier_config_t {
     pub struct_size: usize,
-    /// The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it.
-    /// Default: 64 MiB.
+    /// The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it,
+    /// and calls that run at once share it equally. Default: 64 MiB.
     pub staging_bytes: usize,
     /// The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
     /// as the affinity mask and the CPU quota allow.
@@ -95,7 +95,7 @@ pub struct pinned_copier_stats_t {
     pub staged_bytes: u64,
     /// Bytes that were left to the driver's pageable copy: small copies, and those for which there was no staging.
     pub pageable_bytes: u64,
-    /// The part of `staged_bytes` and `pageable_bytes` that was read from files.
+    /// Bytes that were read from files. Those for the GPU are in `staged_bytes` or `pageable_bytes` too.
     pub file_bytes: u64,
     /// Copies that found all the staging taken by others.
     pub waits: u64,
@@ -109,6 +109,8 @@ pub struct pinned_copier_stats_t {
     pub reserved: u32,
     /// The ids in GPU memory that were out of range for their layout, in the copies that have run. It never decreases.
     pub out_of_range_ids: u64,
+    /// Like `file_bytes`, for bytes that were written to files.
+    pub written_file_bytes: u64,
 }
 
 impl_extensible!(pinned_copier_stats_t, 112);
@@ -127,13 +129,14 @@ impl pinned_copier_stats_t {
             gathered_bytes: report.bytes[Route::Gathered as usize],
             staged_bytes: report.bytes[Route::Staged as usize],
             pageable_bytes: report.bytes[Route::Pageable as usize],
-            file_bytes: report.file_bytes,
+            file_bytes: report.file_bytes[FileAccess::Read as usize],
             waits: report.waits,
             threads: report.threads as u32,
             flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
             gpu: report.gpu,
             reserved: 0,
             out_of_range_ids: copier.out_of_range_ids(),
+            written_file_bytes: report.file_bytes[FileAccess::Write as usize],
         }
     }
 }
@@ -172,6 +175,12 @@ pub(super) unsafe fn on_stream(
         // SAFETY: passed on to the caller.
         work(copier, unsafe { Stream::new(copier.driver(), stream.cast()) })
     })
+}
+
+pub(super) fn check_list<T>(copies: *const T, count: usize) -> Result<()> {
+    ensure!(!copies.is_null() || count == 0, InvalidArgument, "copies is NULL, but count is {count}");
+    ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+    Ok(())
 }
 
 /// Creates a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
@@ -216,12 +225,14 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 /// Either end may be managed memory. At the host's end it is treated as pinned memory, but the driver may WAIT for
 /// `stream`. With confidential computing, this library's blocks are managed memory.
 ///
-/// Bad arguments are refused before anything is queued, and so is pageable memory on a stream that is being captured,
-/// with `PINNED_ERR_UNSUPPORTED`. After any other failure, part of the destination may have been written.
+/// These are refused before anything is queued: a GPU range that is not within one allocation, and a host range that is
+/// not mapped, or leaves the blocks that are in use. So is pageable memory on a stream that is being captured, with
+/// `PINNED_ERR_UNSUPPORTED`. The protection of pageable memory is not checked: it faults as it would in `memcpy`. After
+/// any other failure, part of the destination may have been written.
 ///
-/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
-/// which is once it uses half, or sooner if other calls hold the rest. For up to 1 MiB, or with no staging at all, it
-/// waits as `cudaMemcpyAsync` would.
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once it has used its share
+/// of the staging, and for up to 5 ms for other streams if they hold all the rest. For up to 256 KiB, or with no staging
+/// at all, it waits as `cudaMemcpyAsync` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_upload(
     copier: *mut pinned_copier_t,
@@ -257,10 +268,33 @@ pub unsafe extern "C" fn pinned_download(
     }
 }
 
+/// Copies `height` rows of `width` bytes, whose starts are `dst_pitch` and `src_pitch` bytes apart. It is a
+/// `pinned_upload` or a `pinned_download` of each row, as the pointers show. No byte between the rows is touched, and
+/// the last row needs only `width` bytes. With several rows, a pitch below `width` is refused.
+///
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS as `pinned_upload` and `pinned_download`
+/// do.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_copy_2d(
+    copier: *mut pinned_copier_t,
+    dst: *mut c_void,
+    dst_pitch: usize,
+    src: *const c_void,
+    src_pitch: usize,
+    width: usize,
+    height: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    let copy =
+        Copy2d { to: dst as usize, to_pitch: dst_pitch, from: src as usize, from_pitch: src_pitch, width, height };
+    // SAFETY: the handles are NULL or live, and the caller leaves the rows to the copy.
+    unsafe { on_stream(copier, stream, |copier, stream| copier.copy_2d(copy, stream)) }
+}
+
 /// Reads `size` bytes from any `offset` of a file into GPU memory, in the order of `stream`. The reads are direct if
 /// `fd` has `O_DIRECT`. They have ended when this returns, and do not change the file position. A short file or a
 /// failed read returns `PINNED_ERR_IO`, with the offset in the message. It is refused on a stream that is being
-/// captured.
+/// captured. For many ranges, one `pinned_read_files` is much faster.
 ///
 /// WAITS as `pinned_upload` does for pageable memory.
 #[unsafe(no_mangle)]
@@ -283,7 +317,8 @@ pub unsafe extern "C" fn pinned_upload_file(
 /// the batch. The array is consumed before this returns. If one copy is refused, none is queued.
 ///
 /// Consecutive entries that are contiguous in memory are merged. Small pinned copies use a kernel, which occupies four
-/// multiprocessors while it runs. The rest use the driver's batch call, or one call each.
+/// multiprocessors while it runs. The rest use the driver's batch call, or one call each. Pageable entries are packed
+/// into staging, and go on from there in the same ways.
 ///
 /// The driver's batch call can fail another thread's `cuGraphLaunch` on the same stream, if the graph holds a user
 /// object. So it is not used if any graph holds memory of this library. Do not launch on `stream`, during this call, a
@@ -302,8 +337,7 @@ pub unsafe extern "C" fn pinned_copy_batch(
     // copy.
     unsafe {
         on_stream(copier, stream, |copier, stream| {
-            ensure!(!copies.is_null() || count == 0, InvalidArgument, "copies is NULL, but count is {count}");
-            ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+            check_list(copies, count)?;
             let copy = |index| {
                 let pinned_copy_t { dst, src, size } = copies.add(index).read();
                 [dst as usize, src as usize, size]

@@ -139,6 +139,7 @@ fn unexpected_flags(unexpected: u32, call: &str) -> Error {
         (PINNED_CACHED_STORES, "PINNED_CACHED_STORES"),
         (PINNED_STREAMING_STORES, "PINNED_STREAMING_STORES"),
         (PINNED_PAGEABLE_AT_LIMIT, "PINNED_PAGEABLE_AT_LIMIT"),
+        (PINNED_DROP_CACHE, "PINNED_DROP_CACHE"),
     ];
     match names.iter().find(|(flag, _)| unexpected & flag != 0) {
         Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {call}; drop it from flags"),

@@ -1,26 +1,71 @@
 //! Copying on the CPU, with ordinary or non-temporal stores.
 
+/// Non-temporal stores end with a fence, which costs more than they save on fewer bytes than this.
+const MIN_STREAMED: usize = 4096;
+/// The size of a cache line.
+const LINE: usize = 64;
+
+/// A copy of `height` rows of `width` bytes.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub to: usize,
+    pub to_pitch: usize,
+    pub from: usize,
+    pub from_pitch: usize,
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Rows {
+    pub fn single(to: usize, from: usize, len: usize) -> Self {
+        Self { to, to_pitch: 0, from, from_pitch: 0, width: len, height: 1 }
+    }
+}
+
 /// Copies `len` bytes. With `streaming`, it uses non-temporal stores where the processor has them. They bypass the
 /// caches, so the destination is not read first.
 ///
 /// # Safety
 /// `from` is readable and `to` is writable for `len` bytes, the two do not overlap, and nobody else uses `to`.
 pub unsafe fn copy(to: usize, from: usize, len: usize, streaming: bool) {
-    // SAFETY: these are parts of the caller's ranges.
-    let plain = |start: usize, end: usize| unsafe {
-        std::ptr::copy_nonoverlapping((from + start) as *const u8, (to + start) as *mut u8, end - start);
-    };
+    // SAFETY: passed on to the caller.
+    unsafe { copy_each_row(Rows::single(to, from, len), streaming) }
+}
+
+/// Like [`copy`], for each row. It streams only where that pays.
+///
+/// # Safety
+/// As for [`copy`], for each row.
+pub unsafe fn copy_rows(rows: Rows, streaming: bool) {
+    // A line that two rows share gets ordinary stores, which have to read it first.
+    let has_whole_lines = (rows.to | rows.to_pitch | rows.width).is_multiple_of(LINE);
+    let pays = rows.width >= MIN_STREAMED || (has_whole_lines && rows.width * rows.height >= MIN_STREAMED);
+    // SAFETY: passed on to the caller.
+    unsafe { copy_each_row(rows, streaming && pays) }
+}
+
+/// # Safety
+/// As for [`copy`], for each row.
+unsafe fn copy_each_row(rows: Rows, streaming: bool) {
     #[cfg(target_arch = "x86_64")]
     if streaming && is_x86_feature_detected!("avx") {
-        let head = (to.next_multiple_of(LINE) - to).min(len);
-        let tail = len - (len - head) % LINE;
-        plain(0, head);
-        // SAFETY: the processor has AVX, and these are whole lines of the caller's ranges.
-        unsafe { stream_lines(to + head, from + head, tail - head) };
-        return plain(tail, len);
+        // SAFETY: the processor has AVX, and the rest is passed on to the caller.
+        return unsafe { stream_rows(rows) };
     }
     let _ = streaming;
-    plain(0, len);
+    for row in 0..rows.height {
+        // SAFETY: passed on to the caller.
+        unsafe { copy_plainly(rows.to + row * rows.to_pitch, rows.from + row * rows.from_pitch, rows.width) };
+    }
+}
+
+/// # Safety
+/// As for [`copy`].
+unsafe fn copy_plainly(to: usize, from: usize, len: usize) {
+    if len > 0 {
+        // SAFETY: passed on to the caller.
+        unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
+    }
 }
 
 /// Starts loading `value` into the caches.
@@ -34,23 +79,25 @@ pub fn prefetch<T>(value: &T) {
     let _ = value;
 }
 
-/// The size of a cache line.
-#[cfg(target_arch = "x86_64")]
-const LINE: usize = 64;
-
 /// # Safety
-/// As for [`copy`], and `to` and `len` are multiples of [`LINE`].
+/// As for [`copy`], for each row.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream_lines(to: usize, from: usize, len: usize) {
+unsafe fn stream_rows(Rows { to, to_pitch, from, from_pitch, width, height }: Rows) {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    for offset in (0..len).step_by(LINE) {
-        let (to, from) = ((to + offset) as *mut __m256i, (from + offset) as *const __m256i);
-        // SAFETY: the line is in both ranges, and `to` is aligned.
+    for (to, from) in (0..height).map(|row| (to + row * to_pitch, from + row * from_pitch)) {
+        let head = (to.next_multiple_of(LINE) - to).min(width);
+        let tail = width - (width - head) % LINE;
+        // SAFETY: the head, the lines and the tail are parts of the row, and the lines are aligned at `to`.
         unsafe {
-            let halves = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
-            _mm256_stream_si256(to, halves[0]);
-            _mm256_stream_si256(to.add(1), halves[1]);
+            copy_plainly(to, from, head);
+            for offset in (head..tail).step_by(LINE) {
+                let (to, from) = ((to + offset) as *mut __m256i, (from + offset) as *const __m256i);
+                let halves = [_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1))];
+                _mm256_stream_si256(to, halves[0]);
+                _mm256_stream_si256(to.add(1), halves[1]);
+            }
+            copy_plainly(to + tail, from + tail, width - tail);
         }
     }
     // Non-temporal stores are weakly ordered. Without this, a later release store could become visible before them.

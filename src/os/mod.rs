@@ -13,17 +13,19 @@
 //! | | `footprint` | How much memory pinning it would take |
 //! | Free memory | `cgroup`, `headroom` | The limits and usage of the machine, its nodes and its cgroups |
 //! | | `claims` | Telling other processes about memory that the kernel does not count |
-//! | Threads | `thread`, `parallel` | A thread's identity and exit hook; helper threads that end with the call |
+//! | Threads | `thread`, `parallel` | A thread's identity, scheduling and exit hook; helper threads that end with the call |
 //! | | `barrier` | An asymmetric memory barrier, on `membarrier` |
 //! | | `fork` | Detecting a forked child |
-//! | Data | `copy` | `memcpy` with non-temporal stores, and prefetching |
-//! | | `file`, `output` | Reading from and writing to the caller's files |
+//! | Data | `copy` | `memcpy` of ranges and rows with non-temporal stores, and prefetching |
+//! | | `file`, `file_window` | Reading and writing ranges of the caller's files; writing them through a mapping |
+//! | | `output` | Writing to a stream's descriptor, and replacing a file |
 
 pub mod barrier;
 mod cgroup;
 pub mod claims;
 pub mod copy;
 pub mod file;
+pub mod file_window;
 pub mod footprint;
 pub mod fork;
 pub mod headroom;

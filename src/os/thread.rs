@@ -26,6 +26,17 @@ pub fn identity() -> usize {
     pointer
 }
 
+/// Makes the calling thread wait its turn when it wakes on a busy CPU. Its share of the CPU stays the same. A thread
+/// that has inherited another policy than the default keeps that.
+pub fn never_preempt_on_waking() {
+    // SAFETY: zeroes make a valid struct, with priority 0. The calls change nothing but the thread's policy.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
+}
+
 /// Calls a function at the exit of each thread that has called [`Self::arm`].
 ///
 /// Unlike a thread-local's destructor, it also runs if it is armed by another destructor of the exiting thread.

@@ -1,0 +1,168 @@
+//! Divides a plan into lanes: sequences of segments, each with its own limit on the threads that work on it.
+
+use super::plan::{FilePlan, FileSegment};
+use crate::base::units::{KIB, MIB};
+use crate::copy::job::WorkerLimit;
+use crate::os::HUGE_PAGE;
+use crate::os::file::{File, FileAccess};
+use crate::os::file_window::FileWindow;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A call of up to this many bytes would be over before a worker had woken.
+const MAX_WITHOUT_WORKERS: usize = 256 * KIB;
+/// A file counts as cached if this many samples are, each at least [`SAMPLE_DISTANCE`] from the last.
+const SAMPLES: usize = 16;
+const SAMPLE_DISTANCE: usize = MIB;
+/// Files that are not cached are read at this many places at once, or at one for each file if they are more.
+const COLD_LANES: usize = 2;
+/// The kernel's read-ahead needs this many bytes to reach its full window.
+const MIN_COLD_LANE: usize = 16 * MIB;
+/// A window is three times as fast as `pwrite`, so from this many files on a thread for each is faster.
+const MIN_FILES_WITHOUT_WINDOWS: usize = 4;
+const MIN_WINDOW: usize = 16 * MIB;
+
+pub struct Lane {
+    pub segments: VecDeque<FileSegment>,
+    pub limit: Arc<WorkerLimit>,
+    /// The most bytes in one system call.
+    pub part: usize,
+}
+
+pub struct Lanes {
+    pub lanes: VecDeque<Lane>,
+    /// The window of each file of the plan, if it has one.
+    pub windows: Vec<Option<FileWindow>>,
+}
+
+/// How the threads share a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sharing {
+    /// The CPU is the limit, and all threads work side by side.
+    Parallel,
+    /// Only many requests at once keep the disk busy.
+    Direct,
+    /// One thread at a time, in the order of the offsets. More readers of a file that is not cached defeat the kernel's
+    /// read-ahead, and more writers wait for the file's lock. Both burn ten times the CPU time, and gain nothing.
+    Sequential,
+}
+
+impl Lanes {
+    pub fn new(plan: &FilePlan, workers: usize) -> Self {
+        let workers = if bytes_of(plan.segments()) > MAX_WITHOUT_WORKERS { workers } else { 0 };
+        let tries_windows =
+            plan.access() == FileAccess::Write && workers > 1 && plan.by_file().len() < MIN_FILES_WITHOUT_WINDOWS;
+        let mut windows = Vec::new();
+        let mut groups = [const { Vec::new() }; 3];
+        for (file, segments) in plan.by_file() {
+            let window = if tries_windows { window_for(file, segments) } else { None };
+            let sharing = match plan.access() {
+                _ if file.is_direct() => Sharing::Direct,
+                FileAccess::Read if workers > 0 && is_cold(file, segments) => Sharing::Sequential,
+                FileAccess::Write if window.is_none() => Sharing::Sequential,
+                _ => Sharing::Parallel,
+            };
+            groups[sharing as usize].extend_from_slice(segments);
+            windows.push(window);
+        }
+
+        let [parallel, direct, sequential] = groups;
+        let lane = |segments: Vec<_>, workers, blocks, part| Lane {
+            segments: segments.into(),
+            limit: WorkerLimit::new(workers, blocks),
+            part,
+        };
+        // Two threads that wrote to one huge page of a window would wait for each other's faults.
+        let part = match plan.access() {
+            FileAccess::Read => 1 << (bytes_of(&parallel) / (workers + 1)).clamp(128 * KIB, MIB).ilog2(),
+            FileAccess::Write => HUGE_PAGE,
+        };
+        let parallel_workers = workers.min(bytes_of(&parallel) / part);
+        let mut lanes =
+            VecDeque::from([lane(parallel, parallel_workers, false, part), lane(direct, workers, true, 2 * MIB)]);
+        let sequences = split_sequential(sequential, plan.access(), workers.max(1));
+        lanes.extend(sequences.into_iter().map(|segments| lane(segments, workers.min(1), true, 4 * MIB)));
+        lanes.retain(|lane| !lane.segments.is_empty());
+        Self { lanes, windows }
+    }
+}
+
+fn bytes_of(segments: &[FileSegment]) -> usize {
+    segments.iter().map(|segment| segment.len).sum()
+}
+
+/// Returns the offsets from the first byte of one file's sorted segments to their last.
+pub fn extent_of(segments: &[FileSegment]) -> Range<usize> {
+    segments[0].offset..segments.iter().map(FileSegment::end).max().unwrap_or(0)
+}
+
+fn window_for(file: &File, segments: &[FileSegment]) -> Option<FileWindow> {
+    let (extent, bytes) = (extent_of(segments), bytes_of(segments));
+    // A window allocates the gaps too.
+    let is_dense = extent.len() - bytes.min(extent.len()) <= bytes / 16;
+    if file.is_direct() || bytes < MIN_WINDOW || !is_dense { None } else { FileWindow::new(file, extent) }
+}
+
+fn is_cold(file: &File, segments: &[FileSegment]) -> bool {
+    let distance = (bytes_of(segments) / SAMPLES).max(SAMPLE_DISTANCE);
+    // The first bytes are often cached only because the caller has read a header.
+    let mut next = distance.min(bytes_of(segments)) / 2;
+    for segment in segments {
+        while next < segment.len {
+            if file.misses_the_cache(segment.offset + next) {
+                return true;
+            }
+            next += distance;
+        }
+        next -= segment.len;
+    }
+    false
+}
+
+/// Splits sorted segments into at most `most` sequences of about the same size. Those of a write share no file.
+fn split_sequential(segments: Vec<FileSegment>, access: FileAccess, most: usize) -> Vec<Vec<FileSegment>> {
+    let (files, bytes) = (segments.chunk_by(|a, b| a.file == b.file).count(), bytes_of(&segments));
+    let wanted = if access == FileAccess::Read { files.max(COLD_LANES.min(bytes / MIN_COLD_LANE)) } else { files };
+    let count = wanted.clamp(1, most);
+    let (quota, mut sequences, mut done) = (bytes.div_ceil(count), vec![Vec::new(); count], 0);
+    for (index, file) in segments.chunk_by(|a, b| a.file == b.file).enumerate() {
+        if access == FileAccess::Write {
+            sequences[index % count].extend_from_slice(file);
+            continue;
+        }
+        for mut segment in file.iter().copied() {
+            while segment.len > 0 {
+                let len = segment.len.min(quota - done % quota);
+                sequences[done / quota].push(segment.split_off_front(len));
+                done += len;
+            }
+        }
+    }
+    sequences
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Splits one segment for each of `sizes`, each in its own file. Returns the files and sizes of each sequence.
+    fn split(sizes: &[usize], access: FileAccess, most: usize) -> Vec<Vec<(usize, usize)>> {
+        let segment = |(file, &len)| FileSegment { entry: file, file, offset: 0, memory: 1, len, gpu: None };
+        let sequences = split_sequential(sizes.iter().enumerate().map(segment).collect(), access, most);
+        sequences.iter().map(|segments| segments.iter().map(|segment| (segment.file, segment.len)).collect()).collect()
+    }
+
+    #[test]
+    fn a_file_has_one_writer() {
+        assert_eq!(split(&[100 * MIB], FileAccess::Write, 8), [[(0, 100 * MIB)]]);
+        assert_eq!(split(&[5, 6, 7], FileAccess::Write, 2), [vec![(0, 5), (2, 7)], vec![(1, 6)]]);
+    }
+
+    #[test]
+    fn cold_reads_are_divided_evenly_among_few_readers() {
+        assert_eq!(split(&[MIB], FileAccess::Read, 8), [[(0, MIB)]]);
+        assert_eq!(split(&[COLD_LANES * 64 * MIB], FileAccess::Read, 8), [[(0, 64 * MIB)]; COLD_LANES]);
+        assert_eq!(split(&[1, 9], FileAccess::Read, 8), [vec![(0, 1), (1, 4)], vec![(1, 5)]]);
+    }
+}
