@@ -12,5 +12,29 @@ int file_of(const Bytes &bytes, int flags = O_RDONLY);
 int reopen(int fd, int flags);
 // Reads a whole file, however `fd` was opened.
 Bytes contents_of(int fd);
-// A counter of /proc/self/io, such as "syscr" for the calls that read.
-uint64_t io_count(const char *field);
+
+// How much a counter of /proc/self/io grows while `body` runs: "syscr" for the calls that read, or "wchar" for the
+// bytes that are written, say.
+uint64_t io_during(const char *field, const std::function<void()> &body);
+
+// pinned_read_files or pinned_write_files.
+using FileCall = decltype(&pinned_read_files);
+using FileList = std::vector<pinned_file_copy_t>;
+
+struct FileOptions {
+  uint32_t flags = 0;
+  // Returns whether to go on.
+  std::function<bool(uint64_t done, uint64_t total)> progress = nullptr;
+};
+
+pinned_status_t copy_files(FileCall call, const Copier &copier, const FileList &list, const Lane &lane,
+                           const FileOptions &options = {});
+
+// Entries of `bytes` each that follow one another in the file, and lie `gap` bytes apart in memory.
+FileList file_entries(char *memory, int fd, size_t count, size_t bytes, size_t gap = 0);
+
+// What the last error says was done before a call failed or was cancelled.
+struct Account {
+  uint64_t done, total, complete_entries;
+};
+Account last_account();

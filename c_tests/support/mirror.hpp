@@ -57,3 +57,6 @@ void with_each_copier(const std::function<void(const Copier &)> &body);
 
 // A size from 1 to `largest`. Each power of two is as likely as any other.
 size_t random_size(std::mt19937 &random, size_t largest);
+
+// The driver's calls so far that move bytes: copies and kernels. A real driver does not count them, and gives 0.
+inline uint64_t copy_calls() { return is_simulated() ? sim::count("cuMemcpy") + sim::count("cuLaunchKernel") : 0; }

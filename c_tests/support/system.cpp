@@ -103,9 +103,19 @@ INTERPOSE(ftruncate64, -1)
 INTERPOSE(open64, -1)
 INTERPOSE(pread, -1)
 INTERPOSE(preadv2, -1)
+INTERPOSE(pwrite, -1)
+INTERPOSE(fallocate, -1)
+INTERPOSE(fdatasync, -1)
+INTERPOSE(process_vm_readv, -1)
 INTERPOSE(posix_fadvise, EINVAL)
 INTERPOSE(uname, -1)
 INTERPOSE(pthread_create, EAGAIN)
+
+// It can be watched, but it is no call to fail: how often it is made is a matter of chance.
+extern "C" int sched_yield() noexcept {
+  if (const auto given = answer("sched_yield", __builtin_return_address(0), nullptr)) return *given;
+  return syscall(SYS_sched_yield);
+}
 
 // A sanitizer's munlock would unlock nothing.
 extern "C" int munlock(const void *start, size_t size) noexcept { return syscall(SYS_munlock, start, size); }
