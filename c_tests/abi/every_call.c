@@ -215,6 +215,29 @@ static void layouts(void) {
   OK(pinned_copier_destroy(copier));
 }
 
+static void rows_and_files(void) {
+  pinned_file_options_t options = PINNED_INIT(pinned_file_options_t);
+  pinned_copier_stats_t used = PINNED_INIT(pinned_copier_stats_t);
+  pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+  pinned_file_copy_t copy;
+  pinned_copier_t *copier;
+  FILE *file = tmpfile();
+  char text[5] = "";
+  CHECK(file);
+  OK(pinned_copier_create(NULL, &copier));
+  OK(pinned_device_alloc(0, 4, &buffer));
+  OK(pinned_copy_2d(copier, buffer.ptr, 2, "ab-cd", 3, 2, 2, stream));
+  copy.memory = buffer.ptr, copy.size = 4, copy.offset = 1, copy.fd = fileno(file), copy.reserved = 0;
+  options.flags = PINNED_DROP_CACHE;
+  OK(pinned_write_files(copier, &copy, 1, &options, stream));
+  copy.memory = text;
+  OK(pinned_read_files(copier, &copy, 1, NULL, stream));
+  OK(pinned_copier_stats(copier, &used));
+  CHECK(strcmp(text, "abcd") == 0 && used.written_file_bytes == 4 && used.file_bytes == 4 && fclose(file) == 0);
+  OK(pinned_device_free(buffer.ptr));
+  OK(pinned_copier_destroy(copier));
+}
+
 static void dumps(void) {
   FILE *file = tmpfile();
   char first = 0;
@@ -232,6 +255,7 @@ int main(void) {
   pools();
   copies();
   layouts();
+  rows_and_files();
   dumps();
   return 0;
 }

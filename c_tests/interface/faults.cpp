@@ -1,7 +1,8 @@
 // Each driver call and each system call fails in turn, once and for good.
+#include "support/files.hpp"
 #include "support/layout.hpp"
 
-#include <unistd.h>
+#include <utility>
 
 // The slowest checkers fail only some of the calls. It is odd, so that both error codes come up.
 #ifndef SWEEP_STRIDE
@@ -102,14 +103,9 @@ public:
   explicit Copies(cu::Stream) {}
 
   void run() {
-    others_pinned_ = sim::count("pinned_bytes"), others_on_gpu_ = sim::count("device_bytes");
-    pinned_copier_config_t config = PINNED_INIT(pinned_copier_config_t);
-    config.threads = 2, config.staging_bytes = MiB;
-    pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
-    if (!done(pinned_copier_create(&config, &copier_)) || !done(pinned_device_alloc(0, size, &buffer))) return;
-    buffer_ = static_cast<char *>(buffer.ptr);
+    if (!start()) return;
     if (done(pinned_device_write(copier_, buffer_, 0, source_.data(), size, lane_))) read_back();
-    if (done(pinned_upload_file(copier_, buffer_, fileno(file_), 0, size, lane_))) read_back();
+    if (done(pinned_upload_file(copier_, buffer_, file_, 0, size, lane_))) read_back();
     if (!done(pinned_alloc(size, PINNED_SHAREABLE, &block_))) return;
     fill(block_, size, 1);
     std::vector<pinned_copy_t> copies;
@@ -133,25 +129,30 @@ public:
 
   int failures = 0;
 
-private:
+protected:
   bool done(pinned_status_t status) { return tally(status, failures); }
+
+  // Makes the copier and the GPU's buffer.
+  bool start() {
+    others_pinned_ = sim::count("pinned_bytes"), others_on_gpu_ = sim::count("device_bytes");
+    pinned_copier_config_t config = PINNED_INIT(pinned_copier_config_t);
+    config.threads = 2, config.staging_bytes = MiB;
+    pinned_device_buffer_t buffer = PINNED_INIT(pinned_device_buffer_t);
+    if (!done(pinned_copier_create(&config, &copier_)) || !done(pinned_device_alloc(0, size, &buffer))) return false;
+    buffer_ = static_cast<char *>(buffer.ptr);
+    return true;
+  }
 
   void read_back() {
     Bytes back(size);
     if (done(pinned_device_read(copier_, back.data(), buffer_, 0, size, lane_))) CHECK(back == source_);
   }
 
-  static FILE *file_of(const Bytes &bytes) {
-    FILE *file = std::tmpfile();
-    CHECK_EQ(write(fileno(file), bytes.data(), size), size);
-    return file;
-  }
-
   static constexpr size_t size = 300 * KiB;
   Lane lane_;
   size_t others_pinned_ = 0, others_on_gpu_ = 0;
   Bytes source_ = pattern_of(size, 1);
-  FILE *file_ = file_of(source_);
+  int file_ = file_of(source_);
   pinned_copier_t *copier_ = nullptr;
   char *buffer_ = nullptr;
   void *block_ = nullptr;
@@ -203,6 +204,50 @@ private:
   bool uploaded_ = false;
 };
 
+// The same for rows, and for a list of files that is opened with `mode`.
+template <int mode> class RowsAndFiles : public Copies {
+public:
+  using Copies::Copies;
+
+  // The sweep of Copies fails the calls that make a copier, so here the faults begin after those.
+  static inline std::function<void()> begin_faults;
+
+  void run() {
+    CHECK(start() && done(pinned_alloc(size, 0, &block_)));
+    fill(block_, size, 1);
+    if (begin_faults) std::exchange(begin_faults, nullptr)();
+    // Each copy moves the left or the right half of every row.
+    Bytes back(size);
+    auto copy_half = [&](void *to, const void *from, size_t at) {
+      char *dst = static_cast<char *>(to) + at;
+      return done(pinned_copy_2d(copier_, dst, 2 * KiB, static_cast<const char *>(from) + at, 2 * KiB, KiB,
+                                 size / 2 / KiB, lane_));
+    };
+    if (!copy_half(buffer_, block_, 0) || !copy_half(buffer_, source_.data(), KiB)) return;
+    if (copy_half(back.data(), buffer_, 0)) CHECK(holds(back.data(), KiB, 1) && back[KiB] == 0);
+    write_and_read();
+  }
+
+private:
+  // Half of the file comes from the GPU, and each half goes back to the other kind of memory.
+  void write_and_read() {
+    const size_t half = size / 2 + 1;
+    pinned_file_options_t options = PINNED_INIT(pinned_file_options_t);
+    options.flags = mode & O_DIRECT ? PINNED_DROP_CACHE : 0;
+    const pinned_file_copy_t writes[] = {{&source_[half], size - half, half, fd_, 0}, {buffer_, half, 0, fd_, 0}};
+    if (!done(pinned_write_files(copier_, writes, 2, &options, lane_))) return;
+    CHECK(contents_of(fd_) == source_);
+    Bytes back(half);
+    const pinned_file_copy_t reads[] = {{buffer_, size - half, half, fd_, 0}, {back.data(), half, 0, fd_, 0}};
+    if (!done(pinned_read_files(copier_, reads, 2, &options, lane_))) return;
+    CHECK(holds(back.data(), half, 1));
+    if (done(pinned_download(copier_, back.data(), buffer_, KiB, lane_)))
+      CHECK(std::memcmp(back.data(), &source_[half], KiB) == 0);
+  }
+
+  const int fd_ = file_of({}, mode);
+};
+
 // Each round is a process of its own, so that the calls of first use fail too.
 template <class Work = Program>
 void sweep(const std::function<void(uint64_t count, uint64_t skip)> &inject, uint64_t (*heal)(), uint64_t at_least) {
@@ -250,6 +295,22 @@ TEST(every_system_call_of_a_copy_can_fail, SIM) {
 
 TEST(every_driver_call_of_a_layout_can_fail, SIM) {
   sweep<Blocks>([](uint64_t count, uint64_t skip) { sim::fail("cu", cu::unknown, count, skip); }, sim::heal, 40);
+}
+
+TEST(every_driver_call_of_rows_and_files_can_fail, SIM) {
+  using Work = RowsAndFiles<O_RDWR>;
+  auto inject = [](uint64_t count, uint64_t skip) {
+    Work::begin_faults = [=] { sim::fail("cu", cu::unknown, count, skip); };
+  };
+  sweep<Work>(inject, sim::heal, 50);
+}
+
+TEST(every_system_call_of_rows_and_files_can_fail, SIM) {
+  using Work = RowsAndFiles<O_RDWR | O_DIRECT>;
+  // A skip has to come from this process.
+  close(file_of({}, O_DIRECT));
+  sweep<Work>([](uint64_t count, uint64_t skip) { Work::begin_faults = [=] { os::fail("", count, skip); }; }, os::heal,
+              8);
 }
 
 TEST(every_system_call_can_fail_with_a_driver, SIM) {

@@ -7,7 +7,9 @@
 #include <cstring>
 #include <mutex>
 #include <random>
+#include <sys/mman.h>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 namespace cu {
@@ -151,6 +153,16 @@ private:
     OK(pinned_copy_batch(soak_.copier, copies.data(), copies.size(), lane_.stream));
   }
 
+  // The rows are the left and the right halves of equal pieces. What is left over goes as one row.
+  void upload_in_rows(const char *from, const Parcel &parcel) {
+    const size_t width = 1 + parcel.size / (2 + pick(200)), height = parcel.size / width / 2, rest = 2 * width * height;
+    char *to = on_gpu(parcel.offset);
+    const Turn turn(lane_.turn);
+    for (size_t at : {size_t{0}, width})
+      OK(pinned_copy_2d(soak_.copier, to + at, 2 * width, from + at, 2 * width, width, height, lane_.stream));
+    OK(pinned_copy_2d(soak_.copier, to + rest, 0, from + rest, 0, parcel.size - rest, 1, lane_.stream));
+  }
+
   void send_block() {
     Source &source = pick_source();
     Parcel parcel{end_, pick_size(source.largest), random_(), source.name};
@@ -174,7 +186,7 @@ private:
       std::memset(block, 0, size);
       return release(source, block), "pinned_wait";
     }
-    switch (pick(8)) {
+    switch (pick(9)) {
     case 0:
       upload_and_record(block, offset, size, lane_);
       return release(source, block), "a recorded use";
@@ -194,6 +206,9 @@ private:
       OK(pinned_upload(soak_.copier, on_gpu(offset), block, size, lane_.stream));
       return release(source, block), "a copier's upload";
     }
+    case 5:
+      upload_in_rows(block, parcel);
+      return release(source, block), "a copier's rows";
     default:
       const Turn turn(lane_.turn);
       upload(block, offset, size, lane_.stream);
@@ -202,13 +217,42 @@ private:
   }
 
   void send_pageable() {
-    const Parcel parcel{end_, 1 + pick(3 * MiB), random_(), "pageable memory", "a copier's upload"};
+    Parcel parcel{end_, 1 + pick(3 * MiB), random_(), "pageable memory"};
     if (end_ + parcel.size > buffer_bytes) return;
     parcel.fill(pageable_.data());
-    const Turn turn(lane_.turn);
-    OK(pinned_upload(soak_.copier, on_gpu(end_), pageable_.data(), parcel.size, lane_.stream));
+    parcel.way = upload_pageable(parcel);
     std::memset(pageable_.data(), 0, parcel.size);
     expect(parcel);
+  }
+
+  // Tells which way it took.
+  const char *upload_pageable(const Parcel &parcel) {
+    switch (pick(4)) {
+    case 0:
+      return upload_in_parts(pageable_.data(), parcel), "a copier's batch";
+    case 1:
+      return upload_in_rows(pageable_.data(), parcel), "a copier's rows";
+    case 2:
+      return upload_through_a_file(parcel), "a file";
+    default:
+      const Turn turn(lane_.turn);
+      OK(pinned_upload(soak_.copier, on_gpu(parcel.offset), pageable_.data(), parcel.size, lane_.stream));
+      return "a copier's upload";
+    }
+  }
+
+  // Half of the bytes reach the file from the host, and half by way of the place on the GPU where the others belong.
+  void upload_through_a_file(const Parcel &parcel) {
+    const int fd = memfd_create("soak", 0);
+    const size_t half = parcel.size / 2, rest = parcel.size - half;
+    char *gpu = on_gpu(parcel.offset);
+    const pinned_file_copy_t writes[] = {{gpu, half, rest, fd, 0}, {pageable_.data(), rest, 0, fd, 0}};
+    const pinned_file_copy_t reads[] = {{gpu + half, rest, half, fd, 0}, {gpu, half, 0, fd, 0}};
+    const Turn turn(lane_.turn);
+    OK(pinned_upload(soak_.copier, gpu, pageable_.data() + rest, half, lane_.stream));
+    OK(pinned_write_files(soak_.copier, writes, 2, nullptr, lane_.stream));
+    OK(pinned_read_files(soak_.copier, reads, 2, nullptr, lane_.stream));
+    close(fd);
   }
 
   void expect(const Parcel &parcel) { parcels_.push_back(parcel), end_ += parcel.size; }

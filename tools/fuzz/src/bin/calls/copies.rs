@@ -25,7 +25,7 @@ impl Model<'_> {
     }
 
     /// Part of a block, or of the caller's memory with whatever registrations lie in it.
-    fn host_range(&mut self) -> Stretch {
+    pub fn host_range(&mut self) -> Stretch {
         let block =
             if self.dice.one_in(3) { None } else { self.pick_thing(|it| it.out && it.kind != Kind::DeviceBuffer) };
         let Some(bytes) = block.map(|thing| thing.bytes) else { return self.part_of_arena() };
@@ -54,14 +54,18 @@ impl Model<'_> {
             return self.replace_copier();
         }
         let (lane, stream) = self.pick_lane();
-        match self.dice.below(8) {
+        match self.dice.below(13) {
             0..3 => self.upload(lane, stream, 1),
             3..6 => {
                 let count = 2 + self.dice.below(12);
                 self.upload(lane, stream, count)
             }
             6 => self.download(lane, stream),
-            _ => self.upload_file(lane, stream),
+            7 => self.upload_file(lane, stream),
+            8 | 9 => self.upload_rows(lane, stream),
+            10 => self.download_rows(lane, stream),
+            11 => self.read_files(lane),
+            _ => self.write_files(lane),
         }
         self.settle(lane);
     }
@@ -83,33 +87,56 @@ impl Model<'_> {
             pairs.extend(self.device_range(host).map(|device| (host, device)));
         }
         self.note(&pairs);
-        pairs.iter().for_each(|(host, _)| host.fill());
         let copy = |(host, device): &(Stretch, Stretch)| pinned_copy_t {
             dst: device.address as _,
             src: host.address as _,
             size: host.size,
         };
         let (copier, copies) = (self.copier, pairs.iter().map(copy).collect::<Vec<_>>());
-        let pinned: Vec<_> = pairs.iter().map(|&(host, _)| (host, self.pinned_parts(host))).collect();
-        let within = |host: &Stretch, part: &Stretch| part.address <= host.address && host.end() <= part.end();
-        let all_pinned = pinned.iter().all(|(host, parts)| parts.iter().any(|part| within(host, part)));
-        let status = self.call(if all_pinned { Waits::Never } else { Waits::Maybe }, || match copies[..] {
+        let (sources, results): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        self.upload_by(lane, &sources, results, || match copies[..] {
             [one] => pinned_upload(copier, one.dst, one.src, one.size, stream),
             _ => pinned_copy_batch(copier, copies.as_ptr(), copies.len(), stream),
         });
-        self.expect_copy(status, lane, pairs.iter().map(|&(_, device)| device));
+    }
+
+    /// Makes a call that uploads `sources`, and should leave `results` on the GPU.
+    pub unsafe fn upload_by(
+        &mut self,
+        lane: usize,
+        sources: &[Stretch],
+        results: impl IntoIterator<Item = Stretch>,
+        work: impl FnOnce() -> pinned_status_t,
+    ) {
+        sources.iter().for_each(|host| host.fill());
+        let pinned: Vec<_> = sources.iter().map(|&host| (host, self.pinned_parts(host))).collect();
+        let within = |host: &Stretch, part: &Stretch| part.address <= host.address && host.end() <= part.end();
+        let all_pinned = pinned.iter().all(|(host, parts)| parts.iter().any(|part| within(host, part)));
+        let status = self.call(if all_pinned { Waits::Never } else { Waits::Maybe }, work);
+        self.expect_copy(status, lane, results);
+        let is_in_a_block =
+            |host| self.things.iter().any(|it| matches!(it.kind, Kind::Block(_)) && it.bytes.overlaps(host));
+        let has_pageable_block = pinned.iter().any(|(host, parts)| parts.is_empty() && is_in_a_block(*host));
+        self.lanes[lane].may_use_a_block |= has_pageable_block && self.lanes[lane].held_up;
         if status == PINNED_OK {
             pinned.into_iter().flat_map(|(_, parts)| parts).for_each(|part| self.add_use(part, lane));
         }
     }
 
-    /// It overwrites the host's bytes, so no other copy may be reading them.
-    unsafe fn download(&mut self, lane: usize, stream: pinned_stream_t) {
-        let (host, copier) = (self.host_range(), self.copier);
+    /// Finishes every copy that may be reading `host`. Returns false if a graph or a capture prevents that.
+    pub unsafe fn clear_for_overwriting(&mut self, host: Stretch) -> bool {
         let in_graph = self.things.iter().any(|thing| thing.graphs != 0 && thing.bytes.overlaps(host));
         let capturing = self.lanes.iter().any(|lane| lane.capture.is_some());
-        let Some(device) = self.device_range(host).filter(|_| !in_graph && !capturing) else { return };
+        if in_graph || capturing {
+            return false;
+        }
         (0..LANES).for_each(|lane| self.finish(lane));
+        true
+    }
+
+    unsafe fn download(&mut self, lane: usize, stream: pinned_stream_t) {
+        let (host, copier) = (self.host_range(), self.copier);
+        let Some(device) = self.device_range(host).filter(|_| self.clear_for_overwriting(host)) else { return };
         device.fill();
         (host.address as *mut u8).write_bytes(0, host.size);
         let work = || pinned_download(copier, host.address as _, device.address as _, host.size, stream);

@@ -10,12 +10,14 @@
 
 mod arguments;
 mod copies;
+mod files;
 mod gpu;
 mod layouts;
 mod memory;
 mod model;
 mod pools;
 mod streams;
+mod strided;
 
 use pinned_fuzz::Dice;
 use std::sync::LazyLock;

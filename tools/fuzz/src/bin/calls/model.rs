@@ -36,6 +36,8 @@ pub struct Thing {
 pub struct Lane {
     pub stream: usize,
     pub held_up: bool,
+    /// Whether it is held up in front of a copy from a pageable block, which the library may count as a use.
+    pub may_use_a_block: bool,
     /// Its place in `graphs`.
     pub capture: Option<usize>,
     /// What has to be on the GPU once the stream is through.
@@ -96,7 +98,7 @@ fn steps<'a>() -> Vec<Step<'a>> {
     }
     weighted![
         6 compare, 12 acquire, 5 allocate, 14 release, 6 record_use, 6 hold_up_or_finish, 3 create_pool, 4 tend_pool,
-        2 tend_process, 3 capture, 3 replay_or_destroy, 3 register, 2 inspect, 2 misuse, 5 copy, 1 replace_copier,
+        2 tend_process, 3 capture, 3 replay_or_destroy, 3 register, 2 inspect, 2 misuse, 8 copy, 1 replace_copier,
         2 device_buffer, 1 share, 1 dump, 5 arm_fault, 4 move_elsewhere,
         3 copy_blocks
     ]
@@ -282,7 +284,8 @@ impl<'a> Model<'a> {
         assert_eq!(stats.requested_bytes, self.sum(out, |it| it.bytes.size));
         let waiting = self.sum(released, |it| it.bytes.size);
         assert!(stats.pending_bytes + stats.quarantined_bytes >= waiting);
-        assert!(waiting > 0 || self.shaken || stats.pending_bytes == stats.graph_bytes, "a block has not come back");
+        let may_be_pending = waiting > 0 || self.shaken || self.lanes.iter().any(|lane| lane.may_use_a_block);
+        assert!(may_be_pending || stats.pending_bytes == stats.graph_bytes, "a block has not come back");
     }
 
     unsafe fn compare(&mut self) {
