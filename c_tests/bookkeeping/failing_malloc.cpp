@@ -1,5 +1,5 @@
 // The library's own malloc fails. Calls give PINNED_ERR_OUT_OF_MEMORY or succeed, and releases always succeed.
-#include "support/copier.hpp"
+#include "support/files.hpp"
 
 #include <link.h>
 
@@ -117,4 +117,15 @@ TEST(with_no_malloc_a_long_batch_is_refused, SIM) {
   fail_after(0);
   REFUSED(pinned_copy_batch(copier, copies.data(), copies.size(), lane), OUT_OF_MEMORY, "bookkeeping");
   CHECK(heal());
+}
+
+TEST(with_no_malloc_a_long_list_of_files_is_refused, SIM) {
+  const Copier copier;
+  const Lane lane;
+  const FileList list = file_entries(on_gpu(lane), file_of(Bytes(MiB), O_RDWR), MiB / 2, 1, 1);
+  for (FileCall call : {pinned_read_files, pinned_write_files}) {
+    fail_after(0);
+    REFUSED(copy_files(call, copier, list, lane), OUT_OF_MEMORY, "bookkeeping");
+    CHECK(heal());
+  }
 }
