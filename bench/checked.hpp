@@ -49,6 +49,22 @@ inline void poison(void *memory, size_t size) {
   in_parts(size, [=](size_t offset, size_t bytes) { std::memset(static_cast<char *>(memory) + offset, 0xEE, bytes); });
 }
 
+// Anonymous memory that nothing has touched yet, as malloc gives for a large request.
+class Pageable {
+public:
+  explicit Pageable(size_t size)
+      : size_(size), memory_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    require(memory_ != MAP_FAILED, "There is too little memory.");
+  }
+  Pageable(const Pageable &) = delete;
+  ~Pageable() { munmap(memory_, size_); }
+  char *get() const { return static_cast<char *>(memory_); }
+
+private:
+  size_t size_;
+  void *memory_;
+};
+
 class Copier {
 public:
   explicit Copier(uint32_t flags = 0) {
@@ -101,19 +117,30 @@ public:
     return time;
   }
 
+  // Either of the two.
+  double either_way(bool up, void *host, size_t size, const std::function<void()> &copy) const {
+    return up ? upload(size, copy) : download(host, size, copy);
+  }
+
   Stream stream;
   cu::DevicePointer device = 0;
   char *mirror;
 };
 
-// The median of each contender, which take turns so that all meet the same noise. The first round only warms up.
-inline std::vector<double> in_turns(int rounds, const std::vector<std::function<double()>> &contenders,
-                                    bool warm = true) {
+using Contenders = std::vector<std::function<double()>>;
+
+// The samples of each contender, which take turns so that all meet the same noise. The first round only warms up.
+inline std::vector<std::vector<double>> samples_in_turns(int rounds, const Contenders &contenders, bool warm = true) {
   std::vector<std::vector<double>> samples(contenders.size());
   for (int round = warm ? -1 : 0; round < rounds; round++)
     for (size_t i = 0; i < contenders.size(); i++)
       if (const double sample = contenders[i](); round >= 0) samples[i].push_back(sample);
+  return samples;
+}
+
+// The median of each contender's samples.
+inline std::vector<double> in_turns(int rounds, const Contenders &contenders, bool warm = true) {
   std::vector<double> medians;
-  for (const auto &values : samples) medians.push_back(quantile(values, 0.5));
+  for (const auto &values : samples_in_turns(rounds, contenders, warm)) medians.push_back(quantile(values, 0.5));
   return medians;
 }

@@ -3,6 +3,7 @@
 #include "rows.hpp"
 
 #include <memory>
+#include <numeric>
 
 namespace {
 
@@ -23,10 +24,7 @@ Copy asynchronously(const Bench &bench) {
 }
 
 std::function<double()> timed(const Bench &bench, const Copy &copy, bool up, char *host, size_t size) {
-  return [=, &bench] {
-    const auto run = [&] { copy(up, host, size); };
-    return up ? bench.upload(size, run) : bench.download(host, size, run);
-  };
+  return [=, &bench] { return bench.either_way(up, host, size, [&] { copy(up, host, size); }); };
 }
 
 // Memory from malloc, and a block of ours, with the same data as the GPU.
@@ -36,6 +34,41 @@ struct Sources {
   std::unique_ptr<char[]> pageable{new char[GiB]};
   char *pinned = static_cast<char *>(PinnedAlloc().get(GiB));
 };
+
+// A spinning thread on each CPU that the process may use.
+class BusyCpus {
+public:
+  BusyCpus() {
+    cpu_set_t allowed;
+    sched_getaffinity(0, sizeof allowed, &allowed);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+      if (CPU_ISSET(cpu, &allowed)) threads_.emplace_back([this, cpu] { spin_on(cpu); });
+    while (spinning_ < threads_.size()) std::this_thread::yield();
+  }
+  ~BusyCpus() {
+    done_ = true;
+    for (std::thread &thread : threads_) thread.join();
+  }
+  size_t count() const { return threads_.size(); }
+
+private:
+  void spin_on(int cpu) {
+    cpu_set_t own;
+    CPU_ZERO(&own);
+    CPU_SET(cpu, &own);
+    sched_setaffinity(0, sizeof own, &own);
+    spinning_++;
+    while (!done_) continue;
+  }
+
+  std::atomic<size_t> spinning_ = 0;
+  std::atomic<bool> done_ = false;
+  std::vector<std::thread> threads_;
+};
+
+double mean(const std::vector<double> &values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / double(values.size());
+}
 
 } // namespace
 
@@ -81,4 +114,60 @@ void every_size() {
       }
     std::puts("");
   }
+}
+
+void copies_in_a_burst() {
+  constexpr size_t total = 256 * MiB;
+  const Bench bench(total);
+  const Pageable memory(total);
+  const Copier copier;
+  fill(memory.get(), total), bench.fill_device(total);
+  std::puts("Pageable copies one after another, over 256 MiB, GB/s");
+  for (size_t size : {512 * KiB, MiB})
+    for (bool up : {true, false}) {
+      auto each = [&](auto copy) {
+        for (size_t at = 0; at < total; at += size) copy(memory.get() + at, at);
+      };
+      auto ours = [&](char *host, size_t at) {
+        check(up ? pinned_upload(copier, bench.pointer() + at, host, size, bench.stream)
+                 : pinned_download(copier, host, bench.pointer() + at, size, bench.stream));
+      };
+      auto plain = [&](char *host, size_t at) {
+        up ? CU(MemcpyHtoD(bench.device + at, host, size)) : CU(MemcpyDtoH(host, bench.device + at, size));
+      };
+      auto queued = [&](char *host, size_t at) {
+        up ? CU(MemcpyHtoDAsync(bench.device + at, host, size, bench.stream))
+           : CU(MemcpyDtoHAsync(host, bench.device + at, size, bench.stream));
+      };
+      auto burst = [&](const std::function<void()> &run) { return bench.either_way(up, memory.get(), total, run); };
+      const auto time = in_turns(5, {[&] { return burst([&] { each(ours); }); },
+                                     [&] { return burst([&] { each(plain), CU(StreamSynchronize(nullptr)); }); },
+                                     [&] { return burst([&] { each(queued); }); }});
+      std::printf("  %-7s %-4s copier %4.1f  cuMemcpy %4.1f  cuMemcpyAsync %4.1f  (%.2fx the better)\n",
+                  size_name(size).c_str(), up ? "up" : "down", total / time[0] / 1e9, total / time[1] / 1e9,
+                  total / time[2] / 1e9, std::min(time[1], time[2]) / time[0]);
+    }
+}
+
+void on_busy_cpus() {
+  constexpr size_t largest = 256 * MiB;
+  const Bench bench(largest);
+  const Pageable memory(largest);
+  const Copier copier;
+  fill(memory.get(), largest), bench.fill_device(largest);
+  const BusyCpus busy;
+  std::printf("A pageable copy and the wait for it while %zu CPUs spin, us: copier / cuMemcpyAsync\n", busy.count());
+  for (size_t size = 4 * KiB; size <= largest; size *= 4)
+    for (bool up : {true, false}) {
+      const int rounds = size <= MiB ? 101 : size <= 16 * MiB ? 11 : 3;
+      const auto time = samples_in_turns(rounds, {timed(bench, through(copier, bench), up, memory.get(), size),
+                                                  timed(bench, asynchronously(bench), up, memory.get(), size)});
+      auto print = [](const char *name, double ours, double driver) {
+        std::printf("  %s %8.1f /%8.1f (%.2fx the time)", name, ours * 1e6, driver * 1e6, ours / driver);
+      };
+      std::printf("  %-7s %-4s", size_name(size).c_str(), up ? "up" : "down");
+      print("median", quantile(time[0], 0.5), quantile(time[1], 0.5));
+      print("mean", mean(time[0]), mean(time[1]));
+      std::puts("");
+    }
 }

@@ -1,0 +1,107 @@
+// pinned_copy_2d, and the same rows as a batch, beside the driver's 2D copy.
+#include "pieces.hpp"
+#include "rows.hpp"
+
+namespace {
+
+constexpr size_t total = 32 * MiB;
+
+// CUDA_MEMCPY2D.
+struct Copy2d {
+  struct End {
+    size_t x, y;
+    int type;
+    const void *host;
+    cu::DevicePointer device;
+    cu::Handle array;
+    size_t pitch;
+  } from, to;
+  size_t width, height;
+};
+
+} // namespace
+
+namespace cu {
+CU_DECLARE(Memcpy2DAsync, _v2, const void *, Stream)
+} // namespace cu
+
+namespace {
+
+// Rows of `width` bytes. On the host, each is followed by a gap of its own size.
+class Rows {
+public:
+  Rows(const Bench &bench, char *host, size_t width, size_t device_pitch, bool up)
+      : bench_(bench), host_(host), up_(up), on_host_(total, width, 2 * width), on_device_(total, width, device_pitch) {
+    up ? on_host_.fill(host) : on_device_.fill_device(bench);
+    for (size_t row = 0; row < on_host_.count(); row++) {
+      char *const near = host + on_host_.offset(row), *const far = bench.pointer() + on_device_.offset(row);
+      batch_.push_back(up ? pinned_copy_t{far, near, width} : pinned_copy_t{near, far, width});
+    }
+  }
+
+  double by_driver() const {
+    constexpr int host_memory = 1, device_memory = 2;
+    const Copy2d::End near{0, 0, host_memory, host_, 0, nullptr, on_host_.pitch},
+        far{0, 0, device_memory, nullptr, bench_.device, nullptr, on_device_.pitch};
+    const Copy2d copy{up_ ? near : far, up_ ? far : near, on_host_.size, on_host_.count()};
+    return time([&] { CU(Memcpy2DAsync(&copy, bench_.stream)); });
+  }
+  double in_2d(const Copier &copier) const {
+    const Pieces &to = up_ ? on_device_ : on_host_, &from = up_ ? on_host_ : on_device_;
+    return time([&] {
+      check(pinned_copy_2d(copier, batch_[0].dst, to.pitch, batch_[0].src, from.pitch, to.size, to.count(),
+                           bench_.stream));
+    });
+  }
+  double as_batch(const Copier &copier) const {
+    return time([&] { check(pinned_copy_batch(copier, batch_.data(), batch_.size(), bench_.stream)); });
+  }
+
+private:
+  double time(const std::function<void()> &copy) const {
+    return up_ ? on_device_.to_device(bench_, copy) : on_host_.to_host(bench_, host_, copy);
+  }
+
+  const Bench &bench_;
+  char *host_;
+  bool up_;
+  Pieces on_host_, on_device_;
+  std::vector<pinned_copy_t> batch_;
+};
+
+// Starts a line for each shape, and has `measure` finish it.
+void each_shape(const Bench &bench, char *host, const std::function<void(const Rows &)> &measure) {
+  for (size_t width : {size_t{512}, 2 * KiB, 8 * KiB, 64 * KiB})
+    for (bool dense : {true, false})
+      for (bool up : {true, false}) {
+        std::printf("  %-6s %-7s %-4s", size_name(width).c_str(), dense ? "dense" : "pitched", up ? "up" : "down");
+        measure(Rows(bench, host, width, dense ? width : width + 512, up));
+      }
+}
+
+double rate(double time) { return total / time / 1e9; }
+
+} // namespace
+
+void strided_rows() {
+  const Bench bench(2 * total);
+  const Copier copier;
+
+  std::puts("32 MiB of pinned rows, dense or pitched on the GPU, GB/s");
+  char *const pinned = static_cast<char *>(PinnedAlloc().get(2 * total));
+  each_shape(bench, pinned, [&](const Rows &shape) {
+    const auto time = in_turns(9, {[&] { return shape.by_driver(); }, [&] { return shape.in_2d(copier); }});
+    std::printf(" cuMemcpy2DAsync %4.1f  pinned_copy_2d %4.1f (%.0f%%)\n", rate(time[0]), rate(time[1]),
+                100 * time[0] / time[1]);
+  });
+  check(pinned_free_sync(pinned));
+
+  std::puts("The same, pageable");
+  const Pageable pageable(2 * total);
+  each_shape(bench, pageable.get(), [&](const Rows &shape) {
+    const auto time = in_turns(5, {[&] { return shape.by_driver(); }, [&] { return shape.in_2d(copier); },
+                                   [&] { return shape.as_batch(copier); }});
+    std::printf(" cuMemcpy2DAsync %4.1f  pinned_copy_2d %4.1f (%.2fx)  pinned_copy_batch %4.1f (%.2fx)\n",
+                rate(time[0]), rate(time[1]), time[0] / time[1], rate(time[2]), time[0] / time[2]);
+  });
+}
