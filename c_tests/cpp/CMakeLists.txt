@@ -1,5 +1,5 @@
 # pinned.hpp, as C++17, as C++20, and in a program of which half has no exceptions.
-add_test_program(cpp17 cpp_ buffers.cpp owners.cpp containers.cpp process.cpp layouts.cpp manual.cpp)
+add_test_program(cpp17 cpp_ buffers.cpp owners.cpp containers.cpp process.cpp copies.cpp layouts.cpp manual.cpp)
 add_test_program(cpp20 cpp20_ containers.cpp spans.cpp)
 # Most of a file's time goes on the headers.
 set_target_properties(cpp17 cpp20 PROPERTIES UNITY_BUILD ON)

@@ -7,7 +7,7 @@ strict=(-I"$INCLUDE" -Wall -Wextra -Werror -Wpedantic -Wshadow -Wconversion -Wsi
 
 check_each_header_compiles_alone() {
   parts=$(grep -o 'pinned/[a-z_]*\.hpp' "$INCLUDE/pinned.hpp")
-  for header in $parts pinned/detail.hpp; do
+  for header in $parts pinned/detail.hpp pinned/progress.hpp; do
     echo "#include <$header>" | "$CXX" -std=c++17 "${strict[@]}" -fsyntax-only -xc++ -
   done
 }

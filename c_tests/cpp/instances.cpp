@@ -13,3 +13,12 @@ void copy_both_ways(const pinned::copier &copier, pinned::buffer<float> &host, p
   copier.write(device, 0, host, nullptr);
   copier.read(host, device, 0, nullptr);
 }
+
+bool report(uint64_t done, uint64_t total);
+
+void copy_files(const pinned::copier &copier, const pinned_file_copy_t (&copies)[2], pinned::error *outcome) {
+  copier.read_files(copies, {}, nullptr, outcome);
+  copier.write_files(copies, {}, nullptr, nullptr);
+  copier.read_files(copies, {}, nullptr, report);
+  copier.write_files(copies, {}, nullptr, [calls = 0](uint64_t, uint64_t) mutable { calls++; }, outcome);
+}

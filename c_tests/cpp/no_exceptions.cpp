@@ -34,6 +34,7 @@ TEST(without_exceptions_every_call_that_can_fail_reports_it, CUDA) {
   const pinned::slice shared(pinned::buffer<int>(1));
   const pinned::registration range(map_untouched(MiB), MiB);
   const pinned_copy_t batch[] = {{device.data(), host.data(), 4}};
+  const pinned_file_copy_t files[] = {{host.data(), 4, 0, 0, 0}};
   // After a fork every call but a release fails.
   passes_in_child([&] {
     pinned::error outcome;
@@ -63,6 +64,9 @@ TEST(without_exceptions_every_call_that_can_fail_reports_it, CUDA) {
     FORKED(copier.read(host, device, 0, nullptr, &outcome));
     FORKED(copier.upload_file(device.data(), 0, 0, 1, nullptr, &outcome));
     FORKED(copier.copy_batch(batch, nullptr, &outcome));
+    FORKED(copier.copy_2d(device.data(), 4, host.data(), 4, 4, 1, nullptr, &outcome));
+    FORKED(copier.read_files(files, {}, nullptr, &outcome));
+    FORKED(copier.write_files(files, {}, nullptr, [](uint64_t, uint64_t) {}, &outcome));
     FORKED(copier.stats(&outcome));
     FORKED(pinned::query(host.data(), &outcome));
     FORKED(pinned::stats(&outcome));

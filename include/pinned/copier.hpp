@@ -3,6 +3,7 @@
 #define PINNED_COPIER_HPP
 
 #include "device_buffer.hpp"
+#include "progress.hpp"
 
 #include <iterator>
 
@@ -45,6 +46,36 @@ public:
   template <class Range> void copy_batch(const Range &copies, pinned_stream_t stream, error *outcome = nullptr) const {
     check(pinned_copy_batch(get(), std::data(copies), std::size(copies), stream), outcome);
   }
+  /// The pitches and the width are in bytes.
+  void copy_2d(void *dst, size_t dst_pitch, const void *src, size_t src_pitch, size_t width, size_t height,
+               pinned_stream_t stream, error *outcome = nullptr) const {
+    check(pinned_copy_2d(get(), dst, dst_pitch, src, src_pitch, width, height, stream), outcome);
+  }
+
+  /// `copies` is a contiguous range of pinned_file_copy_t.
+  template <class Range>
+  void read_files(const Range &copies, pinned_file_options_t options, pinned_stream_t stream,
+                  error *outcome = nullptr) const {
+    check(copy_files(pinned_read_files, copies, options, stream), outcome);
+  }
+  template <class Range>
+  void write_files(const Range &copies, pinned_file_options_t options, pinned_stream_t stream,
+                   error *outcome = nullptr) const {
+    check(copy_files(pinned_write_files, copies, options, stream), outcome);
+  }
+  /// The same, with `progress(done_bytes, total_bytes)` in place of the options' callback. It returns nothing, or a
+  /// bool that is true to go on and false to cancel. An exception in it cancels the call too, and is thrown again once
+  /// the copier has finished with the memory, whether or not there is an `outcome`.
+  template <class Range, class Progress, class = detail::if_progress<Progress>>
+  void read_files(const Range &copies, pinned_file_options_t options, pinned_stream_t stream, Progress &&progress,
+                  error *outcome = nullptr) const {
+    copy_files_reporting(pinned_read_files, copies, options, stream, progress, outcome);
+  }
+  template <class Range, class Progress, class = detail::if_progress<Progress>>
+  void write_files(const Range &copies, pinned_file_options_t options, pinned_stream_t stream, Progress &&progress,
+                   error *outcome = nullptr) const {
+    copy_files_reporting(pinned_write_files, copies, options, stream, progress, outcome);
+  }
 
   /// Uploads all of `src`, a contiguous range of T such as a buffer, a slice or a vector, to the elements of `dst` from
   /// `offset` on. A range that passes the end of `dst` is refused.
@@ -73,6 +104,20 @@ public:
 private:
   using handle = detail::owned<pinned_copier_t, pinned_copier_destroy>;
   explicit copier(handle made) noexcept : handle_(std::move(made)) {}
+
+  template <class Call, class Range>
+  pinned_status_t copy_files(Call call, const Range &copies, pinned_file_options_t options,
+                             pinned_stream_t stream) const {
+    options = detail::sized(options);
+    return call(get(), std::data(copies), std::size(copies), &options, stream);
+  }
+  template <class Call, class Range, class Progress>
+  void copy_files_reporting(Call call, const Range &copies, pinned_file_options_t options, pinned_stream_t stream,
+                            Progress &progress, error *outcome) const {
+    detail::progress_adapter<Progress> adapter(progress);
+    options.progress = adapter.callback, options.progress_data = &adapter;
+    adapter.finish(copy_files(call, copies, options, stream), outcome);
+  }
 
   // The C calls know the bytes that were allocated, but an adopted buffer may have fewer elements.
   template <class T, class Range>
