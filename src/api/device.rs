@@ -140,6 +140,13 @@ impl<'a, T: Pod> DeviceViewMut<'a, T> {
     pub fn cast<U: Pod>(self) -> Result<DeviceViewMut<'a, U>> {
         Ok(DeviceViewMut { span: self.span.cast::<T, U>()?, element: PhantomData })
     }
+
+    /// Divides it into the elements before `middle` and the rest, so that one call can fill several parts of a buffer.
+    /// Fails if `middle` is past the end.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        let view = |span| Self { span, element: PhantomData };
+        Ok((view(self.span.part::<T>(..middle)?), view(self.span.part::<T>(middle..)?)))
+    }
 }
 
 macro_rules! readable {

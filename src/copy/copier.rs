@@ -148,24 +148,9 @@ impl Copier {
         if transfer.len == 0 {
             return Ok(());
         }
-        let attempt = || {
-            ensure!(
-                !is_capturing(stream)?,
-                Unsupported,
-                "a graph would outlive the borrow of a slice; copy a whole Buffer"
-            );
-            let stream = EnteredStream::new(stream)?;
-            let mut plan = CopyPlan::new(FullLookup::new(self.driver, &stream), false);
-            plan.add(transfer)?;
-            // SAFETY: pinned segments are waited for below, and the rest is passed on to the caller.
-            let outcome = unsafe { self.pipeline.run(&plan, &stream) };
-            // The driver may still be copying pageable memory too, if what failed was the wait for that.
-            let may_be_running =
-                !plan.pinned().is_empty() || outcome.as_ref().is_err_and(|error| error.kind() == Kind::Cuda);
-            let waited = if may_be_running { stream.synchronize().inspect_err(wait_failed) } else { Ok(()) };
-            outcome.and(waited)
-        };
-        attempt().map_err(|error| cannot_copy(error, transfer))
+        // SAFETY: passed on to the caller.
+        unsafe { self.plan_and_finish(stream, |plan| plan.add(transfer), wait_failed) }
+            .map_err(|error| cannot_copy(error, transfer))
     }
 
     /// Makes `count` copies. `entry` returns the destination, source and size of each.
@@ -195,13 +180,25 @@ impl Copier {
     /// # Safety
     /// As for [`Self::copy_batch`], for each row.
     pub unsafe fn copy_2d(&self, copy: Copy2d, stream: Stream) -> Result<()> {
-        let Copy2d { width, height, .. } = copy;
-        if width == 0 || height == 0 {
+        if copy.width == 0 || copy.height == 0 {
             return Ok(());
         }
         // SAFETY: passed on to the caller.
         let attempt = || unsafe { self.plan_and_run(stream, is_capturing(stream)?, |plan| plan.add_2d(copy)) };
-        attempt().map_err(|error| error.during(format_args!("cannot copy {height} rows of {}", Bytes(width))))
+        attempt().map_err(|error| cannot_copy_rows(error, copy))
+    }
+
+    /// Like [`Self::copy_now`], for a 2D copy.
+    ///
+    /// # Safety
+    /// As for [`Self::copy_now`], for each row.
+    pub unsafe fn copy_2d_now(&self, copy: Copy2d, stream: Stream, wait_failed: impl FnOnce(&Error)) -> Result<()> {
+        if copy.width == 0 || copy.height == 0 {
+            return Ok(());
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.plan_and_finish(stream, |plan| plan.add_2d(copy), wait_failed) }
+            .map_err(|error| cannot_copy_rows(error, copy))
     }
 
     /// Reads `len` bytes from `offset` of a file into GPU memory.
@@ -265,6 +262,34 @@ impl Copier {
         // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
         unsafe { self.pipeline.run(&plan, &stream) }
     }
+
+    /// Like [`Self::plan_and_run`], but returns only once the plan's host ranges are free again.
+    ///
+    /// # Safety
+    /// As for [`Self::copy_now`].
+    unsafe fn plan_and_finish(
+        &self,
+        stream: Stream,
+        fill: impl FnOnce(&mut CopyPlan<FullLookup>) -> Result<()>,
+        wait_failed: impl FnOnce(&Error),
+    ) -> Result<()> {
+        ensure!(
+            !is_capturing(stream)?,
+            Unsupported,
+            "a graph would outlive the borrow of a slice; copy a whole Buffer"
+        );
+        let stream = EnteredStream::new(stream)?;
+        let mut plan = CopyPlan::new(FullLookup::new(self.driver, &stream), false);
+        fill(&mut plan)?;
+        // SAFETY: pinned segments are waited for below, and the rest is passed on to the caller.
+        let outcome = unsafe { self.pipeline.run(&plan, &stream) };
+        // The driver may still be copying pageable memory too, if what failed was the wait for that.
+        let may_be_running = !plan.pinned().is_empty()
+            || !plan.pinned_strided().is_empty()
+            || outcome.as_ref().is_err_and(|error| error.kind() == Kind::Cuda);
+        let waited = if may_be_running { stream.synchronize().inspect_err(wait_failed) } else { Ok(()) };
+        outcome.and(waited)
+    }
 }
 
 /// Stops trusting all memory and events from before now, on the host and on the GPUs, as after a device reset.
@@ -295,4 +320,9 @@ fn enter_for_files(stream: Stream) -> Result<EnteredStream> {
 fn cannot_copy(error: Error, transfer: Transfer) -> Error {
     let verb = if transfer.direction == Direction::Up { "upload" } else { "download" };
     error.during(format_args!("cannot {verb} {}", Bytes(transfer.len)))
+}
+
+#[cold]
+fn cannot_copy_rows(error: Error, copy: Copy2d) -> Error {
+    error.during(format_args!("cannot copy {} rows of {}", copy.height, Bytes(copy.width)))
 }

@@ -1,17 +1,10 @@
 use crate::support::*;
-use pinned::cudarc::driver::{CudaContext, CudaStream};
+use pinned::cudarc::driver::CudaContext;
 use pinned::{Buffer, Copier, DeviceBuffer, ErrorKind::*, Memory, Part, Pool};
 use std::io::Write;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 
 const LEN: usize = MIB / 4;
-
-fn setting(len: usize) -> (Arc<CudaStream>, Copier, DeviceBuffer<u32>) {
-    let stream = new_stream();
-    let on_gpu = DeviceBuffer::zeroed(len, &stream).unwrap();
-    (stream, Copier::builder().gpu(0).threads(2).staging_bytes(8 * MIB).build().unwrap(), on_gpu)
-}
 
 #[test]
 #[ignore = "needs CUDA"]

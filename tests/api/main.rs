@@ -5,6 +5,7 @@
 
 mod buffers;
 mod copier;
+mod files;
 mod futures;
 mod interop;
 mod interop_faults;
@@ -12,4 +13,5 @@ mod interop_green;
 mod layout;
 mod pools;
 mod registration;
+mod strided;
 mod support;

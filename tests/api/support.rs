@@ -1,7 +1,7 @@
 //! Streams that a test can hold up, graphs, and the simulated driver's controls.
 
 use pinned::cudarc::driver::{CudaContext, CudaStream, result, sys};
-use pinned::{Error, ErrorKind};
+use pinned::{Copier, DeviceBuffer, Error, ErrorKind};
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Debug;
 use std::sync::{Arc, mpsc};
@@ -32,6 +32,13 @@ pub fn eventually(condition: impl Fn() -> bool) {
 
 pub fn new_stream() -> Arc<CudaStream> {
     CudaContext::new(0).unwrap().new_stream().unwrap()
+}
+
+/// A stream, a small copier, and `len` zeroes on the GPU.
+pub fn setting(len: usize) -> (Arc<CudaStream>, Copier, DeviceBuffer<u32>) {
+    let stream = new_stream();
+    let on_gpu = DeviceBuffer::zeroed(len, &stream).unwrap();
+    (stream, Copier::builder().gpu(0).threads(2).staging_bytes(8 * MIB).build().unwrap(), on_gpu)
 }
 
 pub fn has_context() -> bool {

@@ -1,0 +1,148 @@
+//! Copies of rows that lie a fixed distance apart.
+
+use super::buffer::Buffer;
+use super::copier::Copier;
+use super::copy_events::PlannedCopy;
+use super::device::{DeviceSource, DeviceTarget, Span};
+use super::entry::{finish_or_abort, on_stream};
+use super::storage::{Storage, Writable};
+use crate::base::error::{Result, ensure};
+use crate::copy::Copy2d;
+use crate::driver::Direction::{self, Down, Up};
+use crate::fence::EventPool;
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, SyncOnDrop};
+
+/// The shape of a 2D copy, counted in elements. The elements between its rows are not touched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rows {
+    /// Where the first row starts in the source.
+    pub from: usize,
+    /// The distance between the starts of two rows in the source.
+    pub from_pitch: usize,
+    /// Where the first row starts in the destination.
+    pub to: usize,
+    /// The distance between the starts of two rows in the destination.
+    pub to_pitch: usize,
+    /// The length of a row.
+    pub width: usize,
+    /// The number of rows.
+    pub height: usize,
+}
+
+impl Rows {
+    /// Checks the rows against both ends, and converts them to addresses and bytes.
+    fn between<T>(self, host: Span, device: Span, direction: Direction) -> Result<Copy2d> {
+        let Self { width, height, .. } = self;
+        if width == 0 || height == 0 {
+            return Ok(Copy2d { to: 0, to_pitch: 0, from: 0, from_pitch: 0, width: 0, height: 0 });
+        }
+        let locate = |name, span: Span, start: usize, pitch: usize| {
+            // A single row has no pitch.
+            let pitch = if height == 1 { width } else { pitch };
+            ensure!(pitch >= width, InvalidArgument, "the {name}'s pitch is {pitch}, less than the width of {width}");
+            let end = start as u128 + (height - 1) as u128 * pitch as u128 + width as u128;
+            ensure!(
+                end <= span.len as u128,
+                InvalidArgument,
+                "the last row ends at element {end}, but the {name} has {}",
+                span.len
+            );
+            Ok((span.address + start * size_of::<T>(), pitch * size_of::<T>()))
+        };
+        let (source, destination) = if direction == Up { (host, device) } else { (device, host) };
+        let (from, from_pitch) = locate("source", source, self.from, self.from_pitch)?;
+        let (to, to_pitch) = locate("destination", destination, self.to, self.to_pitch)?;
+        Ok(Copy2d { to, to_pitch, from, from_pitch, width: width * size_of::<T>(), height })
+    }
+}
+
+impl Copier {
+    /// Queues a copy of rows of a buffer, as `pinned_copy_2d` does. It never waits for the GPU, if the buffer is
+    /// pinned. Across streams, it is ordered as a copy of [parts](Self::upload_parts) is.
+    pub fn upload_2d<T: Pod>(
+        &self,
+        from: &Buffer<T, impl Storage>,
+        to: &mut impl DeviceTarget<T>,
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        self.copy_buffer_rows(from, || to.write_on(stream), Up, rows, stream)
+    }
+
+    /// Like [`Self::upload_2d`], from the GPU to the host.
+    pub fn download_2d<T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        to: &mut Buffer<T, impl Writable>,
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        to.tracker_mut().note_write();
+        self.copy_buffer_rows(to, || from.read_on(stream), Down, rows, stream)
+    }
+
+    /// Copies rows of a slice. It waits, and is refused, as [`Self::upload_slice`] is.
+    pub fn upload_slice_2d<T: Pod>(
+        &self,
+        from: &[T],
+        to: &mut impl DeviceTarget<T>,
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let host = Span { address: from.as_ptr() as usize, len: from.len() };
+        // SAFETY: the slice is borrowed for the call, and is only read.
+        unsafe { self.copy_slice_rows::<T>(host, || to.write_on(stream), Up, rows, stream) }
+    }
+
+    /// Fills rows of a slice, and so waits for the stream. It is refused on a stream that is being captured.
+    pub fn download_slice_2d<T: Pod>(
+        &self,
+        from: &impl DeviceSource<T>,
+        to: &mut [T],
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let host = Span { address: to.as_mut_ptr() as usize, len: to.len() };
+        // SAFETY: the slice is borrowed mutably for the call, and every bit pattern is a valid `Pod`.
+        unsafe { self.copy_slice_rows::<T>(host, || from.read_on(stream), Down, rows, stream) }
+    }
+
+    fn copy_buffer_rows<'a, T: Pod>(
+        &self,
+        buffer: &Buffer<T, impl Storage>,
+        device: impl FnOnce() -> (Span, SyncOnDrop<'a>),
+        direction: Direction,
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        on_stream(stream, |context, ours| {
+            let (device, _device_guard) = device();
+            let host = Span { address: buffer.tracker().address(), len: buffer.len() };
+            let bytes = rows.between::<T>(host, device, direction)?;
+            let event_pool = EventPool::of(context);
+            let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes: direction == Down };
+            let _host_guard = buffer.tracker().before_copier_copy(copy, ours, false)?;
+            // SAFETY: the rows are checked, and both owners record the use. The CPU's access waits for it.
+            unsafe { self.0.copy_2d(bytes, ours) }
+        })
+    }
+
+    /// # Safety
+    /// The elements of `host` are borrowed for the call: mutably, for a download.
+    unsafe fn copy_slice_rows<'a, T>(
+        &self,
+        host: Span,
+        device: impl FnOnce() -> (Span, SyncOnDrop<'a>),
+        direction: Direction,
+        rows: Rows,
+        stream: &CudaStream,
+    ) -> Result<()> {
+        on_stream(stream, |_, stream| {
+            let (device, _device_guard) = device();
+            let bytes = rows.between::<T>(host, device, direction)?;
+            // SAFETY: passed on to the caller, and the owner of the GPU's range records the use.
+            unsafe { self.0.copy_2d_now(bytes, stream, finish_or_abort) }
+        })
+    }
+}
