@@ -38,3 +38,15 @@ TEST(the_manuals_error_handling_halves_a_request_until_it_fits, ANY) {
   pool.close();
   CHECK(page::largest_up_to(pool, MiB).empty());
 }
+
+TEST(the_manuals_load_is_cancelled_at_its_deadline, CUDA) {
+  CHECK(cu::use_gpu());
+  const Lane lane;
+  const pinned::copier copier;
+  FILE *file = std::tmpfile();
+  CHECK(std::fwrite(pattern_of(MiB, 1).data(), MiB, 1, file) == 1 && std::fflush(file) == 0);
+  const std::vector<pinned_file_copy_t> tensors = {{on_gpu(lane), MiB, 0, fileno(file), 0}};
+  THROWS(CANCELLED, "", page::load_until(copier, tensors, std::chrono::steady_clock::now(), lane));
+  page::load_until(copier, tensors, std::chrono::steady_clock::now() + 1h, lane);
+  CHECK(lane.received(MiB, 1));
+}

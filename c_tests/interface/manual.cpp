@@ -28,6 +28,7 @@ void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
 void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
+#include "manual/copies.inc"
 #include "manual/kv-cache.inc"
 #include "manual/migrating.inc"
 #include "manual/staging.inc"
@@ -131,14 +132,33 @@ TEST(the_manuals_drop_in_waits_and_its_successor_does_not, CUDA) {
   CHECK(resume.happened() && lane.received(MiB, 1) && lane.received(MiB, 2, MiB));
 }
 
-TEST(the_manuals_loader_fills_each_tensor, CUDA) {
-  constexpr size_t size = 3 * MiB + 1;
-  CHECK(cu::use_gpu());
-  const Lane lane(2 * size);
-  FILE *file = std::tmpfile();
-  for (int seed : {1, 2}) CHECK(write(fileno(file), pattern_of(size, seed).data(), size) == size);
-  load(fileno(file), {{on_gpu(lane), size, size}, {on_gpu(lane) + size, 0, size}}, lane);
-  CHECK(!lane.is_busy() && lane.received(size, 2) && lane.received(size, 1, size));
+TEST(the_manuals_columns_arrive_packed, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  const float matrix[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, wanted[] = {2, 3, 6, 7, 10, 11};
+  upload_columns(copier, reinterpret_cast<float *>(lane.buffer), matrix, 3, 4, 1, 2, lane);
+  CHECK(std::memcmp(read_gpu(lane, on_gpu(lane), sizeof wanted).data(), wanted, sizeof wanted) == 0);
+}
+
+TEST(the_manuals_checkpoint_is_saved_and_loaded_again, CUDA) {
+  constexpr size_t size = MiB + 1;
+  const Copier copier;
+  const Lane source(size), target(size);
+  const std::vector<int> shards = {fileno(std::tmpfile()), fileno(std::tmpfile())};
+  auto model = [&](char *device, Bytes &host) {
+    return std::vector<Tensor>{{device, size, 1, 8}, {host.data(), size, 0, 3}};
+  };
+  Bytes saved = pattern_of(size, 2), loaded(size);
+  write_gpu(source, pattern_of(size, 1));
+  CHECK(save(copier, model(on_gpu(source), saved), shards, source));
+  load(model(on_gpu(target), loaded), shards, target);
+  CHECK(!target.is_busy() && target.received(size, 1) && loaded == saved);
+
+  Status status;
+  const auto copies = entries_for(model(on_gpu(target), loaded), shards);
+  CHECK(try_load(copier, copies, &status, target) && status.percent == 100);
+  status.cancelled = true;
+  CHECK(!try_load(copier, copies, &status, target) && status.percent == 0);
 }
 
 TEST(the_manuals_failure_leaves_a_dump, ANY) {

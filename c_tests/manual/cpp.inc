@@ -22,6 +22,13 @@ std::vector<int, pinned::allocator<int>> tokens_in(const pinned::pool &pool) {
   return {{1, 2, 3}, pinned::allocator<int>(pool)};
 }
 
+void load_until(const pinned::copier &copier, const std::vector<pinned_file_copy_t> &tensors,
+                std::chrono::steady_clock::time_point deadline, pinned_stream_t stream) {
+  copier.read_files(tensors, {}, stream, [&](uint64_t done, uint64_t total) {
+    return done == total || std::chrono::steady_clock::now() < deadline;
+  });
+}
+
 pinned::buffer<char> largest_up_to(const pinned::pool &pool, size_t bytes) {
   for (pinned::error error;; bytes /= 2) {
     pinned::buffer<char> staging(pool, bytes, {}, &error);
