@@ -43,7 +43,7 @@ pub struct GatherKernel(Kernel);
 pub enum TableMemory<'a> {
     Staging(&'a Staging),
     /// A block of its own. A graph may outlive the copier, so it cannot hold staging, and keeps this instead.
-    Graph,
+    Block,
 }
 
 /// The launches of one plan.
@@ -88,7 +88,7 @@ impl TableMemory<'_> {
                 let Some(launched) = store_and_launch(buffer.base())? else { return Ok(false) };
                 launched.and(buffer.record_fence(stream.stream)).map(|()| true)
             }
-            Self::Graph => {
+            Self::Block => {
                 let Ok(block) = allocate_for_kernels(size) else { return Ok(false) };
                 match store_and_launch(block) {
                     Ok(Some(launched)) => {

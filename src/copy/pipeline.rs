@@ -161,7 +161,7 @@ impl Pipeline {
         PinnedQueue {
             stream,
             kernel: self.kernel.filter(|kernel| kernel.runs_in(&stream.context)),
-            table_memory: if capturing { TableMemory::Graph } else { TableMemory::Staging(&self.staging) },
+            table_memory: if capturing { TableMemory::Block } else { TableMemory::Staging(&self.staging) },
             has_batch_call: is_list && !capturing && stream.can_copy_batch(),
             counters: &self.counters,
         }

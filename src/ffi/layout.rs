@@ -80,7 +80,7 @@ impl pinned_layout_config_t {
 /// The blocks that one call copies: host block `host_ids[i]` is paired with GPU block `device_ids[i]`. Initialise it
 /// with `PINNED_INIT(pinned_blocks_t)`.
 ///
-/// A pair with a negative id is skipped, whatever its other id is. Each array may be in any of these:
+/// A pair with a negative id is skipped. Each array may be in any of these:
 ///
 /// - Host memory, pinned or pageable. It is checked and consumed before the call returns, and one id that is out of
 ///   range refuses the whole call.

@@ -140,7 +140,7 @@ impl Layout {
             }
             let with_ids_in = |memory: TableMemory| memory.with_table(&pairs.consumed, stream, launch);
             if (!capturing && with_ids_in(TableMemory::Staging(pipeline.staging()))?)
-                || with_ids_in(TableMemory::Graph)?
+                || with_ids_in(TableMemory::Block)?
             {
                 return Ok(());
             }

@@ -37,9 +37,13 @@ impl Cache {
 impl Model<'_> {
     pub unsafe fn copy_blocks(&mut self) {
         if self.copier.is_null() {
-            return self.replace_copier();
+            self.replace_copier();
         }
-        let Some(thing) = self.pick_thing(|it| it.out && it.kind != Kind::DeviceBuffer) else { return };
+        let is_on_host = |it: &Thing| it.out && it.kind != Kind::DeviceBuffer;
+        if !self.things.iter().any(is_on_host) {
+            self.allocate();
+        }
+        let Some(thing) = self.pick_thing(is_on_host) else { return };
         let (planes, blocks, offset) = (1 + self.dice.below(4), 1 + self.dice.below(8), self.dice.pick(&[0, 0, 1, 4]));
         let piece = self.dice.size().min(thing.bytes.size.saturating_sub(offset) / (planes * blocks));
         let host = thing.bytes.part(offset, planes * blocks * piece);
