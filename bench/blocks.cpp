@@ -28,6 +28,26 @@ CU_DECLARE(MemcpyBatchAsync, , void **, const void **, size_t *, size_t, const i
 constexpr size_t count = 512, blocks = 640, planes = 64, longest_piece = 32 * KiB;
 constexpr size_t most_bytes = blocks * planes * longest_piece;
 
+// The seconds that one way of copying takes, over several rounds.
+class Timings {
+public:
+  // Makes the copy five times. The first finds the CPU's caches cold, since the destination has just been poisoned.
+  void add_round(const std::function<void()> &copy, const Stream &stream) {
+    for (int i = 0; i < 5; i++) {
+      double call = 0;
+      copies_.push_back(seconds([&] { call = seconds(copy), stream.wait(); }));
+      calls_.push_back(call);
+      if (i == 0) cold_calls_.push_back(call);
+    }
+  }
+  double copy() const { return quantile(copies_, 0.5); }
+  double call() const { return quantile(calls_, 0.5); }
+  double cold_call() const { return quantile(cold_calls_, 0.5); }
+
+private:
+  std::vector<double> copies_, calls_, cold_calls_;
+};
+
 // A host block holds a piece of each plane, and the GPU has an array for each plane.
 class Cache {
 public:
@@ -87,10 +107,10 @@ public:
     }
   }
 
-  // The seconds until the stream is past `copy`.
-  double time(const std::function<void()> &copy) const {
+  // Times one round of `copy`, and checks the bytes.
+  void time(Timings &timings, const std::function<void()> &copy) const {
     up_ ? bench_.poison_device(size()) : poison(host_, size());
-    const double time = seconds([&] { copy(), bench_.stream.wait(); });
+    timings.add_round(copy, bench_.stream);
     if (up_) bench_.read_device(size());
     in_parts(bytes(), [&](size_t offset, size_t length) {
       for (size_t index = offset / piece_; index < (offset + length) / piece_; index++) {
@@ -99,13 +119,16 @@ public:
         up_ ? expect(bench_.mirror + device, piece_, host) : expect(host_ + host, piece_, device);
       }
     });
-    return time;
   }
 
   // The same for one copy of as many bytes.
-  double time_contiguous() const {
-    if (up_) return bench_.upload(bytes(), [&] { CU(MemcpyHtoDAsync(bench_.device, host_, bytes(), bench_.stream)); });
-    return bench_.download(host_, bytes(), [&] { CU(MemcpyDtoHAsync(host_, bench_.device, bytes(), bench_.stream)); });
+  void time_contiguous(Timings &timings) const {
+    auto copy = [&] {
+      up_ ? CU(MemcpyHtoDAsync(bench_.device, host_, bytes(), bench_.stream))
+          : CU(MemcpyDtoHAsync(host_, bench_.device, bytes(), bench_.stream));
+    };
+    auto round = [&] { timings.add_round(copy, bench_.stream); };
+    up_ ? bench_.upload(bytes(), round) : bench_.download(host_, bytes(), round);
   }
 
 private:
@@ -131,26 +154,28 @@ void blocks_by_number() {
   const Bench bench(most_bytes);
   const Copier copier;
   char *host = static_cast<char *>(PinnedAlloc().get(most_bytes));
-  std::puts("512 blocks of 64 planes, by the size of a plane's piece. GB/s, and the caller's time");
+  std::puts(
+      "512 blocks of 64 planes, by the size of a plane's piece. GB/s, and the caller's time with warm caches and cold");
   for (size_t piece : {size_t{256}, KiB, 8 * KiB, longest_piece})
     for (bool up : {true, false}) {
       Cache cache(bench, copier, host, piece, up);
-      std::vector<double> calls[2];
-      auto by_number = [&](bool ids_on_gpu) {
-        return cache.time([&] { calls[ids_on_gpu].push_back(seconds([&] { cache.by_number(ids_on_gpu); })); });
-      };
-      const auto time =
-          in_turns(piece <= KiB ? 15 : 5,
-                   {[&] { return by_number(false); }, [&] { return by_number(true); },
-                    [&] { return cache.time_contiguous(); }, [&] { return cache.time([&] { cache.by_2d_copies(); }); },
-                    [&] { return cache.time([&] { cache.by_batch_call(); }); }});
-      auto rate = [&](int contender) { return cache.bytes() / time[contender] / 1e9; };
-      std::printf("  %-6s %-4s contiguous %4.1f  a 2D copy each %4.1f  cuMemcpyBatchAsync %4.1f\n",
-                  size_name(piece).c_str(), up ? "up" : "down", rate(2), rate(3), rate(4));
-      for (int ids_on_gpu : {0, 1})
-        std::printf("    ids on the %-4s %4.1f (%.0f%% of contiguous, %5.2fx the faster peer)  %4.1f us\n",
-                    ids_on_gpu ? "GPU" : "host", rate(ids_on_gpu), 100 * rate(ids_on_gpu) / rate(2),
-                    rate(ids_on_gpu) / std::max(rate(3), rate(4)), 1e6 * quantile(calls[ids_on_gpu], 0.5));
+      Timings by_number[2], contiguous, strided, batch;
+      for (int round = 0; round < (piece <= KiB ? 7 : 3); round++) {
+        for (bool ids_on_gpu : {false, true}) cache.time(by_number[ids_on_gpu], [&] { cache.by_number(ids_on_gpu); });
+        cache.time_contiguous(contiguous);
+        cache.time(strided, [&] { cache.by_2d_copies(); });
+        cache.time(batch, [&] { cache.by_batch_call(); });
+      }
+      auto rate = [&](const Timings &timings) { return cache.bytes() / timings.copy() / 1e9; };
+      std::printf("  %-6s %-4s contiguous %4.1f (%.1f us, cold %.0f)  a 2D copy each %4.1f  cuMemcpyBatchAsync %4.1f\n",
+                  size_name(piece).c_str(), up ? "up" : "down", rate(contiguous), 1e6 * contiguous.call(),
+                  1e6 * contiguous.cold_call(), rate(strided), rate(batch));
+      for (bool ids_on_gpu : {false, true}) {
+        const Timings &ours = by_number[ids_on_gpu];
+        std::printf("    ids on the %-4s %4.1f (%.0f%% of contiguous, %5.2fx the faster peer)  %4.1f us, cold %.0f\n",
+                    ids_on_gpu ? "GPU" : "host", rate(ours), 100 * rate(ours) / rate(contiguous),
+                    rate(ours) / std::max(rate(strided), rate(batch)), 1e6 * ours.call(), 1e6 * ours.cold_call());
+      }
     }
   check(pinned_free_sync(host));
 }

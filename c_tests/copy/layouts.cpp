@@ -149,6 +149,7 @@ TEST(a_call_is_one_launch_whose_cost_does_not_grow_with_the_planes, SIM) {
     return sim::count(prefix) - before;
   };
   CHECK(calls("cuLaunchKernel", many, 20) == 1 && calls("cuMemcpy", many, 1) == 0);
+  CHECK_EQ(calls("cuEventRecord", many, 20), 1);
   CHECK_EQ(calls("cuPointerGetAttributes", many, 20), calls("cuPointerGetAttributes", few, 1000));
   auto work = [&](const Layout &layout) {
     return count_instructions([&] { OK(layout.upload(blocks_at(ids.data(), ids.data(), 5), lane)); });

@@ -6,6 +6,7 @@ use super::staging::Staging;
 use crate::base::error::Result;
 use crate::base::units::KIB;
 use crate::driver::{Context, EnteredStream, Kernel, Transfer};
+use crate::fence::Fence;
 use crate::os;
 use crate::pool::Request;
 use crate::process::alloc;
@@ -67,11 +68,13 @@ impl GatherKernel {
 
 impl TableMemory<'_> {
     /// Stores `table` until the stream is past what `launch` queues. `launch` gets the table's address in a kernel.
-    /// Returns false, without calling it, if there is no memory that a kernel can reach.
+    /// Returns false, without calling it, if there is no memory that a kernel can reach. If it records a fence after
+    /// the launch, it leaves that in `fence`.
     pub fn with_table<T>(
         self,
         table: &[T],
         stream: &EnteredStream,
+        fence: &mut Option<Fence>,
         launch: impl FnOnce(usize) -> Result<()>,
     ) -> Result<bool> {
         let size = size_of_val(table);
@@ -86,7 +89,9 @@ impl TableMemory<'_> {
             Self::Staging(staging) => {
                 let Some(mut buffer) = staging.take(size, 1) else { return Ok(false) };
                 let Some(launched) = store_and_launch(buffer.base())? else { return Ok(false) };
-                launched.and(buffer.record_fence(stream.stream)).map(|()| true)
+                let recorded = buffer.record_fence(stream.stream);
+                *fence = buffer.fence().cloned();
+                launched.and(recorded).map(|()| true)
             }
             Self::Block => {
                 let Ok(block) = allocate_for_kernels(size) else { return Ok(false) };
@@ -161,7 +166,7 @@ impl<'a> Gather<'a> {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn launch(&self, tiles: &[Tile]) -> Result<bool> {
-        self.table_memory.with_table(tiles, self.stream, |mut table| {
+        self.table_memory.with_table(tiles, self.stream, &mut None, |mut table| {
             let (mut count, blocks) = (tiles.len() as u32, tiles.len().div_ceil(WARPS_PER_BLOCK).min(THREAD_BLOCKS));
             let arguments = &mut [(&raw mut table).cast(), (&raw mut count).cast()];
             // SAFETY: the kernel takes a table and its length, and the caller vouches for the tiles in it.

@@ -96,11 +96,11 @@ impl Layout {
                 return Ok(());
             }
             let call = Call { pairs, planes, direction, stream: &stream, capturing };
-            let kernel = self.kernel_for(&call)?;
+            let (kernel, mut fence) = (self.kernel_for(&call)?, None);
             // SAFETY: the use is recorded below, and the rest is passed on to the caller.
-            let copied = unsafe { self.queue(kernel, &call) };
+            let copied = unsafe { self.queue(kernel, &call, &mut fence) };
             // Some copies may be queued even after a failure.
-            let Some(fence) = Fence::record(stream.stream) else { return copied };
+            let Some(fence) = fence.or_else(|| Fence::record(stream.stream)) else { return copied };
             self.hold.add_use(&fence);
             validator.add_gpu_use(&fence);
             let lost = fence.record_error().map(|error| {
@@ -124,9 +124,11 @@ impl Layout {
         }
     }
 
+    /// If it records a fence after the copy, it leaves that in `fence`.
+    ///
     /// # Safety
     /// As for [`Self::copy`]. `kernel` is from [`Self::kernel_for`], and the caller adds the use to the hold.
-    unsafe fn queue(&self, kernel: Option<&BlockKernel>, call: &Call) -> Result<()> {
+    unsafe fn queue(&self, kernel: Option<&BlockKernel>, call: &Call, fence: &mut Option<Fence>) -> Result<()> {
         let (Call { pairs, planes, direction, stream, capturing }, pipeline) = (call, self.copier.pipeline());
         if let Some(kernel) = kernel {
             let launch = |consumed| {
@@ -138,7 +140,7 @@ impl Layout {
             if pairs.consumed.is_empty() {
                 return launch(0);
             }
-            let with_ids_in = |memory: TableMemory| memory.with_table(&pairs.consumed, stream, launch);
+            let mut with_ids_in = |memory: TableMemory| memory.with_table(&pairs.consumed, stream, fence, launch);
             if (!capturing && with_ids_in(TableMemory::Staging(pipeline.staging()))?)
                 || with_ids_in(TableMemory::Block)?
             {

@@ -19,7 +19,7 @@ const PLANES_PER_LAUNCH: usize = 512;
 /// The words that a warp has in flight. A unit is a multiple of this, unless its pairs are too short.
 const STEP_WORDS: usize = 256;
 /// Long units need fewer reads of ids, and short ones let all warps finish together.
-const UNITS_PER_WARP: usize = 16;
+const UNITS_PER_WARP: usize = 8;
 const MAX_UNIT_WORDS: usize = 16 * STEP_WORDS;
 
 #[repr(C)]
