@@ -754,7 +754,7 @@ typedef struct pinned_copier_config_t {
   size_t struct_size;
   /**
    * The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it,
-   * and calls that run at once share it equally. Default: 64 MiB.
+   * and calls that compete for it get equal shares. Default: 64 MiB.
    */
   size_t staging_bytes;
   /**
@@ -1444,9 +1444,10 @@ pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
  * `PINNED_ERR_UNSUPPORTED`. The protection of pageable memory is not checked: it faults as it would in `memcpy`. After
  * any other failure, part of the destination may have been written.
  *
- * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once it has used its share
- * of the staging, and for up to 5 ms for other streams if they hold all the rest. For up to 256 KiB, or with no staging
- * at all, it waits as `cudaMemcpyAsync` would.
+ * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
+ * which is once it uses half, or sooner if other calls hold the rest. If they hold all of it, it waits its turn, but
+ * gives up after 5 ms in which the turn has come no nearer. For up to 256 KiB, or with no staging at all, it waits as
+ * `cudaMemcpyAsync` would.
  */
 pinned_status_t pinned_upload(pinned_copier_t *copier,
                               void *device_dst,
@@ -1579,7 +1580,8 @@ pinned_status_t pinned_download_blocks(pinned_layout_t *layout,
  * Reads many ranges of files into memory, such as all the tensors of a checkpoint. The entries may have any order,
  * size and alignment, and may overlap in a file but not in memory. `options` may be NULL.
  *
- * When this returns, the reads have ended and host memory is filled. GPU memory is filled in the order of `stream`.
+ * When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed
+ * memory, is filled in the order of `stream`.
  * The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
  *
  * If one entry is refused, nothing is read, and the message names the entry. A short file or a failed read returns
@@ -1606,7 +1608,7 @@ pinned_status_t pinned_read_files(pinned_copier_t *copier,
  *
  * A file takes one buffered write at a time, so several files are faster than one. One that is open with `O_RDWR` may
  * be written through a mapping instead, on all the threads. With `O_DIRECT`, the partial blocks at the ends of a range
- * go through the page cache, and the descriptor lacks that flag while one is written.
+ * go through the page cache, and the descriptor lacks that flag, for all threads, while one is written.
  *
  * WAITS for `stream`.
  */

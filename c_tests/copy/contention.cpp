@@ -58,35 +58,29 @@ TEST(thirty_two_threads_make_every_kind_of_staged_copy_on_one_copier, CUDA) {
   }
 }
 
-TEST(calls_that_run_at_once_get_equal_shares_of_the_staging, CUDA) {
-  CHECK(cu::use_gpu());
-  const size_t staging = 8 * MiB, small = 32 * KiB;
+TEST(a_call_gets_half_of_the_staging_while_no_other_waits_for_it, CUDA) {
+  const size_t staging = 8 * MiB;
+  const Copier copier([&](auto &it) { it.staging_bytes = staging; });
   Lane lane(staging);
   write_gpu(lane, pattern_of(staging, 1));
-  for (size_t calls : {2, 4, 8}) {
-    in_case(std::to_string(calls) + " calls");
-    const Copier copier([&](auto &it) { it.staging_bytes = staging; });
-    std::vector<std::thread> threads;
-    // The stream is held up, so each download keeps what it has taken.
-    auto start_download = [&](size_t size, size_t least_taken) {
-      const uint64_t before = copier.stats().staging_in_use_bytes;
-      threads.emplace_back([&, size] {
-        Bytes back(size);
-        OK(pinned_download(copier, back.data(), on_gpu(lane), size, lane));
-        CHECK(holds(back.data(), size, 1));
-      });
-      CHECK(eventually([&] { return copier.stats().staging_in_use_bytes >= before + least_taken; }));
-      return before;
-    };
-    lane.hold_up();
-    while (threads.size() < calls - 1) start_download(small, small);
-    const uint64_t others = start_download(staging, staging / calls / 2);
-    std::this_thread::sleep_for(20ms);
-    CHECK_LE(copier.stats().staging_in_use_bytes - others, staging / calls);
-    lane.finish();
-    for (std::thread &thread : threads) thread.join();
-    CHECK_EQ(copier.stats().waits + copier.stats().pageable_bytes, 0);
-  }
+  std::vector<std::thread> threads;
+  // The stream is held up, so each download keeps what it has taken.
+  auto start_download = [&](size_t size, size_t taken) {
+    threads.emplace_back([&, size] {
+      Bytes back(size);
+      OK(pinned_download(copier, back.data(), on_gpu(lane), size, lane));
+      CHECK(holds(back.data(), size, 1));
+    });
+    CHECK(eventually([&] { return copier.stats().staging_in_use_bytes == taken; }));
+  };
+  lane.hold_up();
+  // Calls that need little leave a large one its half, and the next one the rest.
+  for (size_t calls = 1; calls <= 6; calls++) start_download(128 * KiB, calls * 128 * KiB);
+  start_download(staging, 768 * KiB + staging / 2);
+  start_download(staging, staging - 256 * KiB);
+  lane.finish();
+  for (std::thread &thread : threads) thread.join();
+  CHECK_EQ(copier.stats().staging_in_use_bytes, 0);
 }
 
 TEST(a_caller_that_waits_never_yields_its_cpu, CUDA) {

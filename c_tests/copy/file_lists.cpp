@@ -282,3 +282,46 @@ TEST(a_list_of_files_goes_on_after_short_calls_and_says_where_one_fails, CUDA) {
     CHECK(job.is_complete());
   });
 }
+
+TEST(an_address_that_is_neither_on_the_gpu_nor_readable_is_refused, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  const int fd = file_of(Bytes(MiB, 1), O_RDWR);
+  // This is what a driver leaves at the address of freed GPU memory.
+  void *inaccessible = mmap(nullptr, MiB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  for (auto call : {pinned_read_files, pinned_write_files})
+    for (size_t size : {4 * KiB, MiB})
+      REFUSED(copy_files(call, copier, {{inaccessible, size, 0, fd, 0}}, lane), INVALID_ARGUMENT,
+              "may have been freed");
+  if (is_simulated()) return;
+  cu::DevicePointer freed = 0;
+  CU(MemAlloc(&freed, 4 * MiB)), CU(MemFree(freed));
+  CHECK(copy_files(pinned_read_files, copier, {{reinterpret_cast<void *>(freed), 4 * KiB, 0, fd, 0}}, lane) !=
+        PINNED_OK);
+}
+
+TEST(a_progress_callback_that_sets_another_context_does_not_move_the_copies_to_its_stream, CUDA) {
+  const Copier copier;
+  cu::Handle own = nullptr, other = nullptr, current = nullptr;
+  CU(CtxGetCurrent(&own)), CU(CtxCreate(&other, 0, 0)), CU(CtxSetCurrent(own));
+  Lane lane(MiB, nullptr, true);
+  const int fd = file_of(pattern_of(MiB, 1));
+  char *zeroes = allocate(MiB, PINNED_ZERO);
+  lane.hold_up(), lane.upload(zeroes, MiB);
+  OK(copy_files(pinned_read_files, copier, {{on_gpu(lane), MiB, 0, fd, 0}}, lane,
+                {0, [&](uint64_t, uint64_t) { return CU(CtxSetCurrent(other)), true; }}));
+  CU(CtxGetCurrent(&current));
+  lane.resume();
+  CHECK(current == own && lane.received(MiB, 1));
+}
+
+TEST(a_capture_that_begins_during_a_call_ends_it, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  const auto begin_capture = [&](uint64_t, uint64_t) { return CU(StreamBeginCapture(lane.stream, 2)), true; };
+  REFUSED(copy_files(pinned_write_files, copier, {{on_gpu(lane), MiB, 0, file_of({}, O_RDWR), 0}}, lane,
+                     {0, begin_capture}),
+          UNSUPPORTED, "began during the call");
+  cu::Handle graph = nullptr;
+  CU(StreamEndCapture(lane.stream, &graph)), CU(GraphDestroy(graph));
+}

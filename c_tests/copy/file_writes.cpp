@@ -289,3 +289,16 @@ TEST(a_full_disk_names_the_entry_and_the_offset_and_leaks_nothing, CUDA) {
       CHECK_EQ(copier.stats().staging_in_use_bytes, 0);
     }
 }
+
+TEST(a_synchronous_descriptor_gets_every_byte_by_a_write, CUDA) {
+  // A mapping would ignore the flag, and leave the bytes in the page cache.
+  static std::atomic<size_t> written;
+  os::on("pwrite", [](long *with) -> std::optional<long> { return written += with[2], with[2]; });
+  const Copier copier;
+  const Lane lane(20 * MiB);
+  for (int flag : {O_DSYNC, O_SYNC}) {
+    written = 0;
+    OK(copy_files(pinned_write_files, copier, {{on_gpu(lane), 20 * MiB, 0, file_of({}, O_RDWR | flag), 0}}, lane));
+    CHECK_EQ(written, 20 * MiB);
+  }
+}

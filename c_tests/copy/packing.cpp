@@ -176,3 +176,20 @@ TEST(an_unmapped_entry_among_evenly_spaced_ones_is_named, CUDA) {
   REFUSED(model.run(copier), INVALID_ARGUMENT, "copies[41]");
   CHECK(copier.bytes_copied() == 0 && lane.received(4 * MiB, 2));
 }
+
+TEST(a_pageable_row_whose_end_is_pinned_is_read_in_the_streams_order, CUDA) {
+  const Copier copier;
+  Lane lane;
+  const Lane other;
+  const size_t width = 8 * KiB, offset = width + 4 * KiB;
+  char *host = map_untouched(MiB);
+  write_gpu(other, pattern_of(width, 1));
+  CU(MemHostRegister(host + offset, width, 1));
+  lane.hold_up();
+  CU(MemcpyDtoHAsync(host + offset, other.buffer, width, lane.stream));
+  std::vector<pinned_copy_t> copies;
+  for (size_t at = 0; at < 8 * width; at += width) copies.push_back({on_gpu(lane) + at, host + at, width});
+  const ResumeSoon resume(lane);
+  OK(pinned_copy_batch(copier, copies.data(), copies.size(), lane));
+  CHECK(read_gpu(lane, on_gpu(lane) + offset, width) == pattern_of(width, 1));
+}

@@ -6,7 +6,7 @@ use super::kernel::{GatherKernel, TableMemory};
 use super::lookup::{FullLookup, QuickLookup};
 use super::pinned::PinnedQueue;
 use super::plan::CopyPlan;
-use super::route::{PieceSizes, Route, pageable_route};
+use super::route::{PieceSizes, Route, pageable_route, workers_for};
 use super::segment::PageableSegment;
 use super::staged::{MemoryPacker, Resources, StagedCopy};
 use super::staging::{Staging, Usage};
@@ -114,8 +114,8 @@ impl Pipeline {
         if plan.has_host_memory() {
             stream.synchronize()?;
         }
-        let mut packer = FilePacker::begin(plan, options, self.staging.len(), self.workers.threads() - 1)?;
         let resources = self.resources(self.queue(stream, plan.is_list(), false));
+        let mut packer = FilePacker::begin(plan, options, resources)?;
         // SAFETY: passed on to the caller.
         let copied = unsafe { StagedCopy::new(resources, &mut packer).run() };
         self.counters.add_file_bytes(plan.access(), packer.bytes_done());
@@ -137,9 +137,10 @@ impl Pipeline {
             return Ok(());
         }
         let bytes = segments.iter().map(|segment| segment.transfer.bytes()).sum();
-        let sizes = PieceSizes::for_memory(bytes, self.staging.len(), self.workers.threads() - 1);
+        let workers = self.workers.enlist(|load| workers_for(bytes, load));
+        let sizes = PieceSizes::for_memory(bytes, self.staging.len(), workers);
         self.stores.run(segments[0].gpu.direction, bytes, |streaming| {
-            let mut packer = MemoryPacker::new(segments, bytes, sizes, streaming);
+            let mut packer = MemoryPacker::new(segments, bytes, sizes, workers, streaming);
             // SAFETY: passed on to the caller.
             unsafe { StagedCopy::new(self.resources(queue), &mut packer).run() }
         })

@@ -20,6 +20,10 @@ const MAX_UNSTAGED_DOWNLOAD: usize = 16 * KIB;
 const MIN_PACKED_ROWS: usize = 4;
 /// A worker is woken for every so many bytes of a staged copy.
 const BYTES_PER_WORKER: usize = 64 * KIB;
+/// A copy of up to this size is over before a sleeping worker has woken.
+const MAX_WITHOUT_WAKING: usize = MIB;
+/// A copy of up to this size is over within a time slice, which is how long a worker waits for a busy CPU.
+const MAX_WITHIN_TIME_SLICE: usize = 8 * MIB;
 const MIN_PIECE: usize = 128 * KIB;
 
 /// How a segment's bytes are moved.
@@ -122,6 +126,22 @@ pub fn pageable_route(segments: &[PageableSegment], is_async: bool) -> Route {
     Route::Pageable
 }
 
+/// The state of the workers, as far as it decides whether they are worth using.
+#[derive(Clone, Copy, Default)]
+pub struct WorkerLoad {
+    /// Whether another copy has only just been made, so that more are likely to follow.
+    pub in_burst: bool,
+    /// Whether a worker has lately had to wait for a CPU.
+    pub cpus_are_busy: bool,
+}
+
+/// Returns how many workers it pays to use for `len` bytes of memory, or `None` if it never does.
+pub fn workers_for(len: usize, load: WorkerLoad) -> Option<usize> {
+    let too_late =
+        (len <= MAX_WITHOUT_WAKING && !load.in_burst) || (len <= MAX_WITHIN_TIME_SLICE && load.cpus_are_busy);
+    (len > MAX_UNSTAGED_UPLOAD).then(|| if too_late { 0 } else { len / BYTES_PER_WORKER - 1 })
+}
+
 /// How a staged copy is divided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PieceSizes {
@@ -129,18 +149,15 @@ pub struct PieceSizes {
     piece: usize,
     /// The bytes of memory that one thread takes at a time.
     pub part: usize,
-    /// The number of workers that it pays to wake for memory.
-    pub workers: usize,
 }
 
 impl PieceSizes {
     /// Small pieces start the GPU early, and large ones spare it the 3 us that each piece costs.
     pub fn for_memory(len: usize, staging_len: usize, workers: usize) -> Self {
-        let workers = if len > MAX_UNSTAGED_UPLOAD { workers.min(len / BYTES_PER_WORKER - 1) } else { 0 };
         // Several threads fill a short piece sooner than the caller can queue it.
         let least = if workers > 0 { 2 * MIN_PIECE } else { MIN_PIECE };
         let piece = 1 << (len / 8).clamp(least, 4 * MIB).min(staging_len / 8).ilog2();
-        Self { piece, part: (piece / 4).clamp(BYTES_PER_WORKER, 256 * KIB), workers }
+        Self { piece, part: (piece / 4).clamp(BYTES_PER_WORKER, 256 * KIB) }
     }
 
     /// A system call is slower than a copy, so the GPU has no need of an early start.
@@ -227,8 +244,13 @@ mod tests {
     }
 
     #[test]
-    fn a_short_copy_wakes_few_workers() {
-        let workers = |len| PieceSizes::for_memory(len, 64 * MIB, 15).workers;
-        assert_eq!([256 * KIB, 512 * KIB, 64 * MIB].map(workers), [0, 7, 15]);
+    fn a_short_copy_uses_workers_only_in_a_burst_on_idle_cpus() {
+        let workers = |in_burst, cpus_are_busy| {
+            [256 * KIB, 512 * KIB, 4 * MIB, 16 * MIB]
+                .map(|len| workers_for(len, WorkerLoad { in_burst, cpus_are_busy }))
+        };
+        assert_eq!(workers(false, false), [None, Some(0), Some(63), Some(255)]);
+        assert_eq!(workers(true, false), [None, Some(7), Some(63), Some(255)]);
+        assert_eq!(workers(true, true), [None, Some(0), Some(0), Some(255)]);
     }
 }

@@ -29,6 +29,8 @@ pub struct Staging {
     page: usize,
     state: Mutex<State>,
     clients: AtomicUsize,
+    /// The clients that have a place in the queue.
+    waiting: AtomicUsize,
     next_client: AtomicU64,
 }
 
@@ -84,8 +86,8 @@ impl Staging {
         let mut state = State::default();
         let all = state.heap.add_span(base..base + len);
         state.heap.free(all);
-        let (clients, next_client) = Default::default();
-        Ok(Self { pool, base, len, page, state: Mutex::new(state), clients, next_client })
+        let (clients, waiting, next_client) = Default::default();
+        Ok(Self { pool, base, len, page, state: Mutex::new(state), clients, waiting, next_client })
     }
 
     pub fn len(&self) -> usize {
@@ -153,9 +155,15 @@ impl Staging {
 }
 
 impl<'a> StagingClient<'a> {
-    /// Returns the bytes that this call may hold now: half of the staging, or less if more than two calls are running.
+    /// Returns this call's part of the staging: half, or less if more than two calls are running.
     pub fn share(&self) -> usize {
         self.staging.len / self.staging.client_count().max(2)
+    }
+
+    /// Returns the bytes that this call may hold now. It keeps to its share only while another is waiting.
+    pub fn limit(&self) -> usize {
+        let others_wait = self.staging.waiting.load(Relaxed) > usize::from(self.is_waiting);
+        if others_wait { self.share() } else { self.staging.len / 2 }
     }
 
     /// Like [`Staging::take`], but in turn. If it returns `None`, the call has a place in the queue.
@@ -178,20 +186,29 @@ impl<'a> StagingClient<'a> {
             is_due
         };
         let buffer = staging.take_or_poll(take, may_poll);
-        self.is_waiting = buffer.is_none();
+        self.set_waiting(buffer.is_none());
         buffer
     }
 
     /// Leaves the queue if the staging seems to be stuck behind some stream, and returns whether it does.
     pub fn give_up(&mut self) -> bool {
         let gave_up = self.staging.state.lock().unpoisoned().queue.give_up(self.id, Instant::now());
-        self.is_waiting &= !gave_up;
+        self.set_waiting(self.is_waiting && !gave_up);
         gave_up
     }
 
     pub fn stop_waiting(&mut self) {
-        if std::mem::take(&mut self.is_waiting) {
+        if self.is_waiting {
             self.staging.state.lock().unpoisoned().queue.leave(self.id);
+            self.set_waiting(false);
+        }
+    }
+
+    fn set_waiting(&mut self, is_waiting: bool) {
+        match (std::mem::replace(&mut self.is_waiting, is_waiting), is_waiting) {
+            (false, true) => _ = self.staging.waiting.fetch_add(1, Relaxed),
+            (true, false) => _ = self.staging.waiting.fetch_sub(1, Relaxed),
+            _ => {}
         }
     }
 }

@@ -5,7 +5,7 @@ use super::span::{SpanKind, SpanOwner};
 use crate::base::error::{Error, Result, ensure, error};
 use crate::block;
 use crate::device;
-use crate::driver::{Direction, Stream, StridedTransfer};
+use crate::driver::{Direction, Stream, StridedTransfer, Transfer};
 use crate::fence::Fence;
 use crate::os::inspect;
 use crate::process::query;
@@ -225,18 +225,30 @@ impl<L: Lookup> Validator<L> {
 
     /// Returns how many leading rows, of a range that seems to be pageable, the CPU may read at once.
     ///
-    /// The program may have pinned a row that the probes have missed, and queued a download into it. So each row is
-    /// looked up, which takes as long as copying 8 KiB, until the stream is seen to have nothing queued.
+    /// The program may have pinned a row that the probes have missed, and queued a download into it. So both ends of each
+    /// row are looked up, which takes as long as copying 16 KiB, until the stream is seen to have nothing queued.
     fn rows_readable_now(&mut self, rows: StridedTransfer) -> Result<usize> {
         for index in 1..rows.rows {
             if index.is_multiple_of(ROWS_PER_POLL) && self.lookup.is_stream_idle() {
                 break;
             }
-            if self.lookup.span(rows.row(index).host)?.is_some() {
+            let Transfer { host, len, .. } = rows.row(index);
+            if self.lookup.span(host)?.is_some() || self.lookup.span(host + len - 1)?.is_some() {
                 return Ok(index);
             }
         }
         Ok(rows.rows)
+    }
+
+    /// Checks that the CPU can read `address`, which is in no span. A GPU address that is freed or out of range looks like
+    /// pageable memory otherwise. It is for arguments that may be either, and costs a system call.
+    pub fn check_readable(&self, address: usize) -> Result<()> {
+        ensure!(
+            !inspect::would_fault(address),
+            InvalidArgument,
+            "{address:#x} is neither GPU memory nor readable host memory; it may have been freed"
+        );
+        Ok(())
     }
 
     /// Returns the end of the span at the GPU end of the last copy, if every copy in that span has the same direction.

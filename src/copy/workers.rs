@@ -4,6 +4,7 @@
 //! A job never depends on them: the thread that submitted it takes the parts that they leave.
 
 use super::job::{Job, JobHandle, Permit, WorkerLimit};
+use super::route::WorkerLoad;
 use super::task::TaskList;
 use crate::base::error::{Result, error};
 use crate::base::sync::Unpoisoned;
@@ -16,6 +17,13 @@ use std::time::{Duration, Instant};
 
 /// After a job, a worker spins this long before it sleeps. Waking it takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
+/// After a copy begins, the workers expect jobs for this long. Another that begins meanwhile is part of a burst.
+const EXPECT_JOBS: Duration = Duration::from_micros(300);
+/// If a worker takes this long to wake, the CPUs count as busy for [`BUSY_FOR`].
+const SLOW_WAKE: Duration = Duration::from_millis(1);
+const BUSY_FOR: Duration = Duration::from_millis(20);
+/// The queue's lock is held for far less than this, unless its holder has lost its CPU.
+const LOCK_SPIN: Duration = Duration::from_micros(20);
 
 pub struct WorkerPool {
     shared: Arc<Shared>,
@@ -38,6 +46,12 @@ struct JobQueue {
     sleeping: usize,
     /// The workers that have been woken, and have not run yet.
     waking: usize,
+    /// When the last workers were woken.
+    woken_at: Option<Instant>,
+    /// The sleepers that the next worker to wake has to wake in turn.
+    to_wake: usize,
+    expect_jobs_until: Option<Instant>,
+    busy_until: Option<Instant>,
     shutting_down: bool,
 }
 
@@ -58,6 +72,25 @@ impl WorkerPool {
     /// Returns the number of workers, plus one for the calling thread.
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
+    }
+
+    /// Gets workers ready for a copy that is beginning, as many as `choose` returns. Returns how many it may use.
+    ///
+    /// They wake while the GPU copies a download's first piece, and stay awake from one copy of a burst to the next.
+    pub fn enlist(&self, choose: impl FnOnce(WorkerLoad) -> Option<usize>) -> usize {
+        let (mut queue, now) = (self.shared.lock(), Instant::now());
+        let is_ahead = |time: Option<Instant>| time.is_some_and(|time| now < time);
+        let load =
+            WorkerLoad { in_burst: is_ahead(queue.expect_jobs_until), cpus_are_busy: is_ahead(queue.busy_until) };
+        let Some(wanted) = choose(load) else { return 0 };
+        let wanted = wanted.min(self.workers.len());
+        queue.expect_jobs_until = Some(now + EXPECT_JOBS);
+        let missing = wanted.saturating_sub(self.workers.len() - queue.sleeping);
+        // Waking a thread takes microseconds, so the caller leaves all but one to that one.
+        let count = missing.min(usize::from(queue.waking == 0));
+        queue.to_wake = missing - count;
+        self.shared.wake_sleepers(queue, count);
+        wanted
     }
 
     /// Starts a job, on as many workers as `limit` admits.
@@ -96,33 +129,50 @@ impl JobQueue {
         self.open_jobs().find_map(|job| job.limit.try_join().map(|permit| (job.clone(), permit)))
     }
 
-    /// Counts up to `most` sleepers as woken, for the work that no other worker is about to take. Returns how many.
-    fn pick_sleepers(&mut self, most: usize) -> usize {
+    /// Returns how many more workers the jobs could use than are about to look for one.
+    fn missing_workers(&mut self) -> usize {
         if self.sleeping == 0 {
             return 0;
         }
         let room = self.open_jobs().map(|job| job.limit.room()).max().unwrap_or(0);
-        let count = room.saturating_sub(self.spinning + self.waking).min(self.sleeping).min(most);
-        self.sleeping -= count;
-        self.waking += count;
-        count
+        room.saturating_sub(self.spinning + self.waking)
     }
 }
 
 impl Shared {
+    /// Spins for the lock first. All workers want it at once, and one that sleeps for it takes long to wake.
+    fn lock(&self) -> MutexGuard<'_, JobQueue> {
+        let mut end = None;
+        loop {
+            if let Ok(queue) = self.queue.try_lock() {
+                return queue;
+            }
+            let now = Instant::now();
+            if now >= *end.get_or_insert(now + LOCK_SPIN) {
+                return self.queue.lock().unpoisoned();
+            }
+            std::hint::spin_loop();
+        }
+    }
+
     fn push(&self, job: Arc<Job>) {
-        let mut queue = self.queue.lock().unpoisoned();
+        let mut queue = self.lock();
         // If no worker gets a CPU, nothing else removes the jobs that their callers have done.
         queue.jobs.retain(|job| !job.is_claimed());
         queue.jobs.push_back(job);
         self.submitted.fetch_add(1, Relaxed);
-        // Waking a thread takes microseconds, so the caller wakes one and each worker two more.
-        let most = usize::from(queue.waking == 0);
-        self.wake_sleepers(queue, most);
+        // Only with no other worker to do so does the caller spend its time on waking one.
+        let count = if queue.waking + queue.spinning == 0 { queue.missing_workers().min(1) } else { 0 };
+        self.wake_sleepers(queue, count);
     }
 
-    fn wake_sleepers(&self, mut queue: MutexGuard<JobQueue>, most: usize) {
-        let count = queue.pick_sleepers(most);
+    fn wake_sleepers(&self, mut queue: MutexGuard<JobQueue>, count: usize) {
+        let count = count.min(queue.sleeping);
+        if count > 0 {
+            queue.sleeping -= count;
+            queue.waking += count;
+            queue.woken_at = Some(Instant::now());
+        }
         drop(queue);
         for _ in 0..count {
             self.wake.notify_one();
@@ -133,21 +183,25 @@ impl Shared {
         // Otherwise a waking worker may take the caller's CPU, which on a busy machine costs that a whole time slice.
         os::thread::never_preempt_on_waking();
         let mut spin_until = None;
-        let mut queue = self.queue.lock().unpoisoned();
+        let mut queue = self.lock();
         while !queue.shutting_down {
-            if let Some((job, permit)) = queue.take_job() {
-                self.wake_sleepers(queue, 2);
+            if queue.to_wake > 0 {
+                let count = std::mem::take(&mut queue.to_wake);
+                self.wake_sleepers(queue, count);
+                queue = self.lock();
+            } else if let Some((job, permit)) = queue.take_job() {
+                // If others are spinning, the last of them to take a job does this.
+                let count = if queue.spinning == 0 { queue.missing_workers().min(2) } else { 0 };
+                self.wake_sleepers(queue, count);
                 while job.run_part() {}
                 drop(permit);
                 spin_until = (!job.limit.blocks).then(|| Instant::now() + SPIN);
                 drop(job);
-                queue = self.queue.lock().unpoisoned();
-            } else if let Some(end) = spin_until.filter(|&end| Instant::now() < end) {
+                queue = self.lock();
+            } else if let Some(end) = spin_until.max(queue.expect_jobs_until).filter(|&end| Instant::now() < end) {
                 queue = self.spin(queue, end);
             } else {
-                queue.sleeping += 1;
-                queue = self.wake.wait_while(queue, |queue| queue.waking == 0 && !queue.shutting_down).unpoisoned();
-                queue.waking = queue.waking.saturating_sub(1);
+                queue = self.sleep(queue);
             }
         }
     }
@@ -161,8 +215,18 @@ impl Shared {
         while self.submitted.load(Relaxed) == seen && Instant::now() < end {
             thread::yield_now();
         }
-        let mut queue = self.queue.lock().unpoisoned();
+        let mut queue = self.lock();
         queue.spinning -= 1;
+        queue
+    }
+
+    fn sleep<'a>(&'a self, mut queue: MutexGuard<'a, JobQueue>) -> MutexGuard<'a, JobQueue> {
+        queue.sleeping += 1;
+        let mut queue = self.wake.wait_while(queue, |queue| queue.waking == 0 && !queue.shutting_down).unpoisoned();
+        queue.waking = queue.waking.saturating_sub(1);
+        if queue.woken_at.is_some_and(|woken_at| woken_at.elapsed() >= SLOW_WAKE) {
+            queue.busy_until = Some(Instant::now() + BUSY_FOR);
+        }
         queue
     }
 }

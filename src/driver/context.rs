@@ -205,6 +205,17 @@ impl ContextGuard {
     pub fn keep_current(table: &'static Table) -> Result<Self> {
         Ok(Self { table, pushed: false, _relaxed: RelaxedMode::enter(table)? })
     }
+
+    /// Pushes the current context again. Whatever context is set meanwhile, this one is current after the drop.
+    pub fn restoring_current(table: &'static Table) -> Result<Self> {
+        let (mut guard, mut current) = (Self::keep_current(table)?, null_mut());
+        // SAFETY: the pointer is to a live handle.
+        unsafe { table.cuCtxGetCurrent(&mut current) }.check()?;
+        // SAFETY: the context is current, so it is live.
+        unsafe { table.cuCtxPushCurrent_v2(current) }.check()?;
+        guard.pushed = true;
+        Ok(guard)
+    }
 }
 
 impl Drop for ContextGuard {

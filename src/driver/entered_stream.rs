@@ -38,6 +38,13 @@ impl EnteredStream {
         Ok(Self { stream: unsafe { Stream::new(driver, null_mut()) }, context, _guard: context.enter()? })
     }
 
+    /// Runs code of the program's. That may set another context, under which a default stream's handle would name another
+    /// stream.
+    pub fn call_back<R>(&self, callback: impl FnOnce() -> R) -> Result<R> {
+        let _guard = ContextGuard::restoring_current(self.context.table())?;
+        Ok(callback())
+    }
+
     /// Like [`Context::locate`], without making the context current again.
     pub fn locate(&self, address: usize) -> Result<Option<PointerAttributes>> {
         self.context.locate_while_current(address)

@@ -28,7 +28,7 @@ pub type pinned_copier_t = pinned_copier;
 pub struct pinned_copier_config_t {
     pub struct_size: usize,
     /// The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it,
-    /// and calls that run at once share it equally. Default: 64 MiB.
+    /// and calls that compete for it get equal shares. Default: 64 MiB.
     pub staging_bytes: usize,
     /// The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
     /// as the affinity mask and the CPU quota allow.
@@ -230,9 +230,10 @@ pub unsafe extern "C" fn pinned_copier_destroy(copier: *mut pinned_copier_t) -> 
 /// `PINNED_ERR_UNSUPPORTED`. The protection of pageable memory is not checked: it faults as it would in `memcpy`. After
 /// any other failure, part of the destination may have been written.
 ///
-/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` once it has used its share
-/// of the staging, and for up to 5 ms for other streams if they hold all the rest. For up to 256 KiB, or with no staging
-/// at all, it waits as `cudaMemcpyAsync` would.
+/// For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
+/// which is once it uses half, or sooner if other calls hold the rest. If they hold all of it, it waits its turn, but
+/// gives up after 5 ms in which the turn has come no nearer. For up to 256 KiB, or with no staging at all, it waits as
+/// `cudaMemcpyAsync` would.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_upload(
     copier: *mut pinned_copier_t,

@@ -68,9 +68,10 @@ unsafe fn copy_files(
                 let pinned_file_copy_t { memory, size, offset, fd, .. } = copies.add(index).read();
                 FileEntry { memory: memory as usize, len: size, offset, fd }
             };
-            let mut progress =
-                |done, total| options.progress.is_none_or(|call| call(done, total, options.progress_data) == 0);
-            copier.copy_files(access, count, entry, FileOptions { progress: Some(&mut progress), drop_cache }, stream)
+            let data = options.progress_data;
+            let mut progress = options.progress.map(|call| move |done, total| call(done, total, data) == 0);
+            let progress = progress.as_mut().map(|progress| progress as &mut dyn FnMut(u64, u64) -> bool);
+            copier.copy_files(access, count, entry, FileOptions { progress, drop_cache }, stream)
         })
     }
 }
@@ -78,7 +79,8 @@ unsafe fn copy_files(
 /// Reads many ranges of files into memory, such as all the tensors of a checkpoint. The entries may have any order,
 /// size and alignment, and may overlap in a file but not in memory. `options` may be NULL.
 ///
-/// When this returns, the reads have ended and host memory is filled. GPU memory is filled in the order of `stream`.
+/// When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed
+/// memory, is filled in the order of `stream`.
 /// The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
 ///
 /// If one entry is refused, nothing is read, and the message names the entry. A short file or a failed read returns
@@ -109,7 +111,7 @@ pub unsafe extern "C" fn pinned_read_files(
 ///
 /// A file takes one buffered write at a time, so several files are faster than one. One that is open with `O_RDWR` may
 /// be written through a mapping instead, on all the threads. With `O_DIRECT`, the partial blocks at the ends of a range
-/// go through the page cache, and the descriptor lacks that flag while one is written.
+/// go through the page cache, and the descriptor lacks that flag, for all threads, while one is written.
 ///
 /// WAITS for `stream`.
 #[unsafe(no_mangle)]

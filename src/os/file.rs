@@ -32,8 +32,10 @@ pub struct File {
     pub alignment: usize,
     /// The device and the inode.
     pub identity: (u64, u64),
-    pub is_regular: bool,
-    pub is_readable: bool,
+    /// Whether it keeps what is written to it: a regular file or a block device.
+    pub is_storage: bool,
+    /// Whether a write through a mapping would do the same as `pwrite`.
+    pub is_mappable: bool,
     /// The offset from which a regular file has no data.
     pub data_end: usize,
     /// No range may end above this: the file's size for a read, and `RLIMIT_FSIZE` for a write.
@@ -82,8 +84,8 @@ impl File {
             access,
             alignment: if flags & libc::O_DIRECT != 0 { direct_alignment(fd) } else { 1 },
             identity: (status.st_dev, status.st_ino),
-            is_regular,
-            is_readable: flags & libc::O_ACCMODE != libc::O_WRONLY,
+            is_storage: is_regular || status.st_mode & libc::S_IFMT == libc::S_IFBLK,
+            is_mappable: is_regular && flags & (libc::O_ACCMODE | libc::O_DIRECT | libc::O_DSYNC) == libc::O_RDWR,
             data_end: if status.st_blocks == 0 { 0 } else { size },
             limit,
         })
@@ -198,7 +200,7 @@ impl File {
     /// first.
     pub fn finish_dropping(&self, range: Range<usize>) -> Result<()> {
         // SAFETY: it takes no pointer.
-        if self.access == FileAccess::Write && self.is_regular && unsafe { libc::fdatasync(self.fd) } != 0 {
+        if self.access == FileAccess::Write && self.is_storage && unsafe { libc::fdatasync(self.fd) } != 0 {
             return Err(error!(Io, "descriptor {} cannot be written back: {}", self.fd, io::Error::last_os_error()));
         }
         let read_ahead = if self.access == FileAccess::Read { MAX_READ_AHEAD } else { 0 };

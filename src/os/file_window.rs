@@ -23,7 +23,11 @@ impl FileWindow {
     /// new file does not have its full length until the writes have got there.
     pub fn new(file: &File, range: Range<usize>) -> Option<Self> {
         let offsets = range.start.max(file.data_end).next_multiple_of(HUGE_PAGE)..round_down(range.end - 1, HUGE_PAGE);
-        if offsets.is_empty() || !file.is_regular || !file.is_readable || !has_large_folios(file) {
+        if offsets.is_empty()
+            || !file.is_mappable
+            || kernel_version() < EXT4_LARGE_FOLIOS
+            || !is_ext4_with_room(file, offsets.len())
+        {
             return None;
         }
         let (start, len) = (offsets.start as libc::off_t, offsets.len());
@@ -37,10 +41,9 @@ impl FileWindow {
         for advice in [libc::MADV_HUGEPAGE, libc::MADV_DONTFORK] {
             advise(&(window.base..window.base + len), advice);
         }
-        // A fault that has to allocate blocks is four times as slow. If the disk lacks room, `pwrite` will say where.
+        // A fault that has to allocate blocks is four times as slow.
         // SAFETY: it takes no pointer.
-        (has_room(file, len) && unsafe { libc::fallocate(file.fd, 0, start, len as libc::off_t) } == 0)
-            .then_some(window)
+        (unsafe { libc::fallocate(file.fd, 0, start, len as libc::off_t) } == 0).then_some(window)
     }
 
     /// Returns the address of `range` of the file, if all of it is mapped.
@@ -69,18 +72,20 @@ pub unsafe fn write(to: usize, from: usize, len: usize) -> usize {
     usize::try_from(copied).unwrap_or(0)
 }
 
-fn file_system(file: &File) -> Option<libc::statfs> {
+/// Allocates the new blocks of `range` in one step where that speeds `pwrite` up. The file's length stays the same.
+pub fn preallocate(file: &File, range: Range<usize>) {
+    let new = range.start.max(file.data_end)..range.end;
+    if !new.is_empty() && is_ext4_with_room(file, new.len()) {
+        // SAFETY: it takes no pointer. After a failure, the writes allocate the blocks or report the cause.
+        unsafe { libc::fallocate(file.fd, libc::FALLOC_FL_KEEP_SIZE, new.start as _, new.len() as _) };
+    }
+}
+
+/// A `fallocate` that runs out of room keeps what it got. So a disk that is too full is left to `pwrite`, which says where.
+fn is_ext4_with_room(file: &File, len: usize) -> bool {
     // SAFETY: zeroes make a valid struct.
     let mut status: libc::statfs = unsafe { std::mem::zeroed() };
     // SAFETY: the pointer is to a live struct.
-    (unsafe { libc::fstatfs(file.fd, &mut status) } == 0).then_some(status)
-}
-
-fn has_large_folios(file: &File) -> bool {
-    kernel_version() >= EXT4_LARGE_FOLIOS && file_system(file).is_some_and(|it| it.f_type == libc::EXT4_SUPER_MAGIC)
-}
-
-/// A `fallocate` that runs out of room keeps what it got, which would leave none for the start of the range.
-fn has_room(file: &File, len: usize) -> bool {
-    file_system(file).is_some_and(|it| it.f_bavail.saturating_mul(it.f_bsize as u64) > (len + 2 * HUGE_PAGE) as u64)
+    let is_ext4 = unsafe { libc::fstatfs(file.fd, &mut status) } == 0 && status.f_type == libc::EXT4_SUPER_MAGIC;
+    is_ext4 && status.f_bavail.saturating_mul(status.f_bsize as u64) > (len + 2 * HUGE_PAGE) as u64
 }

@@ -49,6 +49,19 @@ pub fn is_readable(range: &Range<usize>) -> bool {
     is_mapped(range) && obstacle(range) != Some(Obstacle::Inaccessible)
 }
 
+/// Returns whether reading `address` is known to fault. It tries that in the kernel, which needs no list of mappings.
+pub fn would_fault(address: usize) -> bool {
+    let mut byte = 0u8;
+    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let from = libc::iovec { iov_base: address as *mut c_void, iov_len: 1 };
+    // SAFETY: the destination is ours, and the kernel checks the source.
+    let refused = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } < 0;
+    // The kernel also refuses a device's memory, which the CPU can read.
+    refused
+        && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+        && !is_readable(&(address..address + 1))
+}
+
 fn worst_obstacle(vmas: &[Vma]) -> Option<Obstacle> {
     vmas.iter().filter_map(obstacle_of).min()
 }

@@ -5,7 +5,7 @@ use crate::base::units::{KIB, MIB};
 use crate::copy::job::WorkerLimit;
 use crate::os::HUGE_PAGE;
 use crate::os::file::{File, FileAccess};
-use crate::os::file_window::FileWindow;
+use crate::os::file_window::{self, FileWindow};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,11 +17,14 @@ const SAMPLES: usize = 16;
 const SAMPLE_DISTANCE: usize = MIB;
 /// Files that are not cached are read at this many places at once, or at one for each file if they are more.
 const COLD_LANES: usize = 2;
+/// With spare lanes, a worker that has finished its own goes on with another.
+const LANES_PER_WORKER: usize = 2;
 /// The kernel's read-ahead needs this many bytes to reach its full window.
 const MIN_COLD_LANE: usize = 16 * MIB;
 /// A window is three times as fast as `pwrite`, so from this many files on a thread for each is faster.
 const MIN_FILES_WITHOUT_WINDOWS: usize = 4;
-const MIN_WINDOW: usize = 16 * MIB;
+/// From this many bytes on, it pays to allocate a file's blocks before writing them.
+const MIN_PREALLOCATED: usize = 16 * MIB;
 
 pub struct Lane {
     pub segments: VecDeque<FileSegment>,
@@ -51,12 +54,12 @@ enum Sharing {
 impl Lanes {
     pub fn new(plan: &FilePlan, workers: usize) -> Self {
         let workers = if bytes_of(plan.segments()) > MAX_WITHOUT_WORKERS { workers } else { 0 };
-        let tries_windows =
-            plan.access() == FileAccess::Write && workers > 1 && plan.by_file().len() < MIN_FILES_WITHOUT_WINDOWS;
+        let tries_windows = workers > 1 && plan.by_file().len() < MIN_FILES_WITHOUT_WINDOWS;
         let mut windows = Vec::new();
         let mut groups = [const { Vec::new() }; 3];
         for (file, segments) in plan.by_file() {
-            let window = if tries_windows { window_for(file, segments) } else { None };
+            let window =
+                if plan.access() == FileAccess::Write { prepare_write(file, segments, tries_windows) } else { None };
             let sharing = match plan.access() {
                 _ if file.is_direct() => Sharing::Direct,
                 FileAccess::Read if workers > 0 && is_cold(file, segments) => Sharing::Sequential,
@@ -79,9 +82,11 @@ impl Lanes {
             FileAccess::Write => HUGE_PAGE,
         };
         let parallel_workers = workers.min(bytes_of(&parallel) / part);
-        let mut lanes =
-            VecDeque::from([lane(parallel, parallel_workers, false, part), lane(direct, workers, true, 2 * MIB)]);
-        let sequences = split_sequential(sequential, plan.access(), workers.max(1));
+        let mut lanes = VecDeque::from([
+            lane(parallel, parallel_workers, plan.access() == FileAccess::Write, part),
+            lane(direct, workers, true, 2 * MIB),
+        ]);
+        let sequences = split_sequential(sequential, plan.access(), (LANES_PER_WORKER * workers).max(1));
         lanes.extend(sequences.into_iter().map(|segments| lane(segments, workers.min(1), true, 4 * MIB)));
         lanes.retain(|lane| !lane.segments.is_empty());
         Self { lanes, windows }
@@ -97,11 +102,15 @@ pub fn extent_of(segments: &[FileSegment]) -> Range<usize> {
     segments[0].offset..segments.iter().map(FileSegment::end).max().unwrap_or(0)
 }
 
-fn window_for(file: &File, segments: &[FileSegment]) -> Option<FileWindow> {
+/// Allocates the blocks of a long write. Returns a window for it, if that is wanted and possible.
+fn prepare_write(file: &File, segments: &[FileSegment], tries_window: bool) -> Option<FileWindow> {
     let (extent, bytes) = (extent_of(segments), bytes_of(segments));
-    // A window allocates the gaps too.
-    let is_dense = extent.len() - bytes.min(extent.len()) <= bytes / 16;
-    if file.is_direct() || bytes < MIN_WINDOW || !is_dense { None } else { FileWindow::new(file, extent) }
+    // The gaps would be allocated too.
+    if bytes < MIN_PREALLOCATED || extent.len().saturating_sub(bytes) > bytes / 16 {
+        return None;
+    }
+    file_window::preallocate(file, extent.clone());
+    if tries_window { FileWindow::new(file, extent) } else { None }
 }
 
 fn is_cold(file: &File, segments: &[FileSegment]) -> bool {

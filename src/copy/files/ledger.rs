@@ -2,25 +2,27 @@
 
 use super::plan::FileSegment;
 use crate::base::error::{Error, Result, ensure};
+use crate::driver::EnteredStream;
 
 /// Called with the bytes that are done and the total. It returns false to cancel the call.
 pub type FileProgress<'a> = &'a mut dyn FnMut(u64, u64) -> bool;
 
-pub struct Ledger<'a> {
+pub struct Ledger<'a, 'p> {
+    stream: &'a EnteredStream,
     /// The bytes that each entry has left.
     left: Vec<usize>,
     done: usize,
     total: usize,
-    progress: Option<FileProgress<'a>>,
+    progress: Option<FileProgress<'p>>,
 }
 
-impl<'a> Ledger<'a> {
-    pub fn new(segments: &[FileSegment], progress: Option<FileProgress<'a>>) -> Self {
+impl<'a, 'p> Ledger<'a, 'p> {
+    pub fn new(segments: &[FileSegment], progress: Option<FileProgress<'p>>, stream: &'a EnteredStream) -> Self {
         let mut left = vec![0; segments.iter().map(|segment| segment.entry + 1).max().unwrap_or(0)];
         for segment in segments {
             left[segment.entry] = segment.len;
         }
-        Self { total: left.iter().sum(), left, done: 0, progress }
+        Self { stream, total: left.iter().sum(), left, done: 0, progress }
     }
 
     pub fn done(&self) -> usize {
@@ -38,7 +40,8 @@ impl<'a> Ledger<'a> {
 
     pub fn report(&mut self) -> Result<()> {
         let Some(progress) = &mut self.progress else { return Ok(()) };
-        ensure!(progress(self.done as u64, self.total as u64), Cancelled, "the progress callback cancelled it");
+        let goes_on = self.stream.call_back(|| progress(self.done as u64, self.total as u64))?;
+        ensure!(goes_on, Cancelled, "the progress callback cancelled it");
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use super::plan::{FilePlan, FileSegment};
 use crate::base::error::{Error, Result};
 use crate::base::units::{KIB, round_down};
 use crate::copy::route::PieceSizes;
-use crate::copy::staged::{BufferNeed, GpuCopies, Packer, Piece};
+use crate::copy::staged::{BufferNeed, GpuCopies, Packer, Piece, Resources};
 use crate::copy::task::{Task, TaskList};
 use crate::driver::{Direction, Transfer};
 use crate::os::copy::Rows;
@@ -34,7 +34,7 @@ pub struct FilePacker<'a, 'p> {
     windows: Vec<Option<FileWindow>>,
     sizes: PieceSizes,
     drop_cache: bool,
-    ledger: Ledger<'p>,
+    ledger: Ledger<'a, 'p>,
 }
 
 /// A piece that is being laid out.
@@ -55,11 +55,12 @@ struct PieceBuilder<'a> {
 
 impl<'a, 'p> FilePacker<'a, 'p> {
     /// Reports that the work begins, and prepares the files. The plan has at least one segment.
-    pub fn begin(plan: &'a FilePlan<'a>, options: FileOptions<'p>, staging_len: usize, workers: usize) -> Result<Self> {
-        let mut ledger = Ledger::new(plan.segments(), options.progress);
+    pub fn begin(plan: &'a FilePlan<'a>, options: FileOptions<'p>, resources: Resources<'a>) -> Result<Self> {
+        let mut ledger = Ledger::new(plan.segments(), options.progress, resources.queue.stream);
         ledger.report().map_err(|error| ledger.annotate(error, plan.is_list()))?;
-        let Lanes { lanes, windows } = Lanes::new(plan, workers);
-        let sizes = PieceSizes::for_files(plan.segments().iter().map(|segment| segment.len).sum(), staging_len);
+        let Lanes { lanes, windows } = Lanes::new(plan, resources.workers.threads() - 1);
+        let sizes =
+            PieceSizes::for_files(plan.segments().iter().map(|segment| segment.len).sum(), resources.staging.len());
         Ok(Self { plan, lanes, windows, sizes, drop_cache: options.drop_cache, ledger })
     }
 

@@ -166,7 +166,8 @@ impl<'a> FilePlan<'a> {
 
     fn check_memory(&mut self, memory: usize, len: usize) -> Result<Option<GpuEnd>> {
         check_range(memory, len)?;
-        if !self.is_list || matches!(self.validator.kind_at(memory)?, Some(SpanKind::Gpu | SpanKind::Managed)) {
+        let kind = self.validator.kind_at(memory)?;
+        if !self.is_list || matches!(kind, Some(SpanKind::Gpu | SpanKind::Managed)) {
             return self.validator.check_gpu_end(memory, len, self.direction()).map(Some);
         }
         // A read writes to host memory, as a download does.
@@ -174,6 +175,9 @@ impl<'a> FilePlan<'a> {
         let mut done = 0;
         while done < len {
             done += self.validator.check_host_part(memory, len, done, direction)?.len;
+        }
+        if kind.is_none() {
+            self.validator.check_readable(memory)?;
         }
         Ok(None)
     }
@@ -184,7 +188,7 @@ impl<'a> FilePlan<'a> {
         self.segments.sort_unstable_by_key(|segment| (files[segment.file].identity, segment.offset));
         for pair in self.segments.windows(2) {
             let (file, next_file) = (&files[pair[0].file], &files[pair[1].file]);
-            if file.is_regular && file.identity == next_file.identity && pair[1].offset < pair[0].end() {
+            if file.is_storage && file.identity == next_file.identity && pair[1].offset < pair[0].end() {
                 let (first, second) = (pair[0].entry.min(pair[1].entry), pair[0].entry.max(pair[1].entry));
                 let offset = pair[1].offset;
                 return Err(error!(

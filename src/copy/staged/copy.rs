@@ -2,7 +2,7 @@
 
 use super::pacer::{Awaited, Pacer};
 use super::piece::{BufferNeed, GpuCopies, Packer, Piece};
-use crate::base::error::Result;
+use crate::base::error::{Result, ensure};
 use crate::copy::counters::Counters;
 use crate::copy::job::{Job, JobHandle, WorkerLimit};
 use crate::copy::pinned::PinnedQueue;
@@ -39,7 +39,7 @@ pub struct StagedCopy<'a, P: Packer> {
     on_cpu: VecDeque<OnCpu<'a, P::Receipt>>,
     /// The pieces that the GPU is copying, oldest first.
     on_gpu: VecDeque<OnGpu<'a, P::Receipt>>,
-    /// The bytes of both kinds, which count against this call's share of the staging.
+    /// The bytes of both kinds, which count against this call's limit.
     held: usize,
     client: StagingClient<'a>,
     /// Pageable memory that stands in for staging, once waiting for that has proved useless.
@@ -112,7 +112,7 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn start(&mut self, need: Option<BufferNeed>) -> Result<bool> {
-        let Some(need) = need.filter(|need| self.held == 0 || self.held + need.bytes <= self.client.share()) else {
+        let Some(need) = need.filter(|need| self.held == 0 || self.held + need.bytes <= self.client.limit()) else {
             self.client.stop_waiting();
             return Ok(false);
         };
@@ -235,6 +235,11 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
         // Some copies may be queued even after a failure.
         let fenced = buffer.record_fence(stream.stream);
         queued?;
+        ensure!(
+            !matches!(buffer.fence(), Some(Fence::Graph(_))),
+            Unsupported,
+            "a capture of the stream began during the call"
+        );
         counters.add_bytes(Route::Staged, copies.bytes);
         fenced
     }

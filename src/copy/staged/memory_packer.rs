@@ -26,8 +26,14 @@ pub struct MemoryPacker<'a> {
 
 impl<'a> MemoryPacker<'a> {
     /// `segments` is not empty, and has `bytes` in all.
-    pub fn new(segments: &'a [PageableSegment], bytes: usize, sizes: PieceSizes, streaming: bool) -> Self {
-        let (direction, limit) = (segments[0].gpu.direction, WorkerLimit::new(sizes.workers, false));
+    pub fn new(
+        segments: &'a [PageableSegment],
+        bytes: usize,
+        sizes: PieceSizes,
+        workers: usize,
+        streaming: bool,
+    ) -> Self {
+        let (direction, limit) = (segments[0].gpu.direction, WorkerLimit::new(workers, false));
         Self { segments, direction, row: 0, column: 0, bytes_left: bytes, sizes, limit, streaming }
     }
 

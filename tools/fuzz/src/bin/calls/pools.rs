@@ -121,7 +121,7 @@ impl Model<'_> {
         self.note((size, options.flags, options.backing, options.alignment, options.block_size));
         let mut block = std::ptr::dangling_mut();
         let status = match plain {
-            true => self.call(Waits::ToUndo, || pinned_alloc(size, options.flags, &mut block)),
+            true => self.call(Waits::Maybe, || pinned_alloc(size, options.flags, &mut block)),
             false => self.call(Waits::Maybe, || pinned_alloc_with(size, &options, &mut block)),
         };
         assert_eq!(status == PINNED_OK && size > 0, !block.is_null());
