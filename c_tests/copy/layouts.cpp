@@ -65,6 +65,10 @@ TEST(a_bad_call_on_a_layout_is_refused_and_moves_nothing, CUDA) {
     return configure(blocks), layout.upload(blocks, lane);
   };
   REFUSED(call([&](auto &it) { it.device_ids = unmapped; }), INVALID_ARGUMENT, "not all mapped");
+  // A real driver leaves the addresses of freed GPU memory like this.
+  char *inaccessible = map_untouched(64 * KiB);
+  CHECK_EQ(mprotect(inaccessible, 64 * KiB, PROT_NONE), 0);
+  REFUSED(call([&](auto &it) { it.host_ids = inaccessible; }), INVALID_ARGUMENT, "may have been freed");
   REFUSED(call([](auto &it) { it.host_ids = nullptr; }), INVALID_ARGUMENT, "host_ids: a pointer is NULL");
   REFUSED(call([&](auto &it) { it.host_ids = on_gpu(lane) + 4; }), INVALID_ARGUMENT, "not aligned");
   REFUSED(call([&](auto &it) { it.host_ids = cache.device + Cache::size - 8; }), INVALID_ARGUMENT, "host_ids");

@@ -225,8 +225,8 @@ impl<L: Lookup> Validator<L> {
 
     /// Returns how many leading rows, of a range that seems to be pageable, the CPU may read at once.
     ///
-    /// The program may have pinned a row that the probes have missed, and queued a download into it. So both ends of each
-    /// row are looked up, which takes as long as copying 16 KiB, until the stream is seen to have nothing queued.
+    /// The program may have pinned a row that the probes have missed, and queued a download into it. So both ends of
+    /// each row are looked up, which takes as long as copying 16 KiB, until the stream is seen to have nothing queued.
     fn rows_readable_now(&mut self, rows: StridedTransfer) -> Result<usize> {
         for index in 1..rows.rows {
             if index.is_multiple_of(ROWS_PER_POLL) && self.lookup.is_stream_idle() {
@@ -240,8 +240,8 @@ impl<L: Lookup> Validator<L> {
         Ok(rows.rows)
     }
 
-    /// Checks that the CPU can read `address`, which is in no span. A GPU address that is freed or out of range looks like
-    /// pageable memory otherwise. It is for arguments that may be either, and costs a system call.
+    /// Checks that the CPU can read `address`, which is in no span. A GPU address that is freed or out of range looks
+    /// like pageable memory otherwise. It is for arguments that may be either, and costs a system call.
     pub fn check_readable(&self, address: usize) -> Result<()> {
         ensure!(
             !inspect::would_fault(address),
@@ -249,6 +249,24 @@ impl<L: Lookup> Validator<L> {
             "{address:#x} is neither GPU memory nor readable host memory; it may have been freed"
         );
         Ok(())
+    }
+
+    /// Checks an array that the CPU reads during the call, and that does not start in GPU memory.
+    pub fn check_host_array(&mut self, range: Range<usize>) -> Result<()> {
+        let (start, len) = (range.start, range.len());
+        let span_end = self.lookup.span(start)?.map(|span| span.range.end);
+        ensure!(
+            span_end.is_some_and(|end| end >= range.end) || self.lookup.is_mapped(range),
+            InvalidArgument,
+            "{len} bytes from {start:#x} are not all mapped; check the pointer and the count"
+        );
+        if span_end.is_some() {
+            return Ok(());
+        }
+        if self.lookup.is_reserved(start)? {
+            return Err(query::unknown(start));
+        }
+        self.check_readable(start)
     }
 
     /// Returns the end of the span at the GPU end of the last copy, if every copy in that span has the same direction.

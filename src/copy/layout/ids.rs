@@ -6,7 +6,6 @@ use crate::copy::lookup::FullLookup;
 use crate::copy::span::SpanKind;
 use crate::copy::validator::{Validator, check_range};
 use crate::driver::Direction;
-use crate::os::inspect;
 
 const NAMES: [&str; 2] = ["host_ids", "device_ids"];
 const LIMIT_NAMES: [&str; 2] = ["host_blocks", "device_blocks"];
@@ -85,11 +84,7 @@ impl Pairs {
         let (size, len) = (self.id_size as usize, self.count * self.id_size as usize);
         check_range(address, len)?;
         let Some(kind @ (SpanKind::Gpu | SpanKind::Managed)) = validator.kind_at(address)? else {
-            ensure!(
-                inspect::is_mapped(&(address..address + len)),
-                InvalidArgument,
-                "{len} bytes from {address:#x} are not all mapped; check the pointer, count and id_size"
-            );
+            validator.check_host_array(address..address + len)?;
             return Ok(false);
         };
         ensure!(address.is_multiple_of(size), InvalidArgument, "{address:#x} is not aligned to the id_size of {size}");
