@@ -31,21 +31,25 @@ constexpr size_t most_bytes = blocks * planes * longest_piece;
 // The seconds that one way of copying takes, over several rounds.
 class Timings {
 public:
-  // Makes the copy five times. The first finds the CPU's caches cold, since the destination has just been poisoned.
+  explicit Timings(int calls_in_a_row) : calls_in_a_row_(calls_in_a_row) {}
+  // Makes the copy five times, and waits for each.
   void add_round(const std::function<void()> &copy, const Stream &stream) {
     for (int i = 0; i < 5; i++) {
       double call = 0;
       copies_.push_back(seconds([&] { call = seconds(copy), stream.wait(); }));
-      calls_.push_back(call);
-      if (i == 0) cold_calls_.push_back(call);
+      calls_after_waits_.push_back(call);
     }
+    // A wait of milliseconds leaves the CPU's caches cold, so the calls are also timed one after another.
+    for (int i = 0; i < calls_in_a_row_; i++) calls_.push_back(seconds(copy));
+    stream.wait();
   }
   double copy() const { return quantile(copies_, 0.5); }
   double call() const { return quantile(calls_, 0.5); }
-  double cold_call() const { return quantile(cold_calls_, 0.5); }
+  double call_after_wait() const { return quantile(calls_after_waits_, 0.5); }
 
 private:
-  std::vector<double> copies_, calls_, cold_calls_;
+  int calls_in_a_row_;
+  std::vector<double> copies_, calls_, calls_after_waits_;
 };
 
 // A host block holds a piece of each plane, and the GPU has an array for each plane.
@@ -154,12 +158,11 @@ void blocks_by_number() {
   const Bench bench(most_bytes);
   const Copier copier;
   char *host = static_cast<char *>(PinnedAlloc().get(most_bytes));
-  std::puts(
-      "512 blocks of 64 planes, by the size of a plane's piece. GB/s, and the caller's time with warm caches and cold");
+  std::puts("512 blocks of 64 planes, by the size of a plane's piece. GB/s, and the caller's time");
   for (size_t piece : {size_t{256}, KiB, 8 * KiB, longest_piece})
     for (bool up : {true, false}) {
       Cache cache(bench, copier, host, piece, up);
-      Timings by_number[2], contiguous, strided, batch;
+      Timings by_number[] = {Timings(5), Timings(5)}, contiguous(5), strided(0), batch(0);
       for (int round = 0; round < (piece <= KiB ? 7 : 3); round++) {
         for (bool ids_on_gpu : {false, true}) cache.time(by_number[ids_on_gpu], [&] { cache.by_number(ids_on_gpu); });
         cache.time_contiguous(contiguous);
@@ -167,14 +170,16 @@ void blocks_by_number() {
         cache.time(batch, [&] { cache.by_batch_call(); });
       }
       auto rate = [&](const Timings &timings) { return cache.bytes() / timings.copy() / 1e9; };
-      std::printf("  %-6s %-4s contiguous %4.1f (%.1f us, cold %.0f)  a 2D copy each %4.1f  cuMemcpyBatchAsync %4.1f\n",
-                  size_name(piece).c_str(), up ? "up" : "down", rate(contiguous), 1e6 * contiguous.call(),
-                  1e6 * contiguous.cold_call(), rate(strided), rate(batch));
+      std::printf(
+          "  %-6s %-4s contiguous %4.1f (%.1f us, after a wait %.0f)  a 2D copy each %4.1f  cuMemcpyBatchAsync %4.1f\n",
+          size_name(piece).c_str(), up ? "up" : "down", rate(contiguous), 1e6 * contiguous.call(),
+          1e6 * contiguous.call_after_wait(), rate(strided), rate(batch));
       for (bool ids_on_gpu : {false, true}) {
         const Timings &ours = by_number[ids_on_gpu];
-        std::printf("    ids on the %-4s %4.1f (%.0f%% of contiguous, %5.2fx the faster peer)  %4.1f us, cold %.0f\n",
-                    ids_on_gpu ? "GPU" : "host", rate(ours), 100 * rate(ours) / rate(contiguous),
-                    rate(ours) / std::max(rate(strided), rate(batch)), 1e6 * ours.call(), 1e6 * ours.cold_call());
+        std::printf(
+            "    ids on the %-4s %4.1f (%.0f%% of contiguous, %5.2fx the faster peer)  %4.1f us, after a wait %.0f\n",
+            ids_on_gpu ? "GPU" : "host", rate(ours), 100 * rate(ours) / rate(contiguous),
+            rate(ours) / std::max(rate(strided), rate(batch)), 1e6 * ours.call(), 1e6 * ours.call_after_wait());
       }
     }
   check(pinned_free_sync(host));

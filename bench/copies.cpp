@@ -3,6 +3,7 @@
 #include "rows.hpp"
 
 #include <memory>
+#include <random>
 #include <numeric>
 
 namespace {
@@ -156,12 +157,21 @@ void on_busy_cpus() {
   const Copier copier;
   fill(memory.get(), largest), bench.fill_device(largest);
   const BusyCpus busy;
+  std::mt19937 random(1);
   std::printf("A pageable copy and the wait for it while %zu CPUs spin, us: copier / cuMemcpyAsync\n", busy.count());
   for (size_t size = 4 * KiB; size <= largest; size *= 4)
     for (bool up : {true, false}) {
-      const int rounds = size <= MiB ? 101 : size <= 16 * MiB ? 11 : 3;
-      const auto time = samples_in_turns(rounds, {timed(bench, through(copier, bench), up, memory.get(), size),
-                                                  timed(bench, asynchronously(bench), up, memory.get(), size)});
+      const int rounds = size <= MiB ? 101 : size <= 16 * MiB ? 41 : 5;
+      // Without a random delay the turns fall into step with the time slices, and one contender is always interrupted.
+      auto delayed = [&](const Copy &copy) {
+        return [&, sample = timed(bench, copy, up, memory.get(), size)] {
+          const auto delay = std::chrono::microseconds(size < MiB ? 0 : random() % 4000);
+          for (const auto end = std::chrono::steady_clock::now() + delay; std::chrono::steady_clock::now() < end;)
+            continue;
+          return sample();
+        };
+      };
+      const auto time = samples_in_turns(rounds, {delayed(through(copier, bench)), delayed(asynchronously(bench))});
       auto print = [](const char *name, double ours, double driver) {
         std::printf("  %s %8.1f /%8.1f (%.2fx the time)", name, ours * 1e6, driver * 1e6, ours / driver);
       };

@@ -1446,7 +1446,7 @@ pinned_status_t pinned_copier_destroy(pinned_copier_t *copier);
  *
  * For pinned memory it never waits for the GPU. For pageable memory it WAITS for `stream` when it runs out of staging,
  * which is once it uses half, or sooner if other calls hold the rest. If they hold all of it, it waits its turn, but
- * gives up after 5 ms in which the turn has come no nearer. For up to 256 KiB, or with no staging at all, it waits as
+ * gives up after 5 ms in which the turn has come no nearer. For up to 1 MiB, or with no staging at all, it may wait as
  * `cudaMemcpyAsync` would.
  */
 pinned_status_t pinned_upload(pinned_copier_t *copier,

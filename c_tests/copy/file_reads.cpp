@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include <sys/mman.h>
+
 namespace {
 
 struct Source {
@@ -197,4 +199,17 @@ TEST(a_file_that_is_too_short_refuses_the_whole_read, CUDA) {
     REFUSED(copy_files(pinned_read_files, copier, list, lane), IO, "copies[33]");
     CHECK(memory.is_true() && copier.stats().file_bytes == 0);
   }
+}
+
+TEST(a_read_into_read_only_memory_names_its_entry_and_does_not_crash, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  const int fd = file_of(pattern_of(2 * MiB, 1));
+  void *read_only = mmap(nullptr, 2 * MiB, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  // The first entry overlaps the bad one in the file.
+  auto read = [&](size_t size) {
+    return copy_files(pinned_read_files, copier, {{on_gpu(lane), 100, 0, fd, 0}, {read_only, size, 0, fd, 0}}, lane);
+  };
+  REFUSED(read(100), INVALID_ARGUMENT, "copies[1]: ");
+  REFUSED(read(MiB + 100), IO, "copies[1]: reading failed at offset 0: Bad address");
 }

@@ -81,10 +81,10 @@ TEST(evenly_spaced_pageable_entries_take_few_driver_calls_without_the_kernel, SI
 
 TEST(only_a_few_small_pageable_bytes_are_left_to_the_driver, SIMS) {
   const Copier copier;
-  const Lane lane;
-  char *host = map_untouched(MiB);
+  const Lane lane(2 * MiB);
+  char *host = map_untouched(2 * MiB);
   auto is_staged = [&](bool up, size_t count, size_t bytes) {
-    Model model(lane, host, MiB);
+    Model model(lane, host, 2 * MiB);
     for (size_t i = 0; i < count; i++) model.add(up, i * (bytes + 1), i * (bytes + 2), bytes);
     const uint64_t before = copier.stats().staged_bytes;
     OK(count > 1 ? model.run(copier)
@@ -94,10 +94,22 @@ TEST(only_a_few_small_pageable_bytes_are_left_to_the_driver, SIMS) {
     CHECK(model.is_true() && (staged == 0 || staged == model.bytes));
     return staged > 0;
   };
-  for (auto [up, most] : {std::pair{true, 256 * KiB}, {false, 16 * KiB}}) {
-    CHECK(!is_staged(up, 1, most) && is_staged(up, 1, most + 1));
-    CHECK(!is_staged(up, 2, 100) && is_staged(up, 2, most / 2 + 1) && is_staged(up, 4, 100));
+  CHECK(!is_staged(true, 1, 256 * KiB) && !is_staged(false, 1, 16 * KiB));
+  for (auto [up, most] : {std::pair{true, MiB}, {false, 16 * KiB}}) {
+    CHECK(is_staged(up, 1, most + 1) && is_staged(up, 2, most / 2 + 1));
+    CHECK(!is_staged(up, 2, 100) && is_staged(up, 4, 100));
   }
+}
+
+TEST(a_middling_upload_is_staged_only_right_after_another_copy, CUDA) {
+  const Copier copier;
+  const Lane lane;
+  const Bytes source = pattern_of(512 * KiB, 1);
+  auto upload = [&] { OK(pinned_upload(copier, on_gpu(lane), source.data(), source.size(), lane)); };
+  upload();
+  CHECK_EQ(copier.stats().pageable_bytes, source.size());
+  CHECK(eventually([&] { return upload(), upload(), copier.stats().staged_bytes > 0; }));
+  CHECK(lane.received(source.size(), 1));
 }
 
 TEST(a_pageable_batch_is_consumed_and_filled_before_the_call_returns, CUDA) {

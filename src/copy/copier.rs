@@ -238,7 +238,8 @@ impl Copier {
         }
         let attempt = || {
             let stream = enter_for_files(stream)?;
-            let plan = FilePlan::for_list(FullLookup::new(self.driver, &stream), access, count, entry)?;
+            // SAFETY: passed on to the caller.
+            let plan = unsafe { FilePlan::for_list(FullLookup::new(self.driver, &stream), access, count, entry) }?;
             // SAFETY: the plan was made for this stream, and the rest is passed on to the caller.
             unsafe { self.pipeline.run_files(&plan, options, &stream) }
         };

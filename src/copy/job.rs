@@ -12,10 +12,11 @@ const JOIN_INTERVAL: Duration = Duration::from_micros(20);
 
 /// Limits the workers on a series of jobs, such as those of one call or of one file.
 pub struct WorkerLimit {
-    max: usize,
+    pub max: usize,
     /// Whether the tasks wait for a disk or a file's lock. No thread spins beside them, and the caller leaves them to
     /// the workers, so that it is free to keep those supplied.
     pub blocks: bool,
+    /// The threads that are working on the jobs. They are counted only if the tasks block.
     active: AtomicUsize,
 }
 
@@ -38,11 +39,6 @@ pub struct JobHandle(Arc<Job>);
 impl WorkerLimit {
     pub fn new(max: usize, blocks: bool) -> Arc<Self> {
         Arc::new(Self { max, blocks, active: AtomicUsize::new(0) })
-    }
-
-    /// Whether the caller does all the work.
-    pub fn is_zero(&self) -> bool {
-        self.max == 0
     }
 
     /// Returns how many more workers may join.

@@ -24,6 +24,7 @@ mod pipeline;
 mod plan;
 mod route;
 mod segment;
+mod sleepers;
 mod span;
 mod staged;
 mod staging;

@@ -6,7 +6,7 @@ use super::kernel::{GatherKernel, TableMemory};
 use super::lookup::{FullLookup, QuickLookup};
 use super::pinned::PinnedQueue;
 use super::plan::CopyPlan;
-use super::route::{PieceSizes, Route, pageable_route, workers_for};
+use super::route::{PieceSizes, Route, WorkerLoad, pageable_route, workers_for};
 use super::segment::PageableSegment;
 use super::staged::{MemoryPacker, Resources, StagedCopy};
 use super::staging::{Staging, Usage};
@@ -89,7 +89,7 @@ impl Pipeline {
     ) -> Option<Result<()>> {
         let (transfer, route) = match (plan.pinned(), plan.pageable(direction)) {
             ([segment], []) => (segment.transfer, Route::Direct),
-            ([], all @ [segment]) => (segment.transfer.row, pageable_route(all, self.pageable_is_async)),
+            ([], all @ [segment]) => (segment.transfer.row, pageable_route(all, self.pageable_is_async, true)),
             _ => return None,
         };
         if route == Route::Staged {
@@ -128,16 +128,50 @@ impl Pipeline {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn copy_pageable(&self, segments: &[PageableSegment], queue: PinnedQueue) -> Result<()> {
-        if pageable_route(segments, self.pageable_is_async) == Route::Pageable {
-            for segment in segments {
-                // SAFETY: passed on to the caller. On this route, the driver is done with the host range on return.
-                unsafe { queue.stream.copy_strided(segment.transfer) }?;
-                self.counters.add_bytes(Route::Pageable, segment.transfer.bytes());
-            }
+        if segments.is_empty() {
             return Ok(());
         }
         let bytes = segments.iter().map(|segment| segment.transfer.bytes()).sum();
-        let workers = self.workers.enlist(|load| workers_for(bytes, load));
+        let workers = self.workers.enlist(workers_for(bytes, || self.worker_load()));
+        // SAFETY: passed on to the caller.
+        let outcome = unsafe {
+            match pageable_route(segments, self.pageable_is_async, workers > 0) {
+                Route::Pageable => self.copy_unstaged(segments, queue.stream),
+                _ => self.stage(segments, bytes, workers, queue),
+            }
+        };
+        self.workers.note_copy_ended();
+        outcome
+    }
+
+    fn worker_load(&self) -> WorkerLoad {
+        let is_crowded = self.staging.client_count() >= self.max_spinning.max(2);
+        WorkerLoad {
+            in_burst: self.workers.is_in_burst(),
+            cpus_are_busy: is_crowded || self.workers.probe_for_busy_cpus(),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::run`]. The driver is done with pageable memory when its call returns.
+    unsafe fn copy_unstaged(&self, segments: &[PageableSegment], stream: &EnteredStream) -> Result<()> {
+        for segment in segments {
+            // SAFETY: passed on to the caller.
+            unsafe { stream.copy_strided(segment.transfer) }?;
+            self.counters.add_bytes(Route::Pageable, segment.transfer.bytes());
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn stage(
+        &self,
+        segments: &[PageableSegment],
+        bytes: usize,
+        workers: usize,
+        queue: PinnedQueue,
+    ) -> Result<()> {
         let sizes = PieceSizes::for_memory(bytes, self.staging.len(), workers);
         self.stores.run(segments[0].gpu.direction, bytes, |streaming| {
             let mut packer = MemoryPacker::new(segments, bytes, sizes, workers, streaming);

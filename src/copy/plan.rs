@@ -129,9 +129,15 @@ impl<L: Lookup> CopyPlan<L> {
 
     /// Adds a 2D copy of at least one byte, in the direction that its pointers show.
     pub fn add_2d(&mut self, Copy2d { to, to_pitch, from, from_pitch, width, height }: Copy2d) -> Result<()> {
-        for (start, pitch, name) in [(to, to_pitch, "dst_pitch"), (from, from_pitch, "src_pitch")] {
-            ensure!(height == 1 || pitch >= width, InvalidArgument, "{name} is {pitch}, which is less than the width");
-            check_range(start, pitch.saturating_mul(height - 1).saturating_add(width))?;
+        for (start, pitch, name) in [(to, to_pitch, "dst"), (from, from_pitch, "src")] {
+            ensure!(
+                height == 1 || pitch >= width,
+                InvalidArgument,
+                "{name}_pitch is {pitch}, which is less than the width"
+            );
+            let extent = pitch.saturating_mul(height - 1).saturating_add(width);
+            check_range(start, extent)
+                .map_err(|error| error.during(format_args!("{name}, with a {name}_pitch of {pitch}")))?;
         }
         let direction = self.validator.find_gpu_end(to, from, width)?.direction;
         let (device_pitch, host_pitch) =

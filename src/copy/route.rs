@@ -12,18 +12,19 @@ const MAX_GATHERED_WITH_BATCH_CALL: usize = 256 * KIB;
 const MAX_GATHERED_WITHOUT_BATCH_CALL: usize = MIB;
 /// Fewer segments than this do not pay for a launch.
 const MIN_GATHERED_SEGMENTS: usize = 8;
-/// Up to these sizes, the driver copies pageable memory as fast as one thread stages it, and more threads would not
-/// start in time.
-const MAX_UNSTAGED_UPLOAD: usize = 256 * KIB;
+/// Up to these sizes, the driver copies pageable memory as fast as one thread stages it.
+const MAX_UNSTAGED_UPLOAD: usize = MIB;
 const MAX_UNSTAGED_DOWNLOAD: usize = 16 * KIB;
+/// A copy of up to this size is over before even a spinning worker has helped.
+pub const MAX_WITHOUT_WORKERS: usize = 256 * KIB;
 /// From this many pageable rows or ranges on, packing them beats a driver call for each.
 const MIN_PACKED_ROWS: usize = 4;
 /// A worker is woken for every so many bytes of a staged copy.
-const BYTES_PER_WORKER: usize = 64 * KIB;
+const BYTES_PER_WORKER: usize = 32 * KIB;
 /// A copy of up to this size is over before a sleeping worker has woken.
 const MAX_WITHOUT_WAKING: usize = MIB;
-/// A copy of up to this size is over within a time slice, which is how long a worker waits for a busy CPU.
-const MAX_WITHIN_TIME_SLICE: usize = 8 * MIB;
+/// On busy CPUs, the caller alone finishes a copy of up to this size before workers get their time slices.
+const MAX_ALONE_ON_BUSY_CPUS: usize = 16 * MIB;
 const MIN_PIECE: usize = 128 * KIB;
 
 /// How a segment's bytes are moved.
@@ -114,10 +115,11 @@ impl Router {
 /// Returns the route of all the pageable segments of one direction. With `is_async`, the driver may still be copying
 /// pageable memory after its call has returned.
 #[inline]
-pub fn pageable_route(segments: &[PageableSegment], is_async: bool) -> Route {
+pub fn pageable_route(segments: &[PageableSegment], is_async: bool, has_workers: bool) -> Route {
+    let max_unstaged_upload = if has_workers { MAX_WITHOUT_WORKERS } else { MAX_UNSTAGED_UPLOAD };
     let (mut rows, mut bytes) = (0, 0);
     for PageableSegment { transfer, gpu } in segments {
-        let max_unstaged = if gpu.direction == Direction::Up { MAX_UNSTAGED_UPLOAD } else { MAX_UNSTAGED_DOWNLOAD };
+        let max_unstaged = if gpu.direction == Direction::Up { max_unstaged_upload } else { MAX_UNSTAGED_DOWNLOAD };
         (rows, bytes) = (rows + transfer.rows, bytes + transfer.bytes());
         if is_async || rows >= MIN_PACKED_ROWS || bytes > max_unstaged {
             return Route::Staged;
@@ -127,19 +129,21 @@ pub fn pageable_route(segments: &[PageableSegment], is_async: bool) -> Route {
 }
 
 /// The state of the workers, as far as it decides whether they are worth using.
-#[derive(Clone, Copy, Default)]
 pub struct WorkerLoad {
     /// Whether another copy has only just been made, so that more are likely to follow.
     pub in_burst: bool,
-    /// Whether a worker has lately had to wait for a CPU.
+    /// Whether a worker would have to wait for a CPU.
     pub cpus_are_busy: bool,
 }
 
-/// Returns how many workers it pays to use for `len` bytes of memory, or `None` if it never does.
-pub fn workers_for(len: usize, load: WorkerLoad) -> Option<usize> {
-    let too_late =
-        (len <= MAX_WITHOUT_WAKING && !load.in_burst) || (len <= MAX_WITHIN_TIME_SLICE && load.cpus_are_busy);
-    (len > MAX_UNSTAGED_UPLOAD).then(|| if too_late { 0 } else { len / BYTES_PER_WORKER - 1 })
+/// Returns how many workers it pays to use for `len` bytes of memory. It calls `load` only if that matters.
+pub fn workers_for(len: usize, load: impl FnOnce() -> WorkerLoad) -> usize {
+    if len <= MAX_WITHOUT_WORKERS {
+        return 0;
+    }
+    let WorkerLoad { in_burst, cpus_are_busy } = load();
+    let come_too_late = (len <= MAX_WITHOUT_WAKING && !in_burst) || (len <= MAX_ALONE_ON_BUSY_CPUS && cpus_are_busy);
+    if come_too_late { 0 } else { len / BYTES_PER_WORKER - 1 }
 }
 
 /// How a staged copy is divided.
@@ -157,7 +161,8 @@ impl PieceSizes {
         // Several threads fill a short piece sooner than the caller can queue it.
         let least = if workers > 0 { 2 * MIN_PIECE } else { MIN_PIECE };
         let piece = 1 << (len / 8).clamp(least, 4 * MIB).min(staging_len / 8).ilog2();
-        Self { piece, part: (piece / 4).clamp(BYTES_PER_WORKER, 256 * KIB) }
+        let part = if workers > 0 { (piece / 8).clamp(BYTES_PER_WORKER, 256 * KIB) } else { piece.min(256 * KIB) };
+        Self { piece, part }
     }
 
     /// A system call is slower than a copy, so the GPU has no need of an early start.
@@ -223,11 +228,13 @@ mod tests {
     #[test]
     fn a_few_short_pageable_segments_are_left_to_a_driver_that_copies_them_at_once() {
         for (direction, longest) in [(Direction::Up, 256 * KIB), (Direction::Down, 16 * KIB)] {
-            let route = |count, len| pageable_route(&pageable(count, len, direction), false);
+            let route = |count, len| pageable_route(&pageable(count, len, direction), false, true);
             assert_eq!([route(1, longest), route(3, 1)], [Pageable; 2]);
             assert_eq!([route(1, longest + 1), route(2, longest), route(4, 1)], [Staged; 3]);
-            assert_eq!(pageable_route(&pageable(1, 1, direction), true), Staged);
+            assert_eq!(pageable_route(&pageable(1, 1, direction), true, true), Staged);
         }
+        let without_workers = |len| pageable_route(&pageable(1, len, Direction::Up), false, false);
+        assert_eq!([MIB, MIB + 1].map(without_workers), [Pageable, Staged]);
     }
 
     #[test]
@@ -246,11 +253,11 @@ mod tests {
     #[test]
     fn a_short_copy_uses_workers_only_in_a_burst_on_idle_cpus() {
         let workers = |in_burst, cpus_are_busy| {
-            [256 * KIB, 512 * KIB, 4 * MIB, 16 * MIB]
-                .map(|len| workers_for(len, WorkerLoad { in_burst, cpus_are_busy }))
+            [256 * KIB, 512 * KIB, 4 * MIB, 32 * MIB]
+                .map(|len| workers_for(len, || WorkerLoad { in_burst, cpus_are_busy }))
         };
-        assert_eq!(workers(false, false), [None, Some(0), Some(63), Some(255)]);
-        assert_eq!(workers(true, false), [None, Some(7), Some(63), Some(255)]);
-        assert_eq!(workers(true, true), [None, Some(0), Some(0), Some(255)]);
+        assert_eq!(workers(false, false), [0, 0, 127, 1023]);
+        assert_eq!(workers(true, false), [0, 15, 127, 1023]);
+        assert_eq!(workers(true, true), [0, 0, 0, 1023]);
     }
 }

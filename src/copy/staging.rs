@@ -40,6 +40,8 @@ struct State {
     pending: ReclaimQueue<Slice>,
     peak: usize,
     queue: StagingQueue,
+    /// The end of the last buffer that was placed in rotation.
+    cursor: usize,
     /// When a waiting call last polled the driver.
     polled: Option<Instant>,
 }
@@ -48,7 +50,17 @@ struct State {
 pub struct StagingClient<'a> {
     staging: &'a Staging,
     id: CallerId,
+    placement: Placement,
     is_waiting: bool,
+}
+
+/// Where in the staging a buffer goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Placement {
+    ClosestFit,
+    /// After the last such buffer, if that is free. The GPU writes at a third of its rate to memory that a core has just
+    /// read and still caches, so downloads go round the whole staging.
+    InRotation,
 }
 
 /// The memory of one buffer.
@@ -94,9 +106,9 @@ impl Staging {
         self.len
     }
 
-    pub fn client(&self) -> StagingClient<'_> {
+    pub fn client(&self, placement: Placement) -> StagingClient<'_> {
         self.clients.fetch_add(1, Relaxed);
-        StagingClient { staging: self, id: self.next_client.fetch_add(1, Relaxed), is_waiting: false }
+        StagingClient { staging: self, id: self.next_client.fetch_add(1, Relaxed), placement, is_waiting: false }
     }
 
     pub fn client_count(&self) -> usize {
@@ -106,7 +118,7 @@ impl Staging {
     /// Returns a buffer that starts and ends on a page and on a multiple of `alignment`, if there is room now. It is
     /// for small tables, and goes ahead of the calls that are waiting.
     pub fn take(&self, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
-        self.take_or_poll(|state| self.take_from(state, len, alignment), |_| true)
+        self.take_or_poll(|state| self.take_from(state, len, alignment, Placement::ClosestFit), |_| true)
     }
 
     /// Runs `take`. If that fails and `may_poll` agrees, it asks the driver what has ended and runs `take` again.
@@ -127,9 +139,19 @@ impl Staging {
         take(&mut self.poll())
     }
 
-    fn take_from(&self, state: &mut State, len: usize, alignment: usize) -> Option<StagingBuffer<'_>> {
+    fn take_from(
+        &self,
+        state: &mut State,
+        len: usize,
+        alignment: usize,
+        placement: Placement,
+    ) -> Option<StagingBuffer<'_>> {
         let alignment = alignment.max(self.page);
-        let extent = state.heap.take(len.next_multiple_of(alignment), alignment)?;
+        let len = len.next_multiple_of(alignment);
+        let extent = match placement {
+            Placement::ClosestFit => state.heap.take(len, alignment),
+            Placement::InRotation => state.take_in_rotation(len, alignment),
+        }?;
         state.peak = state.peak.max(self.len - state.heap.free_bytes());
         let range = state.heap.range(extent);
         Some(StagingBuffer { staging: self, slice: Slice { extent, len: range.len() }, base: range.start, fence: None })
@@ -168,10 +190,10 @@ impl<'a> StagingClient<'a> {
 
     /// Like [`Staging::take`], but in turn. If it returns `None`, the call has a place in the queue.
     pub fn take(&mut self, len: usize, alignment: usize) -> Option<StagingBuffer<'a>> {
-        let Self { staging, id, is_waiting } = *self;
+        let Self { staging, id, placement, is_waiting } = *self;
         let take = |state: &mut State| {
             let has_room = state.heap.free_bytes() >= state.queue.reserved_before(id) + len;
-            let buffer = if has_room { staging.take_from(state, len, alignment) } else { None };
+            let buffer = if has_room { staging.take_from(state, len, alignment, placement) } else { None };
             match buffer {
                 Some(_) => state.queue.serve(id, Instant::now),
                 None => state.queue.wait(id, len, Instant::now()),
@@ -221,6 +243,21 @@ impl Drop for StagingClient<'_> {
 }
 
 impl State {
+    /// Takes the first place from the cursor on, or else the lowest.
+    fn take_in_rotation(&mut self, len: usize, alignment: usize) -> Option<Extent> {
+        let first_from = |lowest: usize| {
+            let places = self.heap.free_extents(len).filter_map(|extent| {
+                let free = self.heap.range(extent);
+                let start = free.start.max(lowest).next_multiple_of(alignment);
+                (start + len <= free.end).then_some((start, extent))
+            });
+            places.min_by_key(|&(start, _)| start)
+        };
+        let (start, extent) = first_from(self.cursor).or_else(|| first_from(0))?;
+        self.cursor = start + len;
+        Some(self.heap.take_part(extent, start..start + len))
+    }
+
     fn finish_poll(&mut self, poll: Poll) -> Option<Poll> {
         self.pending.finish_poll(poll, |slice| slice.free(&mut self.heap, &mut self.queue))
     }
@@ -279,5 +316,27 @@ impl Drop for StagingBuffer<'_> {
             Some(fence) => state.pending.push_after(self.slice, fence),
             None => self.slice.free(&mut state.heap, &mut state.queue),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_in_rotation_go_round_the_staging_and_pass_over_those_in_use() {
+        const PAGE: usize = 4096;
+        let mut state = State::default();
+        let all = state.heap.add_span(PAGE..9 * PAGE);
+        state.heap.free(all);
+        let kept = state.take_in_rotation(PAGE, PAGE).unwrap();
+        let mut take_and_free = |pages: usize| {
+            let extent = state.take_in_rotation(pages * PAGE, PAGE)?;
+            let start = state.heap.range(extent).start / PAGE;
+            state.heap.free(extent);
+            Some(start)
+        };
+        assert_eq!([3, 3, 3, 7, 8].map(&mut take_and_free), [Some(2), Some(5), Some(2), Some(2), None]);
+        assert_eq!(state.heap.range(kept).start, PAGE);
     }
 }

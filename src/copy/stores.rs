@@ -6,13 +6,17 @@
 
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
-use crate::base::units::MIB;
+use crate::base::units::{KIB, MIB};
 use crate::driver::Direction;
+use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::time::Instant;
 
 /// A shorter copy is too short to measure a rate.
 const MIN_TIMED: usize = 64 * MIB;
+/// Downloads of these sizes are faster with streaming stores. A shorter one stays in the cache of the
+/// thread that is about to read it.
+const STREAMED_DOWNLOADS: RangeInclusive<usize> = 512 * KIB..=8 * MIB;
 /// One timed copy in this many tries the slower kind of stores again.
 const RETRY_EVERY: u32 = 16;
 
@@ -60,8 +64,8 @@ impl StorePolicy {
             return copy(streaming);
         }
         if len < MIN_TIMED {
-            // Only the GPU reads an upload's staging, while the program is about to read a download.
-            return copy(direction == Direction::Up);
+            // Only the GPU reads an upload's staging.
+            return copy(direction == Direction::Up || STREAMED_DOWNLOADS.contains(&len));
         }
         let history = &self.histories[direction as usize];
         let streaming = history.lock().unpoisoned().choose();

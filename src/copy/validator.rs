@@ -175,7 +175,7 @@ impl<L: Lookup> Validator<L> {
         ensure!(
             !span.read_only || direction == Direction::Up,
             InvalidArgument,
-            "{address:#x} is registered as read-only, so the GPU cannot write to it"
+            "{address:#x} is registered as read-only, so it cannot be the destination"
         );
         let kernel_address =
             span.kernel_address.and_then(|base| NonZeroUsize::new(base + (address - span.range.start)));
@@ -366,7 +366,7 @@ pub fn check_range(start: usize, len: usize) -> Result<()> {
 #[cold]
 fn not_gpu_memory(start: usize, len: usize, end: usize) -> Error {
     match end - start {
-        0 => error!(InvalidArgument, "{start:#x} is not GPU memory, and one end of a copy has to be"),
+        0 => error!(InvalidArgument, "{start:#x} is not GPU memory, but one end of a copy must be on the GPU"),
         left => error!(InvalidArgument, "{len} bytes from {start:#x} run past its GPU memory, which ends after {left}"),
     }
 }

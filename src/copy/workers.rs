@@ -4,61 +4,63 @@
 //! A job never depends on them: the thread that submitted it takes the parts that they leave.
 
 use super::job::{Job, JobHandle, Permit, WorkerLimit};
-use super::route::WorkerLoad;
+use super::sleepers::Sleepers;
 use super::task::TaskList;
 use crate::base::error::{Result, error};
 use crate::base::sync::Unpoisoned;
 use crate::os;
+use crossbeam_queue::ArrayQueue;
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// After a job, a worker spins this long before it sleeps. Waking it takes about as long.
+/// After a job that does not block, workers spin this long before they sleep. Waking one takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
-/// After a copy begins, the workers expect jobs for this long. Another that begins meanwhile is part of a burst.
-const EXPECT_JOBS: Duration = Duration::from_micros(300);
-/// If a worker takes this long to wake, the CPUs count as busy for [`BUSY_FOR`].
-const SLOW_WAKE: Duration = Duration::from_millis(1);
-const BUSY_FOR: Duration = Duration::from_millis(20);
-/// The queue's lock is held for far less than this, unless its holder has lost its CPU.
-const LOCK_SPIN: Duration = Duration::from_micros(20);
+/// After a copy begins, they spin this long for its first job.
+const FIRST_SPIN: Duration = Duration::from_micros(300);
+/// A copy that begins this soon after another has ended is part of a burst.
+const BURST_GAP: Duration = Duration::from_micros(100);
+/// With more tickets than this waiting, the oldest are dropped.
+const MAX_TICKETS: usize = 1024;
 
 pub struct WorkerPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    burst: Timer,
 }
 
-#[derive(Default)]
 struct Shared {
-    queue: Mutex<JobQueue>,
-    /// The number of jobs ever queued. Spinning workers watch it without the lock.
-    submitted: AtomicU64,
-    wake: Condvar,
+    /// The jobs that do not block, each once for every worker that should join it. These can be over in microseconds, so
+    /// workers must not queue up at a lock for them.
+    tickets: ArrayQueue<Arc<Job>>,
+    /// The jobs that block. They stay here until they are claimed, since their limit may have no room at first.
+    blocking: Mutex<VecDeque<Arc<Job>>>,
+    /// The number of blocking jobs ever queued.
+    blocking_submitted: AtomicU64,
+    spin: Timer,
+    sleepers: Sleepers,
 }
 
-#[derive(Default)]
-struct JobQueue {
-    jobs: VecDeque<Arc<Job>>,
-    spinning: usize,
-    /// The sleeping workers that nobody has woken.
-    sleeping: usize,
-    /// The workers that have been woken, and have not run yet.
-    waking: usize,
-    /// When the last workers were woken.
-    woken_at: Option<Instant>,
-    /// The sleepers that the next worker to wake has to wake in turn.
-    to_wake: usize,
-    expect_jobs_until: Option<Instant>,
-    busy_until: Option<Instant>,
-    shutting_down: bool,
+/// A point in time that any thread can put off.
+struct Timer {
+    origin: Instant,
+    end_ns: AtomicU64,
 }
 
 impl WorkerPool {
     /// Starts `threads - 1` workers, since the calling thread is one of the `threads`.
     pub fn new(threads: usize) -> Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
+        let (blocking, blocking_submitted, sleepers) = Default::default();
+        let shared = Shared {
+            tickets: ArrayQueue::new(MAX_TICKETS),
+            blocking,
+            blocking_submitted,
+            spin: Timer::new(),
+            sleepers,
+        };
+        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new(), burst: Timer::new() };
         for _ in 1..threads {
             let shared = pool.shared.clone();
             match thread::Builder::new().name("pinned-copy".into()).spawn(move || shared.run_worker()) {
@@ -74,23 +76,31 @@ impl WorkerPool {
         self.workers.len() + 1
     }
 
-    /// Gets workers ready for a copy that is beginning, as many as `choose` returns. Returns how many it may use.
-    ///
-    /// They wake while the GPU copies a download's first piece, and stay awake from one copy of a burst to the next.
-    pub fn enlist(&self, choose: impl FnOnce(WorkerLoad) -> Option<usize>) -> usize {
-        let (mut queue, now) = (self.shared.lock(), Instant::now());
-        let is_ahead = |time: Option<Instant>| time.is_some_and(|time| now < time);
-        let load =
-            WorkerLoad { in_burst: is_ahead(queue.expect_jobs_until), cpus_are_busy: is_ahead(queue.busy_until) };
-        let Some(wanted) = choose(load) else { return 0 };
-        let wanted = wanted.min(self.workers.len());
-        queue.expect_jobs_until = Some(now + EXPECT_JOBS);
-        let missing = wanted.saturating_sub(self.workers.len() - queue.sleeping);
-        // Waking a thread takes microseconds, so the caller leaves all but one to that one.
-        let count = missing.min(usize::from(queue.waking == 0));
-        queue.to_wake = missing - count;
-        self.shared.wake_sleepers(queue, count);
-        wanted
+    /// Whether a copy has only just ended, so that more are likely to follow.
+    pub fn is_in_burst(&self) -> bool {
+        self.burst.is_running()
+    }
+
+    pub fn note_copy_ended(&self) {
+        self.burst.run_for(BURST_GAP);
+    }
+
+    /// Whether workers have lately had to wait for a CPU. If so, it wakes one to find out whether that is still so.
+    pub fn probe_for_busy_cpus(&self) -> bool {
+        let are_busy = self.shared.sleepers.cpus_are_busy();
+        self.keep_awake(usize::from(are_busy));
+        are_busy
+    }
+
+    /// Gets up to `count` workers ready for a copy that is beginning, and returns how many there are. They wake while the
+    /// GPU copies a download's first piece.
+    pub fn enlist(&self, count: usize) -> usize {
+        let count = count.min(self.workers.len());
+        if count > 0 {
+            self.shared.spin.run_for(FIRST_SPIN);
+            self.keep_awake(count);
+        }
+        count
     }
 
     /// Starts a job, on as many workers as `limit` admits.
@@ -98,136 +108,105 @@ impl WorkerPool {
     /// # Safety
     /// As for [`JobHandle::new`].
     pub unsafe fn submit(&self, tasks: TaskList, limit: Arc<WorkerLimit>) -> JobHandle {
-        let is_shared = !limit.is_zero();
+        let tickets = tasks.part_count().min(limit.max);
         // SAFETY: passed on to the caller.
         let handle = unsafe { JobHandle::new(tasks, limit) };
-        if is_shared {
-            self.shared.push(handle.job().clone());
+        let job = handle.job();
+        if tickets > 0 && job.limit.blocks {
+            self.shared.push_blocking(job.clone());
+        } else if tickets > 0 {
+            // The references are counted first, while no other thread has that cache line.
+            for ticket in vec![job.clone(); tickets] {
+                self.shared.tickets.force_push(ticket);
+            }
+            self.shared.spin.run_for(SPIN);
+            self.keep_awake(job.limit.max);
         }
         handle
+    }
+
+    fn keep_awake(&self, count: usize) {
+        let awake = self.workers.len().saturating_sub(self.shared.sleepers.count());
+        self.shared.sleepers.wake(count.saturating_sub(awake));
     }
 }
 
 impl Drop for WorkerPool {
     fn drop(&mut self) {
-        self.shared.queue.lock().unpoisoned().shutting_down = true;
-        self.shared.wake.notify_all();
+        self.shared.sleepers.shut_down();
         for worker in self.workers.drain(..) {
             let _ = worker.join();
         }
     }
 }
 
-impl JobQueue {
-    /// Returns the jobs that have parts left, oldest first.
-    fn open_jobs(&mut self) -> impl Iterator<Item = &Arc<Job>> {
-        self.jobs.retain(|job| !job.is_claimed());
-        self.jobs.iter()
-    }
-
-    fn take_job(&mut self) -> Option<(Arc<Job>, Permit)> {
-        self.open_jobs().find_map(|job| job.limit.try_join().map(|permit| (job.clone(), permit)))
-    }
-
-    /// Returns how many more workers the jobs could use than are about to look for one.
-    fn missing_workers(&mut self) -> usize {
-        if self.sleeping == 0 {
-            return 0;
-        }
-        let room = self.open_jobs().map(|job| job.limit.room()).max().unwrap_or(0);
-        room.saturating_sub(self.spinning + self.waking)
-    }
-}
-
 impl Shared {
-    /// Spins for the lock first. All workers want it at once, and one that sleeps for it takes long to wake.
-    fn lock(&self) -> MutexGuard<'_, JobQueue> {
-        let mut end = None;
-        loop {
-            if let Ok(queue) = self.queue.try_lock() {
-                return queue;
-            }
-            let now = Instant::now();
-            if now >= *end.get_or_insert(now + LOCK_SPIN) {
-                return self.queue.lock().unpoisoned();
-            }
-            std::hint::spin_loop();
-        }
-    }
-
-    fn push(&self, job: Arc<Job>) {
-        let mut queue = self.lock();
+    fn push_blocking(&self, job: Arc<Job>) {
+        let limit = job.limit.clone();
+        let mut jobs = self.blocking.lock().unpoisoned();
         // If no worker gets a CPU, nothing else removes the jobs that their callers have done.
-        queue.jobs.retain(|job| !job.is_claimed());
-        queue.jobs.push_back(job);
-        self.submitted.fetch_add(1, Relaxed);
-        // Only with no other worker to do so does the caller spend its time on waking one.
-        let count = if queue.waking + queue.spinning == 0 { queue.missing_workers().min(1) } else { 0 };
-        self.wake_sleepers(queue, count);
+        jobs.retain(|job| !job.is_claimed());
+        jobs.push_back(job);
+        drop(jobs);
+        self.blocking_submitted.fetch_add(1, SeqCst);
+        // Without room, a worker that is within the limit takes the job next.
+        self.sleepers.wake(limit.room().min(1));
     }
 
-    fn wake_sleepers(&self, mut queue: MutexGuard<JobQueue>, count: usize) {
-        let count = count.min(queue.sleeping);
-        if count > 0 {
-            queue.sleeping -= count;
-            queue.waking += count;
-            queue.woken_at = Some(Instant::now());
-        }
-        drop(queue);
-        for _ in 0..count {
-            self.wake.notify_one();
-        }
+    /// Joins the oldest blocking job that has room, and wakes another worker if there is room for that one too.
+    fn join_blocking(&self) -> Option<(Arc<Job>, Permit)> {
+        let mut jobs = self.blocking.lock().unpoisoned();
+        jobs.retain(|job| !job.is_claimed());
+        let joined = jobs.iter().find_map(|job| job.limit.try_join().map(|permit| (job.clone(), permit)))?;
+        let has_more = jobs.iter().any(|job| job.limit.room() > 0);
+        drop(jobs);
+        self.sleepers.wake(usize::from(has_more));
+        Some(joined)
     }
 
     fn run_worker(&self) {
         // Otherwise a waking worker may take the caller's CPU, which on a busy machine costs that a whole time slice.
         os::thread::never_preempt_on_waking();
-        let mut spin_until = None;
-        let mut queue = self.lock();
-        while !queue.shutting_down {
-            if queue.to_wake > 0 {
-                let count = std::mem::take(&mut queue.to_wake);
-                self.wake_sleepers(queue, count);
-                queue = self.lock();
-            } else if let Some((job, permit)) = queue.take_job() {
-                // If others are spinning, the last of them to take a job does this.
-                let count = if queue.spinning == 0 { queue.missing_workers().min(2) } else { 0 };
-                self.wake_sleepers(queue, count);
+        let mut spin_until = Instant::now();
+        // The value of `blocking_submitted` when this worker last found no blocking job to join.
+        let mut seen = None;
+        loop {
+            let submitted = self.blocking_submitted.load(SeqCst);
+            if seen != Some(submitted) {
+                match self.join_blocking() {
+                    Some((job, _permit)) => while job.run_part() {},
+                    None => seen = Some(submitted),
+                }
+            } else if let Some(job) = self.tickets.pop() {
                 while job.run_part() {}
-                drop(permit);
-                spin_until = (!job.limit.blocks).then(|| Instant::now() + SPIN);
-                drop(job);
-                queue = self.lock();
-            } else if let Some(end) = spin_until.max(queue.expect_jobs_until).filter(|&end| Instant::now() < end) {
-                queue = self.spin(queue, end);
+                spin_until = Instant::now() + SPIN;
+            } else if Instant::now() < spin_until || self.spin.is_running() {
+                // On a busy machine, a worker then loses its CPU here and not in the middle of a part.
+                thread::yield_now();
+            } else if self
+                .sleepers
+                .sleep(|| self.blocking_submitted.load(SeqCst) != submitted || !self.tickets.is_empty())
+            {
+                seen = None;
             } else {
-                queue = self.sleep(queue);
+                return;
             }
         }
     }
+}
 
-    /// Drops the lock until another job is submitted, or until `end`. It yields, so that on a busy machine a worker
-    /// loses its CPU here and not in the middle of a part.
-    fn spin<'a>(&'a self, mut queue: MutexGuard<'a, JobQueue>, end: Instant) -> MutexGuard<'a, JobQueue> {
-        let seen = self.submitted.load(Relaxed);
-        queue.spinning += 1;
-        drop(queue);
-        while self.submitted.load(Relaxed) == seen && Instant::now() < end {
-            thread::yield_now();
-        }
-        let mut queue = self.lock();
-        queue.spinning -= 1;
-        queue
+impl Timer {
+    fn new() -> Self {
+        Self { origin: Instant::now(), end_ns: AtomicU64::new(0) }
     }
 
-    fn sleep<'a>(&'a self, mut queue: MutexGuard<'a, JobQueue>) -> MutexGuard<'a, JobQueue> {
-        queue.sleeping += 1;
-        let mut queue = self.wake.wait_while(queue, |queue| queue.waking == 0 && !queue.shutting_down).unpoisoned();
-        queue.waking = queue.waking.saturating_sub(1);
-        if queue.woken_at.is_some_and(|woken_at| woken_at.elapsed() >= SLOW_WAKE) {
-            queue.busy_until = Some(Instant::now() + BUSY_FOR);
-        }
-        queue
+    /// Makes it run for at least `duration` from now.
+    fn run_for(&self, duration: Duration) {
+        self.end_ns.fetch_max((self.origin.elapsed() + duration).as_nanos() as u64, Relaxed);
+    }
+
+    fn is_running(&self) -> bool {
+        (self.origin.elapsed().as_nanos() as u64) < self.end_ns.load(Relaxed)
     }
 }
 

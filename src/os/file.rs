@@ -42,10 +42,11 @@ pub struct File {
     limit: usize,
 }
 
-/// A failed read or write, and the first offset that it did not reach.
+/// A failed read or write, and the first offset and address that it did not reach.
 pub struct FileError {
     pub fd: RawFd,
     pub offset: usize,
+    pub address: usize,
     pub error: Error,
 }
 
@@ -144,7 +145,7 @@ impl File {
                     continue;
                 }
             };
-            return Err(FileError { fd: self.fd, offset: at, error });
+            return Err(FileError { fd: self.fd, offset: at, address: to + done, error });
         }
         Ok(())
     }
@@ -162,7 +163,14 @@ impl File {
             match written {
                 Ok(written) => done += written,
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(FileError { fd: self.fd, offset: at, error: self.failure(at, &cause) }),
+                Err(cause) => {
+                    return Err(FileError {
+                        fd: self.fd,
+                        offset: at,
+                        address: from + done,
+                        error: self.failure(at, &cause),
+                    });
+                }
             }
         }
         Ok(())

@@ -52,14 +52,29 @@ pub fn is_readable(range: &Range<usize>) -> bool {
 /// Returns whether reading `address` is known to fault. It tries that in the kernel, which needs no list of mappings.
 pub fn would_fault(address: usize) -> bool {
     let mut byte = 0u8;
-    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    let from = libc::iovec { iov_base: address as *mut c_void, iov_len: 1 };
-    // SAFETY: the destination is ours, and the kernel checks the source.
-    let refused = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) } < 0;
-    // The kernel also refuses a device's memory, which the CPU can read.
-    refused
-        && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
-        && !is_readable(&(address..address + 1))
+    // SAFETY: the destination is ours.
+    let refused = unsafe { refuses_copy(&raw mut byte as usize, address) };
+    // The kernel also refuses a device's memory as a source, which the CPU can read.
+    refused && !is_readable(&(address..address + 1))
+}
+
+/// Returns whether writing `address` is known to fault. It has the kernel copy the byte onto itself.
+///
+/// # Safety
+/// Nobody else is using the byte.
+pub unsafe fn would_fault_on_write(address: usize) -> bool {
+    // SAFETY: passed on to the caller.
+    let refused = unsafe { refuses_copy(address, address) };
+    refused && obstacle(&(address..address + 1)).is_some_and(|obstacle| obstacle <= Obstacle::ReadOnly)
+}
+
+/// # Safety
+/// Nobody else is using the byte at `to`.
+unsafe fn refuses_copy(to: usize, from: usize) -> bool {
+    let byte_at = |address: usize| libc::iovec { iov_base: address as *mut c_void, iov_len: 1 };
+    // SAFETY: the kernel checks both addresses, and the caller vouches for the destination.
+    let copied = unsafe { libc::process_vm_readv(libc::getpid(), &byte_at(to), 1, &byte_at(from), 1, 0) };
+    copied < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }
 
 fn worst_obstacle(vmas: &[Vma]) -> Option<Obstacle> {

@@ -3,6 +3,7 @@
 use super::plan::{FilePlan, FileSegment};
 use crate::base::units::{KIB, MIB};
 use crate::copy::job::WorkerLimit;
+use crate::copy::route::MAX_WITHOUT_WORKERS;
 use crate::os::HUGE_PAGE;
 use crate::os::file::{File, FileAccess};
 use crate::os::file_window::{self, FileWindow};
@@ -10,13 +11,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A call of up to this many bytes would be over before a worker had woken.
-const MAX_WITHOUT_WORKERS: usize = 256 * KIB;
 /// A file counts as cached if this many samples are, each at least [`SAMPLE_DISTANCE`] from the last.
 const SAMPLES: usize = 16;
 const SAMPLE_DISTANCE: usize = MIB;
 /// Files that are not cached are read at this many places at once, or at one for each file if they are more.
-const COLD_LANES: usize = 2;
+const COLD_LANES: usize = 4;
 /// With spare lanes, a worker that has finished its own goes on with another.
 const LANES_PER_WORKER: usize = 2;
 /// The kernel's read-ahead needs this many bytes to reach its full window.
@@ -157,7 +156,8 @@ mod tests {
 
     /// Splits one segment for each of `sizes`, each in its own file. Returns the files and sizes of each sequence.
     fn split(sizes: &[usize], access: FileAccess, most: usize) -> Vec<Vec<(usize, usize)>> {
-        let segment = |(file, &len)| FileSegment { entry: file, file, offset: 0, memory: 1, len, gpu: None };
+        let segment =
+            |(file, &len)| FileSegment { entry: file, file, offset: 0, memory: 1, len, gpu: None, in_place: false };
         let sequences = split_sequential(sizes.iter().enumerate().map(segment).collect(), access, most);
         sequences.iter().map(|segments| segments.iter().map(|segment| (segment.file, segment.len)).collect()).collect()
     }

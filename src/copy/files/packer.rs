@@ -10,15 +10,13 @@ use crate::copy::staged::{BufferNeed, GpuCopies, Packer, Piece, Resources};
 use crate::copy::task::{Task, TaskList};
 use crate::driver::{Direction, Transfer};
 use crate::os::copy::Rows;
-use crate::os::file::{File, FileAccess, FileError};
+use crate::os::file::{FileAccess, FileError};
 use crate::os::file_window::FileWindow;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// Reading a gap of up to this size is cheaper than another system call.
 const MAX_GAP: usize = 4 * KIB;
-/// A buffered file's range of host memory from this size on is read or written in place, with a call of its own.
-const MIN_IN_PLACE: usize = 16 * KIB;
 
 #[derive(Default)]
 pub struct FileOptions<'a> {
@@ -96,7 +94,7 @@ unsafe impl Packer for FilePacker<'_, '_> {
         let (mut len, mut bytes, mut alignment, mut previous_end) = (0, 0, 1, 0);
         for segment in &lane.segments {
             let file = self.plan.file(segment.file);
-            if !is_in_place(file, segment) {
+            if !segment.in_place {
                 let gap = segment.offset.saturating_sub(previous_end).min(MAX_GAP);
                 len += if len > 0 { gap + GpuCopies::ALIGNMENT } else { 0 };
                 len += segment.end().next_multiple_of(file.alignment) - round_down(segment.offset, file.alignment);
@@ -131,10 +129,10 @@ unsafe impl Packer for FilePacker<'_, '_> {
         self.ledger.add(&entries)
     }
 
-    fn explain(&self, FileError { fd, offset, error }: FileError) -> Error {
-        match self.plan.entry_at(fd, offset) {
-            Some(entry) if self.plan.is_list() => error.during(format_args!("copies[{entry}]")),
-            _ => error,
+    fn explain(&self, failure: FileError) -> Error {
+        match self.plan.entry_at(&failure) {
+            Some(entry) if self.plan.is_list() => failure.error.during(format_args!("copies[{entry}]")),
+            _ => failure.error,
         }
     }
 }
@@ -145,7 +143,7 @@ impl PieceBuilder<'_> {
         let Some(&first) = self.lane.segments.front() else { return false };
         let file = self.plan.file(first.file);
         let start = round_down(first.offset, file.alignment);
-        let (address, room) = if is_in_place(file, &first) {
+        let (address, room) = if first.in_place {
             (first.memory, self.budget)
         } else {
             let address = match first.gpu {
@@ -164,7 +162,7 @@ impl PieceBuilder<'_> {
         }
 
         let limit = part_end.min(start + room);
-        let (end, copies) = if is_in_place(file, &first) {
+        let (end, copies) = if first.in_place {
             (self.take_front(limit).end(), Vec::new())
         } else {
             let (end, copies) = self.take_neighbours(start..limit, address);
@@ -189,12 +187,12 @@ impl PieceBuilder<'_> {
     /// Returns the offset at which they end, and the tasks that copy those of host memory.
     fn take_neighbours(&mut self, offsets: Range<usize>, address: usize) -> (usize, Vec<Task>) {
         let first = self.lane.segments[0];
-        let (file, direction) = (self.plan.file(first.file), self.plan.direction());
+        let direction = self.plan.direction();
         let max_gap = if direction == Direction::Up { MAX_GAP } else { 0 };
         let (mut end, mut copies) = (first.offset, Vec::new());
         while let Some(next) = self.lane.segments.front()
             && next.file == first.file
-            && !is_in_place(file, next)
+            && !next.in_place
             && offsets.contains(&next.offset)
             && (next.offset == end || (max_gap > 0 && next.offset <= end + max_gap))
         {
@@ -222,9 +220,4 @@ impl PieceBuilder<'_> {
         self.entries.push((taken.entry, taken.len));
         taken
     }
-}
-
-/// A direct file needs aligned memory, which the kernel can pin for it. So that always goes through a buffer.
-fn is_in_place(file: &File, segment: &FileSegment) -> bool {
-    segment.gpu.is_none() && !file.is_direct() && segment.len >= MIN_IN_PLACE
 }

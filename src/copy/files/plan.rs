@@ -1,17 +1,21 @@
 //! The entries of a call that reads or writes files, checked before any is touched.
 
 use crate::base::bookkeeping;
-use crate::base::error::{Result, error};
+use crate::base::error::{Result, ensure, error};
+use crate::base::units::KIB;
 use crate::copy::lookup::FullLookup;
 use crate::copy::span::SpanKind;
 use crate::copy::validator::{GpuEnd, List, Validator, check_range};
 use crate::driver::Direction;
-use crate::os::file::{File, FileAccess};
+use crate::os::file::{File, FileAccess, FileError};
+use crate::os::inspect;
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 
 /// The memory that a call takes for each entry, at its peak.
 const BYTES_PER_ENTRY: usize = 512;
+/// Host memory from this size on gets a system call of its own. Shorter neighbours share one, through a buffer.
+const MIN_IN_PLACE: usize = 16 * KIB;
 
 /// One range of a file, and the memory that it is read into or written from.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +38,8 @@ pub struct FileSegment {
     pub len: usize,
     /// It is `None` for host memory.
     pub gpu: Option<GpuEnd>,
+    /// Whether the kernel reads or writes its memory itself, with no buffer in between.
+    pub in_place: bool,
 }
 
 pub struct FilePlan<'a> {
@@ -62,7 +68,10 @@ impl FileSegment {
 
 impl<'a> FilePlan<'a> {
     /// Plans `count` entries. An error names the entry's index.
-    pub fn for_list(
+    ///
+    /// # Safety
+    /// Nobody else is using the host memory that is to be read into.
+    pub unsafe fn for_list(
         lookup: FullLookup<'a>,
         access: FileAccess,
         count: usize,
@@ -133,10 +142,13 @@ impl<'a> FilePlan<'a> {
         self.segments.iter().any(|segment| segment.gpu.is_none())
     }
 
-    /// Returns the index of the first entry of `fd` that ends above `offset`.
-    pub fn entry_at(&self, fd: RawFd, offset: usize) -> Option<usize> {
+    /// Returns the index of the entry that a read or write has failed at.
+    pub fn entry_at(&self, &FileError { fd, offset, address, .. }: &FileError) -> Option<usize> {
         let file = *self.file_indexes.get(&fd)?;
-        self.segments.iter().find(|segment| segment.file == file && segment.end() > offset).map(|segment| segment.entry)
+        let mut unfinished = self.segments.iter().filter(|segment| segment.file == file && segment.end() > offset);
+        // Entries may overlap in the file, but not in memory.
+        let in_place = unfinished.clone().find(|it| it.in_place && it.memory + offset == address + it.offset);
+        in_place.or_else(|| unfinished.find(|segment| !segment.in_place)).map(|segment| segment.entry)
     }
 
     fn add(&mut self, entry: usize, FileEntry { memory, len, offset, fd }: FileEntry) -> Result<()> {
@@ -144,9 +156,20 @@ impl<'a> FilePlan<'a> {
             return Ok(());
         }
         let (file, offset) = (self.index_of(fd)?, offset as usize);
-        self.files[file].check_range(offset, len)?;
+        self.files[file].check_range(offset, len).map_err(|error| match self.is_list {
+            true => error.during(format_args!("{len} bytes at offset {offset} of descriptor {fd}")),
+            false => error,
+        })?;
         let gpu = self.check_memory(memory, len)?;
-        self.segments.push(FileSegment { entry, file, offset, memory, len, gpu });
+        // A direct file needs aligned memory, which the kernel can pin for it.
+        let in_place = gpu.is_none() && !self.files[file].is_direct() && len >= MIN_IN_PLACE;
+        // In place, the read itself fails on such memory. Trying every entry would fault fresh memory in on one thread.
+        if self.access == FileAccess::Read && gpu.is_none() && !in_place && self.validator.kind_at(memory)?.is_none() {
+            // SAFETY: only a list has host memory, and the caller of `for_list` vouches for that.
+            let is_read_only = unsafe { inspect::would_fault_on_write(memory) };
+            ensure!(!is_read_only, InvalidArgument, "{memory:#x} is read-only");
+        }
+        self.segments.push(FileSegment { entry, file, offset, memory, len, gpu, in_place });
         Ok(())
     }
 

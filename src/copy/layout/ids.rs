@@ -131,5 +131,7 @@ impl CheckedPairs {
 #[cold]
 fn out_of_range(index: usize, ids: [i64; 2], limits: [usize; 2]) -> Error {
     let end = usize::from((ids[0] as usize) < limits[0]);
-    error!(InvalidArgument, "{}[{index}] is {}, but {} is {}", NAMES[end], ids[end], LIMIT_NAMES[end], limits[end])
+    let error =
+        error!(InvalidArgument, "{}[{index}] is {}, but {} is {}", NAMES[end], ids[end], LIMIT_NAMES[end], limits[end]);
+    if ids[end] > u32::MAX.into() { error.advise("if the ids are int32_t, set id_size to 4") } else { error }
 }

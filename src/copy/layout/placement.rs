@@ -77,7 +77,11 @@ impl Placement {
 impl Checker<'_> {
     fn check_plane(&mut self, shape: &Shape, plane: &Plane) -> Result<()> {
         let (host, device) = (shape.host_range(plane), shape.device_range(plane));
-        let kernel_offset = self.check_host(host).map_err(|error| error.during("host"))?;
+        let kernel_offset = self.check_host(host.clone()).map_err(|error| {
+            error
+                .during("host")
+                .advise(format_args!("host_blocks and host_stride make the plane {} bytes long", host.len()))
+        })?;
         let check_device =
             |this: &mut Self, direction| this.validator.check_gpu_end(device.start, device.len(), direction);
         let gpu_end = self.check_both_ways(Direction::Up, check_device).map_err(|error| error.during("device"))?;

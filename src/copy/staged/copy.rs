@@ -7,7 +7,7 @@ use crate::copy::counters::Counters;
 use crate::copy::job::{Job, JobHandle, WorkerLimit};
 use crate::copy::pinned::PinnedQueue;
 use crate::copy::route::Route;
-use crate::copy::staging::{Staging, StagingBuffer, StagingClient};
+use crate::copy::staging::{Placement, Staging, StagingBuffer, StagingClient};
 use crate::copy::task::TaskList;
 use crate::copy::workers::WorkerPool;
 use crate::driver::Direction;
@@ -79,7 +79,8 @@ enum OnGpu<'a, R> {
 impl<'a, P: Packer> StagedCopy<'a, P> {
     pub fn new(resources: Resources<'a>, packer: &'a mut P) -> Self {
         let (on_cpu, on_gpu, pacer) = Default::default();
-        let client = resources.staging.client();
+        let placement = if packer.direction() == Direction::Up { Placement::ClosestFit } else { Placement::InRotation };
+        let client = resources.staging.client(placement);
         Self { resources, packer, on_cpu, on_gpu, held: 0, client, substitute: None, counted_wait: false, pacer }
     }
 
@@ -193,7 +194,7 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
     /// Runs one part of the oldest job that has any for the caller.
     fn help(&self) -> bool {
         self.jobs().any(|job| {
-            if !job.limit.blocks || job.limit.is_zero() {
+            if !job.limit.blocks || job.limit.max == 0 {
                 return job.run_part();
             }
             let permit = if self.pacer.stalled_for() >= WORKER_TIMEOUT { job.limit.try_join_alone() } else { None };
