@@ -1,28 +1,12 @@
 // Blocks by number, beside one contiguous copy, the driver's batch call and a 2D copy for each block.
 #include "checked.hpp"
+#include "driver_copies.hpp"
 #include "rows.hpp"
 
 #include <numeric>
 #include <random>
 
 namespace {
-
-// CUDA_MEMCPY2D.
-struct Copy2d {
-  struct End {
-    size_t x, y;
-    int memory_type;
-    const void *host, *device, *array;
-    size_t pitch;
-  } from, to;
-  size_t width, height;
-};
-
-namespace driver {
-CU_DECLARE(Memcpy2DAsync, _v2, const Copy2d *, cu::Stream)
-CU_DECLARE(MemcpyBatchAsync, , void **, const void **, size_t *, size_t, const int *, size_t *, size_t, size_t *,
-           cu::Stream)
-} // namespace driver
 
 // `count` pairs are picked at random among the `blocks` of each end.
 constexpr size_t count = 512, blocks = 640, planes = 64, longest_piece = 32 * KiB;
@@ -97,17 +81,14 @@ public:
   void by_batch_call() {
     const int in_stream_order[6] = {1};
     size_t first = 0, failed = 0;
-    cu::check(driver::MemcpyBatchAsync(to_.data(), from_.data(), sizes_.data(), to_.size(), in_stream_order, &first, 1,
-                                       &failed, bench_.stream),
-              "cuMemcpyBatchAsync", __FILE__, __LINE__);
+    CU(MemcpyBatchAsync(to_.data(), from_.data(), sizes_.data(), to_.size(), in_stream_order, &first, 1, &failed,
+                        bench_.stream));
   }
 
   void by_2d_copies() const {
     for (size_t pair = 0; pair < count; pair++) {
-      const Copy2d::End host{0, 0, 1, host_ + host_offset(pair, 0), nullptr, nullptr, piece_};
-      const Copy2d::End gpu{0, 0, 2, nullptr, bench_.pointer() + device_offset(pair, 0), nullptr, blocks * piece_};
-      const Copy2d copy{up_ ? host : gpu, up_ ? gpu : host, piece_, planes};
-      cu::check(driver::Memcpy2DAsync(&copy, bench_.stream), "cuMemcpy2DAsync", __FILE__, __LINE__);
+      char *const host = host_ + host_offset(pair, 0), *const device = bench_.pointer() + device_offset(pair, 0);
+      driver_copy_2d(up_, host, piece_, device, blocks * piece_, piece_, planes, bench_.stream);
     }
   }
 

@@ -3,8 +3,8 @@
 #include "rows.hpp"
 
 #include <memory>
-#include <random>
 #include <numeric>
+#include <random>
 
 namespace {
 

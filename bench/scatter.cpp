@@ -1,14 +1,10 @@
 // pinned_copy_batch beside the driver's batch call, and what each costs a matrix product.
 #include "checked.hpp"
+#include "driver_copies.hpp"
 #include "rows.hpp"
 
 #include <numeric>
 #include <random>
-
-namespace cu {
-CU_DECLARE(MemcpyBatchAsync, , void **, const void **, size_t *, size_t, const int *, size_t *, size_t, size_t *,
-           Stream)
-} // namespace cu
 
 namespace {
 

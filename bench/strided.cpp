@@ -1,31 +1,11 @@
 // pinned_copy_2d, and the same rows as a batch, beside the driver's 2D copy.
+#include "driver_copies.hpp"
 #include "pieces.hpp"
 #include "rows.hpp"
 
 namespace {
 
 constexpr size_t total = 32 * MiB;
-
-// CUDA_MEMCPY2D.
-struct Copy2d {
-  struct End {
-    size_t x, y;
-    int type;
-    const void *host;
-    cu::DevicePointer device;
-    cu::Handle array;
-    size_t pitch;
-  } from, to;
-  size_t width, height;
-};
-
-} // namespace
-
-namespace cu {
-CU_DECLARE(Memcpy2DAsync, _v2, const void *, Stream)
-} // namespace cu
-
-namespace {
 
 // Rows of `width` bytes. On the host, each is followed by a gap of its own size.
 class Rows {
@@ -41,11 +21,10 @@ public:
   }
 
   double by_driver() const {
-    constexpr int host_memory = 1, device_memory = 2;
-    const Copy2d::End near{0, 0, host_memory, host_, 0, nullptr, on_host_.pitch},
-        far{0, 0, device_memory, nullptr, bench_.device, nullptr, on_device_.pitch};
-    const Copy2d copy{up_ ? near : far, up_ ? far : near, on_host_.size, on_host_.count()};
-    return time([&] { CU(Memcpy2DAsync(&copy, bench_.stream)); });
+    return time([&] {
+      driver_copy_2d(up_, host_, on_host_.pitch, bench_.pointer(), on_device_.pitch, on_host_.size, on_host_.count(),
+                     bench_.stream);
+    });
   }
   double in_2d(const Copier &copier) const {
     const Pieces &to = up_ ? on_device_ : on_host_, &from = up_ ? on_host_ : on_device_;

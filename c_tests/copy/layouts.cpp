@@ -198,6 +198,7 @@ TEST(read_only_host_memory_allows_only_uploads, CUDA) {
   OK(pinned_register(host, 64 * KiB, PINNED_READ_ONLY));
   Layout layout(copier, block_major(host, on_gpu(lane), 1, KiB, 64), 64, 64);
   REFUSED(layout.download({0}, {0}, lane), INVALID_ARGUMENT, "read-only");
+  CHECK(std::strstr(pinned_last_error(), "planes[0]: "));
   OK(layout.upload(first_ids(64), first_ids(64), lane));
   CHECK(lane.received(64 * KiB, 1));
   layout.destroy(), OK(pinned_unregister(host));

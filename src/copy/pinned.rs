@@ -33,7 +33,7 @@ impl PinnedQueue<'_> {
         // SAFETY: passed on to the caller.
         let left = unsafe { self.gather(segments, &router) }?;
         // SAFETY: passed on to the caller.
-        unsafe { self.copy_by_driver(&left, router.driver_route(left.len())) }
+        unsafe { copy_by_driver(self.stream, &left, router.driver_route(left.len()), self.counters) }
     }
 
     /// Queues the segments that are routed to the kernel. Returns the other transfers.
@@ -60,20 +60,27 @@ impl PinnedQueue<'_> {
         }
         Ok(left)
     }
+}
 
-    /// # Safety
-    /// The host ranges are pinned, and all the ranges belong to the copy until the stream is past it.
-    unsafe fn copy_by_driver(&self, transfers: &[Transfer], route: Route) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        if route == Route::Batched && unsafe { self.stream.copy_batch(transfers) }? {
-            self.counters.add_bytes(Route::Batched, transfers.iter().map(|transfer| transfer.len).sum());
-            return Ok(());
-        }
-        for &transfer in transfers {
-            // SAFETY: passed on to the caller.
-            unsafe { self.stream.stream.copy(transfer) }?;
-            self.counters.add_bytes(Route::Direct, transfer.len);
-        }
-        Ok(())
+/// Queues transfers in one batch call if that is their route and the driver has it, or else one by one.
+///
+/// # Safety
+/// The host ranges are pinned, and all the ranges belong to the copy until the stream is past it.
+pub unsafe fn copy_by_driver(
+    stream: &EnteredStream,
+    transfers: &[Transfer],
+    route: Route,
+    counters: &Counters,
+) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    if route == Route::Batched && unsafe { stream.copy_batch(transfers) }? {
+        counters.add_bytes(Route::Batched, transfers.iter().map(|transfer| transfer.len).sum());
+        return Ok(());
     }
+    for &transfer in transfers {
+        // SAFETY: passed on to the caller.
+        unsafe { stream.stream.copy(transfer) }?;
+        counters.add_bytes(Route::Direct, transfer.len);
+    }
+    Ok(())
 }

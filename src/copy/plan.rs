@@ -8,6 +8,7 @@ use crate::base::error::{Result, ensure};
 use crate::base::units::MIB;
 use crate::block;
 use crate::driver::{Direction, StridedTransfer, Transfer};
+use crate::os::copy::Rows;
 use crate::process::streams::UseHolder;
 
 /// The memory that the lists of a batch take for each entry, at their peak.
@@ -28,15 +29,7 @@ const MIN_RUN: usize = 4;
 pub type Entry = [usize; 3];
 
 /// The arguments of `pinned_copy_2d`.
-#[derive(Clone, Copy, Debug)]
-pub struct Copy2d {
-    pub to: usize,
-    pub to_pitch: usize,
-    pub from: usize,
-    pub from_pitch: usize,
-    pub width: usize,
-    pub height: usize,
-}
+pub type Copy2d = Rows;
 
 /// The storage of an earlier batch's longest lists. Freeing that much makes `malloc` shrink its heap, and the next batch
 /// would fault the pages in again.

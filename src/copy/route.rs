@@ -240,7 +240,7 @@ mod tests {
     #[test]
     fn pieces_grow_with_the_copy_and_leave_room_for_eight() {
         let piece = |len, staging_len| PieceSizes::for_memory(len, staging_len, 15).piece;
-        assert_eq!([1, 12 * MIB, 1024 * MIB].map(|len| piece(len, 64 * MIB)), [128 * KIB, MIB, 4 * MIB]);
+        assert_eq!([1, 12 * MIB, 1024 * MIB].map(|len| piece(len, 64 * MIB)), [256 * KIB, MIB, 4 * MIB]);
         assert_eq!(piece(1024 * MIB, 3 * MIB), 256 * KIB);
     }
 

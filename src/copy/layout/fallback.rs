@@ -5,6 +5,7 @@ use super::placement::Placement;
 use super::shape::{Plane, Shape};
 use crate::base::error::Result;
 use crate::copy::counters::Counters;
+use crate::copy::pinned::copy_by_driver;
 use crate::copy::route::Route;
 use crate::driver::{Direction, EnteredStream, StridedTransfer, Transfer};
 use std::ops::Range;
@@ -112,15 +113,10 @@ impl<'a> DriverCopies<'a> {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn flush(&mut self) -> Result<()> {
+        let route = if self.has_batch_call && self.batch.len() > 1 { Route::Batched } else { Route::Direct };
         // SAFETY: the host ranges are pinned, and the rest is passed on to the caller.
-        if self.has_batch_call && self.batch.len() > 1 && unsafe { self.stream.copy_batch(&self.batch) }? {
-            self.counters.add_bytes(Route::Batched, self.batch.drain(..).map(|transfer| transfer.len).sum());
-        }
-        for transfer in self.batch.drain(..) {
-            // SAFETY: passed on to the caller.
-            unsafe { self.stream.stream.copy(transfer) }?;
-            self.counters.add_bytes(Route::Direct, transfer.len);
-        }
+        unsafe { copy_by_driver(self.stream, &self.batch, route, self.counters) }?;
+        self.batch.clear();
         Ok(())
     }
 }

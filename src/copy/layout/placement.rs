@@ -36,6 +36,8 @@ struct Checker<'a> {
     gpu: Device,
     placement: Placement,
     /// The planes of a block-major cache cover nearly the same range, which is checked only once.
+    /// The index of the plane that is being checked.
+    plane: usize,
     last_host: HostRange,
 }
 
@@ -59,9 +61,10 @@ impl Placement {
                 allocations: Vec::new(),
                 read_only: [None, None],
             },
+            plane: 0,
             last_host: HostRange { range: 0..0, kernel_offset: None },
         };
-        shape.check_planes(|plane| checker.check_plane(shape, plane))?;
+        shape.check_planes(|index, plane| checker.check_plane(shape, index, plane))?;
         checker.validator.add_use(hold);
         let mut placement = checker.placement;
         placement.host_boundaries.sort_unstable();
@@ -75,7 +78,8 @@ impl Placement {
 }
 
 impl Checker<'_> {
-    fn check_plane(&mut self, shape: &Shape, plane: &Plane) -> Result<()> {
+    fn check_plane(&mut self, shape: &Shape, index: usize, plane: &Plane) -> Result<()> {
+        self.plane = index;
         let (host, device) = (shape.host_range(plane), shape.device_range(plane));
         let kernel_offset = self.check_host(host.clone()).map_err(|error| {
             error
@@ -117,7 +121,8 @@ impl Checker<'_> {
         match check(self, writing) {
             Err(refusal) if refusal.kind() == Kind::InvalidArgument => {
                 let checked = check(self, if writing == Direction::Up { Direction::Down } else { Direction::Up })?;
-                self.placement.read_only[writing as usize] = Some(refusal);
+                self.placement.read_only[writing as usize] =
+                    Some(refusal.during(format_args!("planes[{}]", self.plane)));
                 Ok(checked)
             }
             outcome => outcome,

@@ -43,17 +43,17 @@ impl Shape {
             ensure!((1..=MAX_BLOCKS).contains(&blocks), InvalidArgument, "{name} is {blocks}; it must be 1 to 2^31");
         }
         let shape = Self { planes, host_blocks, device_blocks };
-        shape.check_planes(|plane| {
+        shape.check_planes(|_, plane| {
             check_end("host", plane.host, plane.host_stride, plane.size, host_blocks)?;
             check_end("device", plane.device, plane.device_stride, plane.size, device_blocks)
         })?;
         Ok(shape)
     }
 
-    /// Runs `check` on each plane that has bytes. An error names the plane's index.
-    pub fn check_planes(&self, mut check: impl FnMut(&Plane) -> Result<()>) -> Result<()> {
+    /// Runs `check` on each plane that has bytes, and its index. An error names the plane's index.
+    pub fn check_planes(&self, mut check: impl FnMut(usize, &Plane) -> Result<()>) -> Result<()> {
         for (index, plane) in self.planes.iter().enumerate().filter(|(_, plane)| plane.size > 0) {
-            check(plane).map_err(|error| error.during(format_args!("planes[{index}]")))?;
+            check(index, plane).map_err(|error| error.during(format_args!("planes[{index}]")))?;
         }
         Ok(())
     }
