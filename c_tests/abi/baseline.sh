@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "$0")/../../tests/support/scratch.sh"
 CC=${CC:-cc}
 
-functions() { "$CC" -E -P "$1/pinned.h" | grep -oE 'pinned_[a-z_]+\(' | tr -d '(' | sort; }
+functions() { "$CC" -E -P "$1/pinned.h" | grep -oE 'pinned_[a-z0-9_]+\(' | tr -d '(' | sort; }
 
 constants() { "$CC" -E -dM "$1/pinned.h" | grep -E '^#define PINNED_' | grep -v PINNED_VERSION_ | LC_ALL=C sort; }
 
@@ -75,7 +75,7 @@ check_the_names_of_tags_are_left_to_the_program() {
 
 check_the_program_of_every_call_has_every_call() {
   "$CC" -I"$INCLUDE" -c "$here/every_call.c" -o every_call.o
-  diff <(functions "$INCLUDE") <(nm --undefined-only every_call.o | grep -oE 'pinned_[a-z_]+' | sort)
+  diff <(functions "$INCLUDE") <(nm --undefined-only every_call.o | grep -oE 'pinned_[a-z0-9_]+' | sort)
 }
 
 if test "$1" = write; then write "$2"; else run_check "$1"; fi

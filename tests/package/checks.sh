@@ -4,7 +4,7 @@ set -euo pipefail
 source "$(dirname "$0")/../support/scratch.sh"
 prefix=$(dirname "$INCLUDE")
 
-declared() { "$CC" -E -P "$INCLUDE/pinned.h" | grep -oE 'pinned_[a-z_]+\(' | tr -d '(' | sort; }
+declared() { "$CC" -E -P "$INCLUDE/pinned.h" | grep -oE 'pinned_[a-z0-9_]+\(' | tr -d '(' | sort; }
 
 # Prints the first block of a language from the README.
 readme() { awk -v fence='```'"$1" '$0 == fence {on = 1; next} on && /^```/ {exit} on' "$SOURCE/README.md"; }
