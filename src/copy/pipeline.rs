@@ -173,7 +173,7 @@ impl Pipeline {
         queue: PinnedQueue,
     ) -> Result<()> {
         let sizes = PieceSizes::for_memory(bytes, self.staging.len(), workers);
-        self.stores.run(segments[0].gpu.direction, bytes, |streaming| {
+        self.stores.run(segments[0].gpu.direction, bytes, workers > 0, |streaming| {
             let mut packer = MemoryPacker::new(segments, bytes, sizes, workers, streaming);
             // SAFETY: passed on to the caller.
             unsafe { StagedCopy::new(self.resources(queue), &mut packer).run() }

@@ -6,17 +6,16 @@
 
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
-use crate::base::units::{KIB, MIB};
+use crate::base::units::MIB;
 use crate::driver::Direction;
-use std::ops::RangeInclusive;
 use std::sync::Mutex;
 use std::time::Instant;
 
 /// A shorter copy is too short to measure a rate.
 const MIN_TIMED: usize = 64 * MIB;
-/// Downloads of these sizes are faster with streaming stores. A shorter one stays in the cache of the
-/// thread that is about to read it.
-const STREAMED_DOWNLOADS: RangeInclusive<usize> = 512 * KIB..=8 * MIB;
+/// A download that is too short to time streams up to this size, unless its destination can stay in the caller's cache.
+const MAX_STREAMED_DOWNLOAD: usize = 8 * MIB;
+const CORE_CACHE: usize = 2 * MIB;
 /// One timed copy in this many tries the slower kind of stores again.
 const RETRY_EVERY: u32 = 16;
 
@@ -59,13 +58,18 @@ impl StorePolicy {
     }
 
     /// Runs `copy`, and tells it whether to use streaming stores.
-    pub fn run(&self, direction: Direction, len: usize, copy: impl FnOnce(bool) -> Result<()>) -> Result<()> {
+    pub fn run(
+        &self,
+        direction: Direction,
+        len: usize,
+        has_workers: bool,
+        copy: impl FnOnce(bool) -> Result<()>,
+    ) -> Result<()> {
         if let Some(streaming) = self.forced {
             return copy(streaming);
         }
         if len < MIN_TIMED {
-            // Only the GPU reads an upload's staging.
-            return copy(direction == Direction::Up || STREAMED_DOWNLOADS.contains(&len));
+            return copy(streams_untimed(direction, len, has_workers));
         }
         let history = &self.histories[direction as usize];
         let streaming = history.lock().unpoisoned().choose();
@@ -74,6 +78,11 @@ impl StorePolicy {
         history.lock().unpoisoned().record(streaming, len as f64 / start.elapsed().as_secs_f64());
         Ok(())
     }
+}
+
+fn streams_untimed(direction: Direction, len: usize, has_workers: bool) -> bool {
+    // Only the GPU reads an upload's staging, while the caller is about to read a download.
+    direction == Direction::Up || (len <= MAX_STREAMED_DOWNLOAD && (has_workers || len > CORE_CACHE))
 }
 
 #[cfg(test)]
@@ -88,6 +97,12 @@ mod tests {
             streaming
         };
         (0..copies).filter(|_| one()).count()
+    }
+
+    #[test]
+    fn a_short_download_that_the_caller_makes_alone_stays_in_its_cache() {
+        let streams = |len, has_workers| streams_untimed(Direction::Down, len, has_workers);
+        assert_eq!([streams(MIB, false), streams(MIB, true), streams(4 * MIB, false)], [false, true, true]);
     }
 
     #[test]
