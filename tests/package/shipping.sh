@@ -38,6 +38,8 @@ fetch_content() {
   publish
   add_future_nvcc
   export CARGO_BUILD_TARGET=$(rust_host)
+  # Optimising would take minutes, and has no bearing on the packaging.
+  export CARGO_PROFILE_RELEASE_OPT_LEVEL=0
   run_the_job -DREPOSITORY="file://$scratch/published"
 }
 

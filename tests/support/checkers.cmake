@@ -61,6 +61,8 @@ endforeach()
 leave_out(tsan nothing_happens_at_load_and_no_thread_outlives_a_call "it counts threads, and the checker has one")
 leave_out(tsan six_hundred_gibibytes_are_pinned_in_chunks "it takes many minutes")
 leave_out(valgrind six_hundred_gibibytes_are_pinned_in_chunks "valgrind has too few addresses")
+leave_out("tsan;valgrind;compute-sanitizer" a_middling_upload_is_staged_only_right_after_another_copy
+  "under the checker no call follows another soon enough")
 leave_out(valgrind what_cannot_be_shared_safely_is_refused "valgrind changes the error of a refused mmap")
 foreach(name
     the_limit_is_read_as_people_type_it
