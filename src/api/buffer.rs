@@ -5,6 +5,7 @@ use super::elements::{bytes_of, element_count, start_of};
 use super::entry::call;
 use super::memory::{Memory, Source};
 use super::refused::Refused;
+use super::span::Span;
 use super::storage::{Owned, ReadOnly, Storage, Writable};
 use super::tracker::Tracker;
 use crate::base::error::Result;
@@ -101,6 +102,10 @@ impl<T: Pod, S: Storage> Buffer<T, S> {
 
     fn map_storage<N: Storage>(self, map: impl FnOnce(S) -> N) -> Buffer<T, N> {
         Buffer { tracker: self.tracker, storage: map(self.storage), len: self.len, element: PhantomData }
+    }
+
+    pub(super) fn span(&self) -> Span {
+        Span { address: self.tracker.address(), len: self.len }
     }
 
     pub(super) fn tracker(&self) -> &Tracker {

@@ -2,17 +2,16 @@
 
 use super::block::{Block, request};
 use super::buffer::Buffer;
-use super::copy_events::PlannedCopy;
-use super::device::{DeviceSource, DeviceTarget, Span};
+use super::device::{DeviceSource, DeviceTarget};
 use super::elements::bytes_of;
 use super::entry::{call, finish_or_abort, give_back, on_stream, refuse_capture};
 use super::memory::{Source, to_ordinal};
+use super::span::Span;
 use super::storage::{Storage, Writable};
 use crate::base::error::{Result, ensure, error};
 use crate::copy::{self, Config};
 use crate::driver::Direction::{self, Down, Up};
 use crate::driver::Transfer;
-use crate::fence::EventPool;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
 use std::fmt;
@@ -193,16 +192,14 @@ impl Copier {
         stream: &CudaStream,
     ) -> Result<()> {
         on_stream(stream, |context, ours| {
-            let host = Span { address: buffer.tracker().address(), len: buffer.len() };
+            let host = buffer.span();
             let (device, _device_guard) = device();
             let (from, to) = if direction == Up { (host, device) } else { (device, host) };
             match parts {
                 None => check_lengths(from.len, to.len)?,
                 Some(parts) => check_parts(parts, from.len, to.len)?,
             }
-            let event_pool = EventPool::of(context);
-            let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes: direction == Down };
-            let _host_guard = buffer.tracker().before_copier_copy(copy, ours, parts.is_none())?;
+            let _host_guard = buffer.tracker().before_copier_copy(stream, context, direction, parts.is_none())?;
             let size = size_of::<T>();
             let bytes = |part: Part| [to.address + part.to * size, from.address + part.from * size, part.len * size];
             // SAFETY: the ranges are checked, and both owners record the use. The CPU's access waits for it.

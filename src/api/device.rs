@@ -1,13 +1,14 @@
 //! Typed buffers on a GPU, and views of them.
 
-use super::elements::{bytes_of, element_count};
+use super::elements::bytes_of;
 use super::entry::{give_back, on_stream, record_or_lose, refuse_capture};
-use crate::base::error::{Result, ensure};
+use super::span::Span;
+use crate::base::error::Result;
 use crate::device;
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop};
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 /// Elements on a GPU, from a cache that all of the process shares.
 ///
@@ -35,13 +36,6 @@ pub struct DeviceViewMut<'a, T> {
     element: PhantomData<&'a mut [T]>,
 }
 
-/// The address of some elements on a GPU, and their number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Span {
-    pub address: usize,
-    pub len: usize,
-}
-
 /// What a [`Copier`](crate::Copier) can read on a GPU: our buffers and views, and cudarc's.
 #[expect(private_bounds, reason = "it seals the trait")]
 pub trait DeviceSource<T>: Read<T> {}
@@ -58,32 +52,6 @@ pub(super) trait Read<T> {
 
 pub(super) trait Write<T> {
     fn write_on<'a>(&'a mut self, stream: &'a CudaStream) -> (Span, SyncOnDrop<'a>);
-}
-
-impl Span {
-    fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start as u128,
-            Bound::Excluded(&before) => before as u128 + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last as u128 + 1,
-            Bound::Excluded(&end) => end as u128,
-            Bound::Unbounded => self.len as u128,
-        };
-        let len = self.len;
-        ensure!(
-            start <= end && end <= len as u128,
-            InvalidArgument,
-            "{start}..{end} is not a range within {len} elements"
-        );
-        Ok(Self { address: self.address + start as usize * size_of::<T>(), len: (end - start) as usize })
-    }
-
-    fn cast<T, U>(self) -> Result<Self> {
-        Ok(Self { len: element_count::<U>(self.address, self.len * size_of::<T>())?, ..self })
-    }
 }
 
 impl<T: Pod> DeviceBuffer<T> {

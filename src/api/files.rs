@@ -1,11 +1,11 @@
 //! Reads and writes of many tensors, on a GPU or the host, over any number of files.
 
 use super::copier::Copier;
-use super::device::{DeviceSource, DeviceTarget, Span};
+use super::device::{DeviceSource, DeviceTarget};
 use super::entry::{finish_or_abort, on_stream};
-use crate::base::error::{Result, ensure};
+use super::span::Span;
+use crate::base::error::Result;
 use crate::copy::{self, FileAccess, FileEntry};
-use crate::driver::{Capture, EnteredStream};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
 use std::fmt;
@@ -55,7 +55,7 @@ impl<'a> FileRead<'a> {
 
     /// The same for host memory. For a [`Buffer`](crate::Buffer), pass its `as_mut_slice`.
     pub fn host<T: Pod>(file: &'a impl AsFd, offset: u64, to: &'a mut [T]) -> Self {
-        Self(Entry::new::<T>(file, offset, Place::Host(Span { address: to.as_mut_ptr() as usize, len: to.len() })))
+        Self(Entry::new::<T>(file, offset, Place::Host(Span::of_mut(to))))
     }
 }
 
@@ -67,7 +67,7 @@ impl<'a> FileWrite<'a> {
 
     /// The same for host memory. For a [`Buffer`](crate::Buffer), pass its `as_slice`.
     pub fn host<T: Pod>(file: &'a impl AsFd, offset: u64, from: &'a [T]) -> Self {
-        Self(Entry::new::<T>(file, offset, Place::Host(Span { address: from.as_ptr() as usize, len: from.len() })))
+        Self(Entry::new::<T>(file, offset, Place::Host(Span::of(from))))
     }
 }
 
@@ -160,8 +160,7 @@ impl Copier {
 
         let outcome = on_stream(stream, |_, ours| {
             // The guards and the wait below must not reach a stream that is being captured.
-            ensure!(ours.capture()? == Capture::None, Unsupported, "a graph cannot capture a file's read or write");
-            let ours = EnteredStream::new(ours)?;
+            let ours = copy::enter_for_files(ours)?;
             let borrows_host = entries.iter().any(|entry| matches!(entry.place, Place::Host(_)));
             let (entries, _guards): (Vec<_>, Vec<_>) = entries.into_iter().map(|entry| entry.resolve(stream)).unzip();
             let options = copy::FileOptions { progress: progress.as_mut().map(|report| report as _), drop_cache };

@@ -3,15 +3,14 @@
 use super::block::Block;
 use super::buffer::Buffer;
 use super::copier::Copier;
-use super::copy_events::PlannedCopy;
-use super::device::{DeviceBuffer, DeviceSource, DeviceTarget, Span};
+use super::device::{DeviceBuffer, DeviceSource, DeviceTarget};
 use super::entry::{give_back, on_stream};
 use super::refused::Refused;
+use super::span::{Runs, Span};
 use super::storage::Writable;
 use crate::base::error::{Result, ensure, error};
 use crate::copy::layout::{self, IdArray, IdSize, Pairs, Shape};
 use crate::driver::Direction;
-use crate::fence::EventPool;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
 use std::fmt;
@@ -135,7 +134,7 @@ impl<T: Pod, D: DeviceTarget<T>, S: Writable + 'static> Layout<T, D, S> {
         stream: &CudaStream,
     ) -> Result<Self, Refused<(Buffer<T, S>, Vec<D>)>> {
         let checked = on_stream(stream, |_, _| {
-            let (host, device) = (span_of(&host), device.iter_mut().map(|array| array.write_on(stream).0).collect());
+            let (host, device) = (host.span(), device.iter_mut().map(|array| array.write_on(stream).0).collect());
             Checked::new::<T>(Arc::clone(&copier.0), host, device, geometry)
         });
         match checked {
@@ -160,7 +159,7 @@ impl<T: Pod, D: DeviceTarget<T>, S: Writable + 'static> Layout<T, D, S> {
         on_stream(stream, |context, ours| {
             let (spans, _device_guards): (Vec<_>, Vec<_>) = device.iter_mut().map(|it| it.write_on(stream)).unzip();
             ensure!(
-                span_of(host) == checked.host && spans == checked.device,
+                host.span() == checked.host && spans == checked.device,
                 InvalidArgument,
                 "an array of the layout was replaced; put it back, or create another layout"
             );
@@ -174,9 +173,7 @@ impl<T: Pod, D: DeviceTarget<T>, S: Writable + 'static> Layout<T, D, S> {
                 }
                 None => (0, None),
             };
-            let event_pool = EventPool::of(context);
-            let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes: direction == Direction::Down };
-            let _host_guard = host.tracker().before_copier_copy(copy, ours, false)?;
+            let _host_guard = host.tracker().before_copier_copy(stream, context, direction, false)?;
             let pairs = Pairs { ids: [host_ids, device_ids], id_size: I::SIZE, count };
             // SAFETY: the arrays are those that were checked, and are borrowed mutably. Their owners, and those of the
             // ids, record the use. The CPU's access to the host buffer waits for it.
@@ -210,10 +207,6 @@ impl<T: Pod, D: DeviceTarget<T>, S: Writable + 'static> Layout<T, D, S> {
     }
 }
 
-fn span_of<T: Pod>(buffer: &Buffer<T, impl Writable>) -> Span {
-    Span { address: buffer.tracker().address(), len: buffer.len() }
-}
-
 impl Checked {
     fn new<T>(copier: Arc<crate::copy::Copier>, host: Span, device: Vec<Span>, geometry: Geometry) -> Result<Self> {
         let Geometry { planes, host_blocks, device_blocks } = geometry;
@@ -226,11 +219,17 @@ impl Checked {
                     device.len()
                 ));
             };
-            let (host, host_stride) = locate::<T>(host, plane.host_offset, plane.host_stride, plane.len, host_blocks)
-                .map_err(|error| error.during("host"))?;
+            let locate = |side, array: Span, start, stride, count| {
+                array.locate::<T>(Runs { start, stride, len: plane.len, count }).map_err(|end| {
+                    error!(
+                        InvalidArgument,
+                        "{side}: its last block ends at element {end}, but the array has {}", array.len
+                    )
+                })
+            };
+            let (host, host_stride) = locate("host", host, plane.host_offset, plane.host_stride, host_blocks)?;
             let (device, device_stride) =
-                locate::<T>(array, plane.device_offset, plane.device_stride, plane.len, device_blocks)
-                    .map_err(|error| error.during("device"))?;
+                locate("device", array, plane.device_offset, plane.device_stride, device_blocks)?;
             Ok(layout::Plane { host, host_stride, device, device_stride, size: plane.len * size_of::<T>() })
         };
         let checked = |(index, plane)| in_bytes(plane).map_err(|error| error.during(format_args!("planes[{index}]")));
@@ -238,17 +237,6 @@ impl Checked {
         let layout = layout::Layout::new(copier, Shape::new(planes, host_blocks, device_blocks)?)?;
         Ok(Self { layout: ManuallyDrop::new(layout), host, device })
     }
-}
-
-/// Checks that `blocks` blocks of `len` elements lie in `array`. Returns the first one's address, and the stride in
-/// bytes.
-fn locate<T>(array: Span, offset: usize, stride: usize, len: usize, blocks: usize) -> Result<(usize, usize)> {
-    // The stride of a single block means nothing, and might overflow.
-    let stride = if blocks > 1 { stride } else { 0 };
-    let end = offset as u128 + blocks.saturating_sub(1) as u128 * stride as u128 + len as u128;
-    let all = array.len;
-    ensure!(end <= all as u128, InvalidArgument, "its last block ends at element {end}, but the array has {all}");
-    Ok((array.address + offset * size_of::<T>(), stride * size_of::<T>()))
 }
 
 impl Drop for Checked {

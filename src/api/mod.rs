@@ -22,6 +22,7 @@ pub(crate) mod raw;
 mod refused;
 mod registrar;
 mod shared_pool;
+mod span;
 mod storage;
 mod strided;
 mod tracker;

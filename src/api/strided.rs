@@ -2,14 +2,13 @@
 
 use super::buffer::Buffer;
 use super::copier::Copier;
-use super::copy_events::PlannedCopy;
-use super::device::{DeviceSource, DeviceTarget, Span};
+use super::device::{DeviceSource, DeviceTarget};
 use super::entry::{finish_or_abort, on_stream};
+use super::span::{Runs, Span};
 use super::storage::{Storage, Writable};
-use crate::base::error::{Result, ensure};
+use crate::base::error::{Result, ensure, error};
 use crate::copy::Copy2d;
 use crate::driver::Direction::{self, Down, Up};
-use crate::fence::EventPool;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
@@ -38,17 +37,14 @@ impl Rows {
             return Ok(Copy2d { to: 0, to_pitch: 0, from: 0, from_pitch: 0, width: 0, height: 0 });
         }
         let locate = |name, span: Span, start: usize, pitch: usize| {
-            // A single row has no pitch.
-            let pitch = if height == 1 { width } else { pitch };
-            ensure!(pitch >= width, InvalidArgument, "the {name}'s pitch is {pitch}, less than the width of {width}");
-            let end = start as u128 + (height - 1) as u128 * pitch as u128 + width as u128;
             ensure!(
-                end <= span.len as u128,
+                pitch >= width || height == 1,
                 InvalidArgument,
-                "the last row ends at element {end}, but the {name} has {}",
-                span.len
+                "the {name}'s pitch is {pitch}, less than the width of {width}"
             );
-            Ok((span.address + start * size_of::<T>(), pitch * size_of::<T>()))
+            span.locate::<T>(Runs { start, stride: pitch, len: width, count: height }).map_err(|end| {
+                error!(InvalidArgument, "the last row ends at element {end}, but the {name} has {}", span.len)
+            })
         };
         let (source, destination) = if direction == Up { (host, device) } else { (device, host) };
         let (from, from_pitch) = locate("source", source, self.from, self.from_pitch)?;
@@ -90,9 +86,8 @@ impl Copier {
         rows: Rows,
         stream: &CudaStream,
     ) -> Result<()> {
-        let host = Span { address: from.as_ptr() as usize, len: from.len() };
         // SAFETY: the slice is borrowed for the call, and is only read.
-        unsafe { self.copy_slice_rows::<T>(host, || to.write_on(stream), Up, rows, stream) }
+        unsafe { self.copy_slice_rows::<T>(Span::of(from), || to.write_on(stream), Up, rows, stream) }
     }
 
     /// Fills rows of a slice, and so waits for the stream. It is refused on a stream that is being captured.
@@ -103,9 +98,8 @@ impl Copier {
         rows: Rows,
         stream: &CudaStream,
     ) -> Result<()> {
-        let host = Span { address: to.as_mut_ptr() as usize, len: to.len() };
         // SAFETY: the slice is borrowed mutably for the call, and every bit pattern is a valid `Pod`.
-        unsafe { self.copy_slice_rows::<T>(host, || from.read_on(stream), Down, rows, stream) }
+        unsafe { self.copy_slice_rows::<T>(Span::of_mut(to), || from.read_on(stream), Down, rows, stream) }
     }
 
     fn copy_buffer_rows<'a, T: Pod>(
@@ -118,11 +112,8 @@ impl Copier {
     ) -> Result<()> {
         on_stream(stream, |context, ours| {
             let (device, _device_guard) = device();
-            let host = Span { address: buffer.tracker().address(), len: buffer.len() };
-            let bytes = rows.between::<T>(host, device, direction)?;
-            let event_pool = EventPool::of(context);
-            let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes: direction == Down };
-            let _host_guard = buffer.tracker().before_copier_copy(copy, ours, false)?;
+            let bytes = rows.between::<T>(buffer.span(), device, direction)?;
+            let _host_guard = buffer.tracker().before_copier_copy(stream, context, direction, false)?;
             // SAFETY: the rows are checked, and both owners record the use. The CPU's access waits for it.
             unsafe { self.0.copy_2d(bytes, ours) }
         })

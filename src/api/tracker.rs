@@ -3,7 +3,7 @@
 use super::copy_events::{CopyEvents, PlannedCopy};
 use super::entry::{call, finish_or_abort, give_back, record_or_lose, retained_context, wrap_stream};
 use crate::base::error::{Error, Result, ensure};
-use crate::driver::{Capture, Stream};
+use crate::driver::{Capture, Context, Direction, Stream};
 use crate::fence::{Deadline, EventPool, Fence, Uses};
 use crate::os::fork;
 use crate::process::streams::{self, UseHolder};
@@ -93,17 +93,21 @@ impl Tracker {
         if self.address == 0 { Ok(()) } else { record_or_lose(stream, record, |lost| self.add_lost_use(lost)) }
     }
 
-    /// Prepares for a copy by a copier, which records the use itself. Drop the guard once the copy is queued. Copies of
-    /// parts record no event here, so that those on two streams can run at once.
+    /// Prepares for a copy by a copier, which records the use itself. `context` is the stream's, and is current. Drop the
+    /// guard once the copy is queued. Copies of parts record no event here, so that those on two streams can run at once.
     pub fn before_copier_copy<'a>(
         &'a self,
-        copy: PlannedCopy<'a, '_>,
-        stream: Stream,
+        stream: &'a CudaStream,
+        context: Context,
+        direction: Direction,
         whole: bool,
     ) -> Result<SyncOnDrop<'a>> {
-        if self.address == 0 || self.begin_copy(stream, copy.writes, identity)? {
+        let writes = direction == Direction::Down;
+        if self.address == 0 || self.begin_copy(wrap_stream(stream)?, writes, identity)? {
             return Ok(SyncOnDrop::Sync(None));
         }
+        let event_pool = EventPool::of(context);
+        let copy = PlannedCopy { stream, event_pool: Some(&event_pool), writes };
         self.copies.order(copy)?;
         if whole { self.copies.guard(copy, true) } else { Ok(SyncOnDrop::Sync(None)) }
     }

@@ -308,7 +308,8 @@ pub(super) fn is_capturing(stream: Stream) -> Result<bool> {
     }
 }
 
-fn enter_for_files(stream: Stream) -> Result<EnteredStream> {
+/// Enters a stream that is not being captured.
+pub fn enter_for_files(stream: Stream) -> Result<EnteredStream> {
     ensure!(
         !is_capturing(stream)?,
         Unsupported,

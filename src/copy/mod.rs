@@ -35,7 +35,7 @@ mod validator;
 mod workers;
 
 pub use crate::os::file::FileAccess;
-pub use copier::{Config, Copier, invalidate};
+pub use copier::{Config, Copier, enter_for_files, invalidate};
 pub use files::{FileEntry, FileOptions};
 pub use plan::Copy2d;
 pub use route::Route;
