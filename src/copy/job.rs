@@ -11,21 +11,27 @@ use std::time::Duration;
 const JOIN_INTERVAL: Duration = Duration::from_micros(20);
 
 /// Limits the workers on a series of jobs, such as those of one call or of one file.
-pub struct WorkerLimit {
-    pub max: usize,
-    /// Whether the tasks wait for a disk or a file's lock. No thread spins beside them, and the caller leaves them to
-    /// the workers, so that it is free to keep those supplied.
-    pub blocks: bool,
-    /// The threads that are working on the jobs. They are counted only if the tasks block.
+#[derive(Clone)]
+pub enum WorkerLimit {
+    /// The tasks need only a CPU. Up to this many workers join each job, and the caller works beside them.
+    PerJob(usize),
+    /// The tasks wait for a disk or a file's lock. No thread spins beside them, and the caller leaves them to the
+    /// workers, so that it is free to keep those supplied.
+    Blocking(Arc<Semaphore>),
+}
+
+/// Counts the threads that are working on a series of blocking jobs. Nothing waits on it.
+pub struct Semaphore {
+    max: usize,
     active: AtomicUsize,
 }
 
-/// One thread's place within a [`WorkerLimit`].
-pub struct Permit(Arc<WorkerLimit>);
+/// One thread's place in a [`Semaphore`].
+pub struct Permit(Arc<Semaphore>);
 
 pub struct Job {
     tasks: TaskList,
-    pub limit: Arc<WorkerLimit>,
+    pub limit: WorkerLimit,
     /// The parts that threads have claimed. It can exceed their number.
     claimed: AtomicUsize,
     finished: AtomicUsize,
@@ -37,8 +43,22 @@ pub struct Job {
 pub struct JobHandle(Arc<Job>);
 
 impl WorkerLimit {
-    pub fn new(max: usize, blocks: bool) -> Arc<Self> {
-        Arc::new(Self { max, blocks, active: AtomicUsize::new(0) })
+    pub fn blocking(workers: usize) -> Self {
+        Self::Blocking(Arc::new(Semaphore { max: workers, active: AtomicUsize::new(0) }))
+    }
+
+    /// Returns the semaphore, if the tasks block.
+    pub fn semaphore(&self) -> Option<&Arc<Semaphore>> {
+        match self {
+            Self::PerJob(_) => None,
+            Self::Blocking(semaphore) => Some(semaphore),
+        }
+    }
+}
+
+impl Semaphore {
+    pub fn admits_workers(&self) -> bool {
+        self.max > 0
     }
 
     /// Returns how many more workers may join.
@@ -110,7 +130,7 @@ impl Job {
 impl JobHandle {
     /// # Safety
     /// Until the handle is dropped, every part of `tasks` is safe to run on any thread, beside the others.
-    pub unsafe fn new(tasks: TaskList, limit: Arc<WorkerLimit>) -> Self {
+    pub unsafe fn new(tasks: TaskList, limit: WorkerLimit) -> Self {
         let (claimed, finished, failure) = Default::default();
         Self(Arc::new(Job { tasks, limit, claimed, finished, failure }))
     }
@@ -144,7 +164,7 @@ mod tests {
 
     #[test]
     fn a_limit_admits_so_many_and_the_caller_only_alone() {
-        let limit = WorkerLimit::new(2, true);
+        let limit = WorkerLimit::blocking(2).semaphore().unwrap().clone();
         let permits = [limit.try_join(), limit.try_join()];
         assert!(permits.iter().all(Option::is_some) && limit.try_join().is_none() && limit.room() == 0);
         let [first, second] = permits;

@@ -3,7 +3,7 @@
 //! They work on the oldest job that has room for them, one part each at a time, so that the GPU can start on it early.
 //! A job never depends on them: the thread that submitted it takes the parts that they leave.
 
-use super::job::{Job, JobHandle, Permit, WorkerLimit};
+use super::job::{Job, JobHandle, Permit, Semaphore, WorkerLimit};
 use super::sleepers::Sleepers;
 use super::task::TaskList;
 use crate::base::error::{Result, error};
@@ -107,20 +107,24 @@ impl WorkerPool {
     ///
     /// # Safety
     /// As for [`JobHandle::new`].
-    pub unsafe fn submit(&self, tasks: TaskList, limit: Arc<WorkerLimit>) -> JobHandle {
-        let tickets = tasks.part_count().min(limit.max);
+    pub unsafe fn submit(&self, tasks: TaskList, limit: WorkerLimit) -> JobHandle {
+        let parts = tasks.part_count();
         // SAFETY: passed on to the caller.
         let handle = unsafe { JobHandle::new(tasks, limit) };
         let job = handle.job();
-        if tickets > 0 && job.limit.blocks {
-            self.shared.push_blocking(job.clone());
-        } else if tickets > 0 {
-            // The references are counted first, while no other thread has that cache line.
-            for ticket in vec![job.clone(); tickets] {
-                self.shared.tickets.force_push(ticket);
+        match &job.limit {
+            WorkerLimit::Blocking(semaphore) if parts > 0 && semaphore.admits_workers() => {
+                self.shared.push_blocking(job.clone(), semaphore);
             }
-            self.shared.spin.run_for(SPIN);
-            self.keep_awake(job.limit.max);
+            &WorkerLimit::PerJob(workers) if parts > 0 && workers > 0 => {
+                // The references are counted first, while no other thread has that cache line.
+                for ticket in vec![job.clone(); parts.min(workers)] {
+                    self.shared.tickets.force_push(ticket);
+                }
+                self.shared.spin.run_for(SPIN);
+                self.keep_awake(workers);
+            }
+            _ => {}
         }
         handle
     }
@@ -141,8 +145,7 @@ impl Drop for WorkerPool {
 }
 
 impl Shared {
-    fn push_blocking(&self, job: Arc<Job>) {
-        let limit = job.limit.clone();
+    fn push_blocking(&self, job: Arc<Job>, semaphore: &Semaphore) {
         let mut jobs = self.blocking.lock().unpoisoned();
         // If no worker gets a CPU, nothing else removes the jobs that their callers have done.
         jobs.retain(|job| !job.is_claimed());
@@ -150,15 +153,16 @@ impl Shared {
         drop(jobs);
         self.blocking_submitted.fetch_add(1, SeqCst);
         // Without room, a worker that is within the limit takes the job next.
-        self.sleepers.wake(limit.room().min(1));
+        self.sleepers.wake(semaphore.room().min(1));
     }
 
     /// Joins the oldest blocking job that has room, and wakes another worker if there is room for that one too.
     fn join_blocking(&self) -> Option<(Arc<Job>, Permit)> {
         let mut jobs = self.blocking.lock().unpoisoned();
         jobs.retain(|job| !job.is_claimed());
-        let joined = jobs.iter().find_map(|job| job.limit.try_join().map(|permit| (job.clone(), permit)))?;
-        let has_more = jobs.iter().any(|job| job.limit.room() > 0);
+        let joined =
+            jobs.iter().find_map(|job| job.limit.semaphore()?.try_join().map(|permit| (job.clone(), permit)))?;
+        let has_more = jobs.iter().filter_map(|job| job.limit.semaphore()).any(|semaphore| semaphore.room() > 0);
         drop(jobs);
         self.sleepers.wake(usize::from(has_more));
         Some(joined)
@@ -234,7 +238,7 @@ mod tests {
             let target = &mut targets[round % 2];
             assert!(target.iter().all(|&byte| byte == 0));
             // SAFETY: both vectors outlive the handle.
-            let handle = unsafe { pool.submit(tasks(target, &bytes), WorkerLimit::new(3, false)) };
+            let handle = unsafe { pool.submit(tasks(target, &bytes), WorkerLimit::PerJob(3)) };
             let finish = random.bool();
             while !handle.job().is_finished() && (finish || random.u8(..20) != 0) {
                 handle.job().run_part();
@@ -248,7 +252,7 @@ mod tests {
     #[test]
     fn workers_finish_every_job_of_every_limit_without_the_caller() {
         let (pool, bytes) = (WorkerPool::new(3).unwrap(), vec![7u8; 20_000]);
-        let limits = [1, 1, 1, 2].map(|max| WorkerLimit::new(max, true));
+        let limits = [1, 1, 1, 2].map(WorkerLimit::blocking);
         for _ in 0..200 {
             let mut targets = vec![vec![0u8; bytes.len()]; 8];
             let pairs = targets.iter_mut().zip(limits.iter().cycle());

@@ -9,7 +9,6 @@ use crate::os::file::{File, FileAccess};
 use crate::os::file_window::{self, FileWindow};
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 
 /// A file counts as cached if this many samples are, each at least [`SAMPLE_DISTANCE`] from the last.
 const SAMPLES: usize = 16;
@@ -27,7 +26,7 @@ const MIN_PREALLOCATED: usize = 16 * MIB;
 
 pub struct Lane {
     pub segments: VecDeque<FileSegment>,
-    pub limit: Arc<WorkerLimit>,
+    pub limit: WorkerLimit,
     /// The most bytes in one system call.
     pub part: usize,
 }
@@ -70,23 +69,25 @@ impl Lanes {
         }
 
         let [parallel, direct, sequential] = groups;
-        let lane = |segments: Vec<_>, workers, blocks, part| Lane {
-            segments: segments.into(),
-            limit: WorkerLimit::new(workers, blocks),
-            part,
-        };
+        let lane = |segments: Vec<_>, limit, part| Lane { segments: segments.into(), limit, part };
         // Two threads that wrote to one huge page of a window would wait for each other's faults.
         let part = match plan.access() {
             FileAccess::Read => 1 << (bytes_of(&parallel) / (workers + 1)).clamp(128 * KIB, MIB).ilog2(),
             FileAccess::Write => HUGE_PAGE,
         };
         let parallel_workers = workers.min(bytes_of(&parallel) / part);
+        let parallel_limit = match plan.access() {
+            FileAccess::Read => WorkerLimit::PerJob(parallel_workers),
+            FileAccess::Write => WorkerLimit::blocking(parallel_workers),
+        };
         let mut lanes = VecDeque::from([
-            lane(parallel, parallel_workers, plan.access() == FileAccess::Write, part),
-            lane(direct, workers, true, 2 * MIB),
+            lane(parallel, parallel_limit, part),
+            lane(direct, WorkerLimit::blocking(workers), 2 * MIB),
         ]);
         let sequences = split_sequential(sequential, plan.access(), (LANES_PER_WORKER * workers).max(1));
-        lanes.extend(sequences.into_iter().map(|segments| lane(segments, workers.min(1), true, 4 * MIB)));
+        lanes.extend(
+            sequences.into_iter().map(|segments| lane(segments, WorkerLimit::blocking(workers.min(1)), 4 * MIB)),
+        );
         lanes.retain(|lane| !lane.segments.is_empty());
         Self { lanes, windows }
     }

@@ -14,7 +14,6 @@ use crate::driver::Direction;
 use crate::fence::{Fence, State};
 use crate::os::{self, mapping::Mapping};
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// The caller takes a blocking task itself only after no worker has for this long.
@@ -72,7 +71,7 @@ enum OnGpu<'a, R> {
     Download {
         slot: Slot<'a, R>,
         tasks: TaskList,
-        limit: Arc<WorkerLimit>,
+        limit: WorkerLimit,
     },
 }
 
@@ -193,12 +192,12 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
 
     /// Runs one part of the oldest job that has any for the caller.
     fn help(&self) -> bool {
-        self.jobs().any(|job| {
-            if !job.limit.blocks || job.limit.max == 0 {
-                return job.run_part();
+        self.jobs().any(|job| match &job.limit {
+            WorkerLimit::Blocking(semaphore) if semaphore.admits_workers() => {
+                let permit = if self.pacer.stalled_for() >= WORKER_TIMEOUT { semaphore.try_join_alone() } else { None };
+                permit.is_some() && job.run_part()
             }
-            let permit = if self.pacer.stalled_for() >= WORKER_TIMEOUT { job.limit.try_join_alone() } else { None };
-            permit.is_some() && job.run_part()
+            _ => job.run_part(),
         })
     }
 
@@ -208,7 +207,7 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
 
     fn awaited(&self) -> Awaited {
         if self.resources.staging.client_count() > self.resources.max_spinning
-            || self.jobs().any(|job| job.limit.blocks)
+            || self.jobs().any(|job| job.limit.semaphore().is_some())
         {
             Awaited::Slow
         } else if self.on_cpu.is_empty() {

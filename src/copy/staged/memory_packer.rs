@@ -9,7 +9,6 @@ use crate::copy::task::{Task, TaskList};
 use crate::driver::{Direction, StridedTransfer, Transfer};
 use crate::os::copy::Rows;
 use std::ops::Range;
-use std::sync::Arc;
 
 pub struct MemoryPacker<'a> {
     /// The segments that have bytes left. They all have one direction.
@@ -20,7 +19,7 @@ pub struct MemoryPacker<'a> {
     column: usize,
     bytes_left: usize,
     sizes: PieceSizes,
-    limit: Arc<WorkerLimit>,
+    limit: WorkerLimit,
     streaming: bool,
 }
 
@@ -33,7 +32,7 @@ impl<'a> MemoryPacker<'a> {
         workers: usize,
         streaming: bool,
     ) -> Self {
-        let (direction, limit) = (segments[0].gpu.direction, WorkerLimit::new(workers, false));
+        let (direction, limit) = (segments[0].gpu.direction, WorkerLimit::PerJob(workers));
         Self { segments, direction, row: 0, column: 0, bytes_left: bytes, sizes, limit, streaming }
     }
 

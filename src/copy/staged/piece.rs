@@ -9,7 +9,6 @@ use crate::driver::{Direction, StridedTransfer, Transfer};
 use crate::os::file::FileError;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::sync::Arc;
 
 /// Fewer rows than this are copied as separate ranges, which can share a launch or a batch call with others.
 const MIN_STRIDED_ROWS: usize = 8;
@@ -51,7 +50,7 @@ pub struct BufferNeed {
 
 pub struct Piece {
     pub tasks: TaskList,
-    pub limit: Arc<WorkerLimit>,
+    pub limit: WorkerLimit,
     pub gpu: GpuCopies,
 }
 
