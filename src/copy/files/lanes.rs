@@ -109,8 +109,12 @@ fn prepare_write(file: &File, segments: &[FileSegment], tries_window: bool) -> O
     if bytes < MIN_PREALLOCATED || extent.len().saturating_sub(bytes) > bytes / 16 {
         return None;
     }
-    file_window::preallocate(file, extent.clone());
-    if tries_window { FileWindow::new(file, extent) } else { None }
+    let window = if tries_window { FileWindow::new(file, extent.clone()) } else { None };
+    // A window allocates its own blocks.
+    if window.is_none() {
+        file_window::preallocate(file, extent);
+    }
+    window
 }
 
 fn is_cold(file: &File, segments: &[FileSegment]) -> bool {

@@ -5,6 +5,7 @@ use super::piece::{BufferNeed, GpuCopies, Packer, Piece};
 use crate::base::error::{Result, ensure};
 use crate::copy::counters::Counters;
 use crate::copy::job::{Job, JobHandle, WorkerLimit};
+use crate::copy::kernel::kernel_address;
 use crate::copy::pinned::PinnedQueue;
 use crate::copy::route::Route;
 use crate::copy::staging::{Placement, Staging, StagingBuffer, StagingClient};
@@ -224,8 +225,7 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
     unsafe fn queue(&self, copies: &GpuCopies, buffer: &mut Option<StagingBuffer>) -> Result<()> {
         let Some(buffer) = buffer else { return Ok(()) };
         let PinnedQueue { stream, kernel, counters, .. } = self.resources.queue;
-        let kernel_reaches = copies.segments.len() > 1
-            && stream.locate(buffer.base())?.is_some_and(|it| it.for_kernels == Some(it.range.start));
+        let kernel_reaches = copies.segments.len() > 1 && kernel_address(stream, buffer.base())? == Some(buffer.base());
         // The bytes count as staged, whichever route they take from the buffer.
         let uncounted = Counters::default();
         let queue =
