@@ -29,6 +29,7 @@ mod span;
 mod staged;
 mod staging;
 mod staging_queue;
+mod staging_shares;
 mod stores;
 mod task;
 mod validator;

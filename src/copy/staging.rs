@@ -2,6 +2,7 @@
 //! finished with it.
 
 use super::staging_queue::{CallerId, StagingQueue};
+use super::staging_shares::{Share, Shares};
 use crate::base::error::Result;
 use crate::base::sync::Unpoisoned;
 use crate::driver::Stream;
@@ -13,7 +14,7 @@ use crate::process::pools;
 use crate::process::release::{After, release};
 use crate::region::{MemorySpec, Progress};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -28,9 +29,7 @@ pub struct Staging {
     len: usize,
     page: usize,
     state: Mutex<State>,
-    clients: AtomicUsize,
-    /// The clients that have a place in the queue.
-    waiting: AtomicUsize,
+    shares: Shares,
     next_client: AtomicU64,
 }
 
@@ -51,7 +50,7 @@ pub struct StagingClient<'a> {
     staging: &'a Staging,
     id: CallerId,
     placement: Placement,
-    is_waiting: bool,
+    share: Share<'a>,
 }
 
 /// Where in the staging a buffer goes.
@@ -98,8 +97,8 @@ impl Staging {
         let mut state = State::default();
         let all = state.heap.add_span(base..base + len);
         state.heap.free(all);
-        let (clients, waiting, next_client) = Default::default();
-        Ok(Self { pool, base, len, page, state: Mutex::new(state), clients, waiting, next_client })
+        let (state, shares) = (Mutex::new(state), Shares::new(len));
+        Ok(Self { pool, base, len, page, state, shares, next_client: AtomicU64::new(0) })
     }
 
     pub fn len(&self) -> usize {
@@ -107,12 +106,16 @@ impl Staging {
     }
 
     pub fn client(&self, placement: Placement) -> StagingClient<'_> {
-        self.clients.fetch_add(1, Relaxed);
-        StagingClient { staging: self, id: self.next_client.fetch_add(1, Relaxed), placement, is_waiting: false }
+        StagingClient {
+            staging: self,
+            id: self.next_client.fetch_add(1, Relaxed),
+            placement,
+            share: self.shares.join(),
+        }
     }
 
     pub fn client_count(&self) -> usize {
-        self.clients.load(Relaxed)
+        self.shares.count()
     }
 
     /// Returns a buffer that starts and ends on a page and on a multiple of `alignment`, if there is room now. It is
@@ -177,20 +180,14 @@ impl Staging {
 }
 
 impl<'a> StagingClient<'a> {
-    /// Returns this call's part of the staging: half, or less if more than two calls are running.
-    pub fn share(&self) -> usize {
-        self.staging.len / self.staging.client_count().max(2)
-    }
-
-    /// Returns the bytes that this call may hold now. It keeps to its share only while another is waiting.
-    pub fn limit(&self) -> usize {
-        let others_wait = self.staging.waiting.load(Relaxed) > usize::from(self.is_waiting);
-        if others_wait { self.share() } else { self.staging.len / 2 }
+    pub fn share(&self) -> &Share<'a> {
+        &self.share
     }
 
     /// Like [`Staging::take`], but in turn. If it returns `None`, the call has a place in the queue.
     pub fn take(&mut self, len: usize, alignment: usize) -> Option<StagingBuffer<'a>> {
-        let Self { staging, id, placement, is_waiting } = *self;
+        let Self { staging, id, placement, .. } = *self;
+        let is_waiting = self.share.is_waiting();
         let take = |state: &mut State| {
             let has_room = state.heap.free_bytes() >= state.queue.reserved_before(id) + len;
             let buffer = if has_room { staging.take_from(state, len, alignment, placement) } else { None };
@@ -208,29 +205,21 @@ impl<'a> StagingClient<'a> {
             is_due
         };
         let buffer = staging.take_or_poll(take, may_poll);
-        self.set_waiting(buffer.is_none());
+        self.share.set_waiting(buffer.is_none());
         buffer
     }
 
     /// Leaves the queue if the staging seems to be stuck behind some stream, and returns whether it does.
     pub fn give_up(&mut self) -> bool {
         let gave_up = self.staging.state.lock().unpoisoned().queue.give_up(self.id, Instant::now());
-        self.set_waiting(self.is_waiting && !gave_up);
+        self.share.set_waiting(self.share.is_waiting() && !gave_up);
         gave_up
     }
 
     pub fn stop_waiting(&mut self) {
-        if self.is_waiting {
+        if self.share.is_waiting() {
             self.staging.state.lock().unpoisoned().queue.leave(self.id);
-            self.set_waiting(false);
-        }
-    }
-
-    fn set_waiting(&mut self, is_waiting: bool) {
-        match (std::mem::replace(&mut self.is_waiting, is_waiting), is_waiting) {
-            (false, true) => _ = self.staging.waiting.fetch_add(1, Relaxed),
-            (true, false) => _ = self.staging.waiting.fetch_sub(1, Relaxed),
-            _ => {}
+            self.share.set_waiting(false);
         }
     }
 }
@@ -238,7 +227,6 @@ impl<'a> StagingClient<'a> {
 impl Drop for StagingClient<'_> {
     fn drop(&mut self) {
         self.stop_waiting();
-        self.staging.clients.fetch_sub(1, Relaxed);
     }
 }
 

@@ -91,7 +91,7 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
     pub unsafe fn run(mut self) -> Result<()> {
         let is_upload = self.packer.direction() == Direction::Up;
         loop {
-            let need = self.packer.next_need(self.client.share());
+            let need = self.packer.next_need(self.client.share().bytes());
             let needs_gpu = if is_upload { need.is_some() } else { !self.on_gpu.is_empty() };
             if need.is_none() && !needs_gpu && self.on_cpu.is_empty() {
                 return Ok(());
@@ -113,7 +113,8 @@ impl<'a, P: Packer> StagedCopy<'a, P> {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn start(&mut self, need: Option<BufferNeed>) -> Result<bool> {
-        let Some(need) = need.filter(|need| self.held == 0 || self.held + need.bytes <= self.client.limit()) else {
+        let Some(need) = need.filter(|need| self.held == 0 || self.held + need.bytes <= self.client.share().limit())
+        else {
             self.client.stop_waiting();
             return Ok(false);
         };
