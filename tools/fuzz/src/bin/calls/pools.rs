@@ -120,14 +120,23 @@ impl Model<'_> {
         }
         self.note((size, options.flags, options.backing, options.alignment, options.block_size));
         let mut block = std::ptr::dangling_mut();
+        // It may wait to free idle regions only where it would otherwise run out of memory.
+        let waits = if self.has_room_for(size) { Waits::ToUndo } else { Waits::Maybe };
         let status = match plain {
-            true => self.call(Waits::Maybe, || pinned_alloc(size, options.flags, &mut block)),
+            true => self.call(waits, || pinned_alloc(size, options.flags, &mut block)),
             false => self.call(Waits::Maybe, || pinned_alloc_with(size, &options, &mut block)),
         };
         assert_eq!(status == PINNED_OK && size > 0, !block.is_null());
         if !block.is_null() {
             self.take_block(block, size, options.alignment, options.flags, Kind::Block(None));
         }
+    }
+
+    /// Whether a new region for `size` bytes is sure to fit under the process's limit, however it is rounded.
+    unsafe fn has_room_for(&self, size: usize) -> bool {
+        let stats = self.stats(null_mut());
+        let room = stats.limit_bytes.saturating_sub(stats.held_bytes + stats.registered_bytes);
+        size.saturating_add(4 * MIB) as u64 <= room
     }
 
     pub fn part_of_arena(&mut self) -> Stretch {
