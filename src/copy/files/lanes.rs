@@ -109,12 +109,9 @@ fn prepare_write(file: &File, segments: &[FileSegment], tries_window: bool) -> O
     if bytes < MIN_PREALLOCATED || extent.len().saturating_sub(bytes) > bytes / 16 {
         return None;
     }
-    let window = if tries_window { FileWindow::new(file, extent.clone()) } else { None };
-    // A window allocates its own blocks.
-    if window.is_none() {
-        file_window::preallocate(file, extent);
-    }
-    window
+    // A window leaves out both ends. They are reserved first, so that another file's window cannot take their room.
+    file_window::preallocate(file, extent.clone());
+    if tries_window { FileWindow::new(file, extent) } else { None }
 }
 
 fn is_cold(file: &File, segments: &[FileSegment]) -> bool {
