@@ -168,6 +168,16 @@ extern "C++" template <class Struct> constexpr Struct pinned_initial_value() {
 #define PINNED_DROP_CACHE 32768
 
 /**
+ * Flag, for allocation, registration and copiers: the thread's current context pins the memory, as in CUDA's own calls.
+ * No primary context is created or retained, and the pinning ends with that context. It implies `PINNED_REQUIRE_CUDA`,
+ * and cannot be combined with `PINNED_GPU_ORDINAL`.
+ *
+ * A block gets a dedicated region of registered memory, which is never reused. Exactly its size is pinned, so CUDA
+ * reports its own range and refuses a copy past its end. A copier that is destroyed after its context waits for nothing.
+ */
+#define PINNED_CURRENT_CONTEXT 65536
+
+/**
  * Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
  * refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.
  */
@@ -758,12 +768,12 @@ typedef struct pinned_copier_config_t {
    */
   size_t staging_bytes;
   /**
-   * The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
-   * as the affinity mask and the CPU quota allow.
+   * The number of threads that work on one copy, including the caller's, so 1 starts none. Default:
+   * `PINNED_THREADS`, or else 16, or as many as the affinity mask and the CPU quota allow.
    */
   uint32_t threads;
   /**
-   * `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
+   * `PINNED_NO_KERNEL`, `PINNED_CURRENT_CONTEXT`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
    */
   uint32_t flags;
   /**
@@ -1147,9 +1157,9 @@ int32_t pinned_last_cuda_error(void);
  * is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
  *
  * `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
- * `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
- * which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in whole regions; see
- * IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
+ * `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_CURRENT_CONTEXT`. A block below 256 MiB comes
+ * from the default pool, which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in
+ * whole regions; see IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
  *
  * It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
  * kernels only where it would otherwise run out of memory, to free the pools' idle regions.
@@ -1179,8 +1189,9 @@ pinned_status_t pinned_free(void *ptr);
  * Pins `size` bytes of the caller's own memory, at any alignment. The caller keeps them mapped until
  * `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
  *
- * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
- * already, by any code, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
+ * `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_CURRENT_CONTEXT`. A
+ * range that is pinned already, by any code, is refused and left as it is. Ranges that share a page have to agree on
+ * `PINNED_READ_ONLY`.
  *
  * It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
  * would otherwise run out of memory, to free the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.

@@ -57,7 +57,14 @@ impl Copier {
 
     /// Returns a builder with the settings of [`Self::new`].
     pub fn builder() -> CopierBuilder {
-        CopierBuilder(Config { gpu: None, threads: None, staging_bytes: None, kernel: true, streaming: None })
+        CopierBuilder(Config {
+            gpu: None,
+            current_context: false,
+            threads: None,
+            staging_bytes: None,
+            kernel: true,
+            streaming: None,
+        })
     }
 
     /// Queues a copy of a buffer. It never waits for the GPU, if the buffer is pinned.

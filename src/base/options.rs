@@ -17,6 +17,8 @@ pub struct Options {
     pub backing: Option<Backing>,
     /// Whether the check of the machine's and the cgroups' free memory is skipped.
     pub ignore_headroom: bool,
+    /// The most threads that prefault or fill memory, and the default of a copier.
+    pub threads: Option<usize>,
 }
 
 struct Setting {
@@ -27,6 +29,7 @@ struct Setting {
 }
 
 const SWITCH: &str = "1 or 0";
+pub const MAX_THREADS: usize = 256;
 
 const SETTINGS: &[Setting] = &[
     Setting {
@@ -45,6 +48,14 @@ const SETTINGS: &[Setting] = &[
         apply: |options, text| backing(text).map(|backing| options.backing = backing),
     },
     Setting {
+        variable: "PINNED_THREADS",
+        expects: "a number from 1 to 256",
+        apply: |options, text| {
+            let count = text.parse().ok().filter(|count| (1..=MAX_THREADS).contains(count));
+            count.map(|count| options.threads = Some(count))
+        },
+    },
+    Setting {
         variable: "PINNED_CHECK",
         expects: SWITCH,
         apply: |options, text| switch(text).map(|on| options.check = on),
@@ -55,6 +66,9 @@ const SETTINGS: &[Setting] = &[
         apply: |options, text| switch(text).map(|on| options.require_cuda = on),
     },
     Setting { variable: "PINNED_LOG", expects: SWITCH, apply: |options, text| switch(text).map(|on| options.log = on) },
+    // The preload library reads these two. They are listed so that `pinnedctl` knows and checks them.
+    Setting { variable: "PINNED_PRELOAD", expects: SWITCH, apply: |_, text| switch(text).map(drop) },
+    Setting { variable: "PINNED_SUMMARY", expects: SWITCH, apply: |_, text| switch(text).map(drop) },
 ];
 
 fn switch(text: &str) -> Option<bool> {
@@ -109,6 +123,11 @@ pub fn is_checking() -> bool {
 /// Returns whether the settings have been read, and `PINNED_BACKING` names `backing`.
 pub fn names_backing(backing: Backing) -> bool {
     if_read().is_some_and(|options| options.backing == Some(backing))
+}
+
+/// Returns `PINNED_THREADS`, if the settings have been read and it is set.
+pub fn threads() -> Option<usize> {
+    if_read()?.threads
 }
 
 /// Returns the settings, and reads them at the first call. If a variable is invalid, every call fails.

@@ -11,10 +11,12 @@ use super::stores::StorePolicy;
 use super::workers::WorkerPool;
 use crate::base::error::{Error, Kind, Result, ensure, error};
 use crate::base::log;
+use crate::base::options::{self, MAX_THREADS};
 use crate::base::sync::Unpoisoned;
 use crate::base::units::{Bytes, MIB, round_down};
-use crate::driver::{Capture, Device, Direction, Driver, EnteredStream, Stream, Transfer};
+use crate::driver::{Capture, Context, Device, Direction, Driver, EnteredStream, Stream, Transfer};
 use crate::os::{self, file::FileAccess};
+use crate::process::release::After;
 use crate::process::{pools, pressure};
 use crate::region::MemorySpec;
 use crate::{device, fence, pool};
@@ -25,11 +27,12 @@ const DEFAULT_STAGING: usize = 64 * MIB;
 const MIN_STAGING: usize = MIB;
 /// More threads than this do not make the link any fuller.
 const DEFAULT_THREADS: usize = 16;
-const MAX_THREADS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub gpu: Option<Device>,
+    /// See [`MemorySpec::current_context`].
+    pub current_context: bool,
     pub threads: Option<usize>,
     pub staging_bytes: Option<usize>,
     pub kernel: bool,
@@ -40,6 +43,8 @@ pub struct Config {
 pub struct Copier {
     driver: &'static Driver,
     gpu: Device,
+    /// The context that pins its staging, if the caller chose that.
+    own_context: Option<Context>,
     pipeline: Pipeline,
     layout_tables: LayoutTables,
     /// A batch that finds it taken by another thread allocates its own lists.
@@ -49,14 +54,16 @@ pub struct Copier {
 impl Copier {
     pub fn new(config: Config) -> Result<Self> {
         let staging = config.staging_bytes.unwrap_or(DEFAULT_STAGING);
-        let threads = config.threads.unwrap_or_else(|| DEFAULT_THREADS.min(os::parallel::cpus()));
+        let threads =
+            config.threads.or(options::get()?.threads).unwrap_or_else(|| DEFAULT_THREADS.min(os::parallel::cpus()));
         pool::check_size(staging)?;
         ensure!(staging >= MIN_STAGING, InvalidArgument, "staging_bytes is {staging}; it must be 1 MiB at least");
         ensure!(threads <= MAX_THREADS, InvalidArgument, "threads is {threads}; it must be {MAX_THREADS} at most");
-        let spec = MemorySpec { gpu: config.gpu, ..MemorySpec::default() };
+        let spec = MemorySpec { gpu: config.gpu, current_context: config.current_context, ..MemorySpec::default() };
         let driver = spec.real_driver("a copier needs one")?;
         let gpu = spec.device(driver);
-        let context = driver.primary(gpu)?;
+        let context = spec.context(driver)?;
+        let own_context = config.current_context.then_some(context);
         let pageable_is_async = driver.capabilities().walks_host_page_tables(gpu)?;
 
         let mut kernel = None;
@@ -70,9 +77,17 @@ impl Copier {
         pressure::give_back_surplus(config.kernel);
 
         let workers = WorkerPool::new(threads)?;
-        let staging = Staging::new(round_down(staging, os::page_size()), MemorySpec { gpu: Some(gpu), ..spec })?;
+        let spec = MemorySpec { gpu: own_context.is_none().then_some(gpu), ..spec };
+        let staging = Staging::new(round_down(staging, os::page_size()), spec)?;
         let pipeline = Pipeline::new(kernel, workers, staging, StorePolicy::new(config.streaming), pageable_is_async);
-        Ok(Self { driver, gpu, pipeline, layout_tables: LayoutTables::default(), spare_lists: Mutex::default() })
+        Ok(Self {
+            driver,
+            gpu,
+            own_context,
+            pipeline,
+            layout_tables: LayoutTables::default(),
+            spare_lists: Mutex::default(),
+        })
     }
 
     /// Waits for all the work of every GPU, which includes this copier's copies. If layouts share it, the last of them
@@ -83,7 +98,9 @@ impl Copier {
 
     pub(super) fn close(self) -> Result<()> {
         drop(self.layout_tables);
-        let closed = self.pipeline.close();
+        // A drain would bring a primary context back to life.
+        let has_ended = self.own_context.is_some_and(|context| context.is_gone().unwrap_or(false));
+        let closed = self.pipeline.close(if has_ended { After::Nothing } else { After::Everything });
         closed.map_err(|error| error.during("the copier is destroyed, but its copies may not have ended"))
     }
 

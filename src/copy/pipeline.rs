@@ -15,6 +15,7 @@ use super::workers::WorkerPool;
 use crate::base::error::Result;
 use crate::driver::{Device, Direction, EnteredStream, Stream};
 use crate::os;
+use crate::process::release::After;
 
 pub struct Pipeline {
     kernel: Option<GatherKernel>,
@@ -220,8 +221,8 @@ impl Pipeline {
         }
     }
 
-    /// Waits for all the work of every GPU, and frees the staging.
-    pub fn close(self) -> Result<()> {
-        self.staging.close()
+    /// See [`Staging::close`].
+    pub fn close(self, after: After) -> Result<()> {
+        self.staging.close(after)
     }
 }

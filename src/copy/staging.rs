@@ -171,9 +171,9 @@ impl Staging {
         Usage { in_use: self.len - state.heap.free_bytes() - quarantined, peak: state.peak, quarantined }
     }
 
-    /// Waits for all the work of every GPU, and frees the memory. If the wait fails, the memory is quarantined.
-    pub fn close(self) -> Result<()> {
-        let released = release(self.base, None, After::Everything);
+    /// Frees the memory, after the wait that ends its uses. If that fails, the memory is quarantined.
+    pub fn close(self, after: After) -> Result<()> {
+        let released = release(self.base, None, after);
         pools::destroy(&self.pool);
         released
     }

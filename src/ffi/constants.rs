@@ -43,6 +43,13 @@ pub const PINNED_PAGEABLE_AT_LIMIT: u32 = 16384;
 /// Flag, for reading and writing files: drop each file from the page cache, from its first entry to its last. That
 /// includes up to 2 MiB on either side, and 32 MiB of read-ahead. A write then waits until the file is on the disk.
 pub const PINNED_DROP_CACHE: u32 = 32768;
+/// Flag, for allocation, registration and copiers: the thread's current context pins the memory, as in CUDA's own calls.
+/// No primary context is created or retained, and the pinning ends with that context. It implies `PINNED_REQUIRE_CUDA`,
+/// and cannot be combined with `PINNED_GPU_ORDINAL`.
+///
+/// A block gets a dedicated region of registered memory, which is never reused. Exactly its size is pinned, so CUDA
+/// reports its own range and refuses a copy past its end. A copier that is destroyed after its context waits for nothing.
+pub const PINNED_CURRENT_CONTEXT: u32 = 65536;
 
 /// Backing: the best one for the purpose and the machine, or what the variable `PINNED_BACKING` names. If the driver
 /// refuses it, the next one is used: mapped, then registered, then host-alloc. No backing shares a bit with a flag.

@@ -1,6 +1,6 @@
 //! Calls on a copier.
 
-use super::constants::{PINNED_CACHED_STORES, PINNED_NO_KERNEL, PINNED_STREAMING_STORES};
+use super::constants::{PINNED_CACHED_STORES, PINNED_CURRENT_CONTEXT, PINNED_NO_KERNEL, PINNED_STREAMING_STORES};
 use super::extensible::{self, impl_extensible};
 use super::flags::{self, Flags, nonzero};
 use super::guard;
@@ -30,10 +30,10 @@ pub struct pinned_copier_config_t {
     /// The pinned memory that pageable memory and files pass through, at least 1 MiB. One call uses at most half of it,
     /// and calls that compete for it get equal shares. Default: 64 MiB.
     pub staging_bytes: usize,
-    /// The number of threads that work on one copy, including the caller's, so 1 starts none. Default: 16, or as many
-    /// as the affinity mask and the CPU quota allow.
+    /// The number of threads that work on one copy, including the caller's, so 1 starts none. Default:
+    /// `PINNED_THREADS`, or else 16, or as many as the affinity mask and the CPU quota allow.
     pub threads: u32,
-    /// `PINNED_NO_KERNEL`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
+    /// `PINNED_NO_KERNEL`, `PINNED_CURRENT_CONTEXT`, and one of `PINNED_CACHED_STORES` and `PINNED_STREAMING_STORES`.
     pub flags: u32,
     /// A `PINNED_GPU_*` value: the GPU that the staging is near, and whose primary and green contexts have the kernel.
     /// A stream of any other context works too, without the kernel. Default: the current GPU.
@@ -46,13 +46,14 @@ impl_extensible!(pinned_copier_config_t, 32);
 
 impl pinned_copier_config_t {
     fn translate(&self) -> Result<Config> {
-        let allowed = PINNED_NO_KERNEL | PINNED_CACHED_STORES | PINNED_STREAMING_STORES;
+        let allowed = PINNED_NO_KERNEL | PINNED_CURRENT_CONTEXT | PINNED_CACHED_STORES | PINNED_STREAMING_STORES;
         let flags = Flags::exactly(self.flags, allowed, "a copier")?;
         let (cached, streaming) = (flags.has(PINNED_CACHED_STORES), flags.has(PINNED_STREAMING_STORES));
         ensure!(!(cached && streaming), InvalidArgument, "flags names both kinds of stores; drop one");
         let (gpu, threads) = (flags::gpu(self.gpu_kind, self.gpu)?, nonzero(self.threads as usize));
         Ok(Config {
             gpu,
+            current_context: flags.has(PINNED_CURRENT_CONTEXT),
             threads,
             staging_bytes: nonzero(self.staging_bytes),
             kernel: !flags.has(PINNED_NO_KERNEL),

@@ -40,7 +40,7 @@ impl Flags {
 
     #[inline]
     pub fn for_allocation(flags: u32) -> Result<Self> {
-        Self::new(flags, KINDS | PINNED_ZERO, "an allocation")
+        Self::new(flags, KINDS | PINNED_ZERO | PINNED_CURRENT_CONTEXT, "an allocation")
     }
 
     #[inline]
@@ -60,7 +60,8 @@ impl Flags {
             device_map: self.has(PINNED_DEVICE_MAP),
             allow_pageable: self.has(PINNED_ALLOW_PAGEABLE | PINNED_PAGEABLE_AT_LIMIT),
             pageable_at_limit: self.has(PINNED_PAGEABLE_AT_LIMIT),
-            require_cuda: self.has(PINNED_REQUIRE_CUDA),
+            require_cuda: self.has(PINNED_REQUIRE_CUDA | PINNED_CURRENT_CONTEXT),
+            current_context: self.has(PINNED_CURRENT_CONTEXT),
             shareable: self.has(PINNED_SHAREABLE),
             inherit: self.has(PINNED_INHERIT),
             transport: self.has(PINNED_TRANSPORT),
@@ -140,6 +141,7 @@ fn unexpected_flags(unexpected: u32, call: &str) -> Error {
         (PINNED_STREAMING_STORES, "PINNED_STREAMING_STORES"),
         (PINNED_PAGEABLE_AT_LIMIT, "PINNED_PAGEABLE_AT_LIMIT"),
         (PINNED_DROP_CACHE, "PINNED_DROP_CACHE"),
+        (PINNED_CURRENT_CONTEXT, "PINNED_CURRENT_CONTEXT"),
     ];
     match names.iter().find(|(flag, _)| unexpected & flag != 0) {
         Some((_, name)) => error!(InvalidArgument, "{name} does not apply to {call}; drop it from flags"),

@@ -16,9 +16,9 @@ use std::ffi::{c_int, c_void};
 /// is mapped memory, with the quirks that `pinned_pool_create` lists, or is refused if `PINNED_DEVICE_MAP` is given.
 ///
 /// `flags` is any of `PINNED_WRITE_COMBINED`, `PINNED_ZERO`, `PINNED_ALLOW_PAGEABLE`, `PINNED_PAGEABLE_AT_LIMIT`,
-/// `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE` and `PINNED_INHERIT`. A block below 256 MiB comes from the default pool,
-/// which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in whole regions; see
-/// IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
+/// `PINNED_REQUIRE_CUDA`, `PINNED_SHAREABLE`, `PINNED_INHERIT` and `PINNED_CURRENT_CONTEXT`. A block below 256 MiB comes
+/// from the default pool, which keeps as much idle memory as is in use, or 256 MiB if that is more, plus up to 32 MiB in
+/// whole regions; see IDLE MEMORY above. A larger block, or a shareable one, gets a dedicated region.
 ///
 /// It blocks while new memory is pinned, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running
 /// kernels only where it would otherwise run out of memory, to free the pools' idle regions.
@@ -64,8 +64,9 @@ pub unsafe extern "C" fn pinned_free(ptr: *mut c_void) -> pinned_status_t {
 /// Pins `size` bytes of the caller's own memory, at any alignment. The caller keeps them mapped until
 /// `pinned_unregister`: after an `munmap` the GPU would still see the old pages.
 ///
-/// `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE` and `PINNED_REQUIRE_CUDA`. A range that is pinned
-/// already, by any code, is refused and left as it is. Ranges that share a page have to agree on `PINNED_READ_ONLY`.
+/// `flags` is any of `PINNED_READ_ONLY`, `PINNED_ALLOW_PAGEABLE`, `PINNED_REQUIRE_CUDA` and `PINNED_CURRENT_CONTEXT`. A
+/// range that is pinned already, by any code, is refused and left as it is. Ranges that share a page have to agree on
+/// `PINNED_READ_ONLY`.
 ///
 /// It blocks, and so do other threads' launches, for about 30 ms a GiB. It WAITS for running kernels only where it
 /// would otherwise run out of memory, to free the idle regions of `pinned_alloc` and `PINNED_DEVICE_MAP` pools.

@@ -206,7 +206,7 @@ impl pinned_register_options_t {
     /// The callback is valid.
     pub(super) unsafe fn translate(&self, import: bool) -> Result<registrations::Options> {
         let (extra_flags, call) = if import { (PINNED_INHERIT, "an import") } else { (0, "a registration") };
-        let flags = Flags::new(self.flags, PINNED_READ_ONLY | FALLBACKS | extra_flags, call)?;
+        let flags = Flags::new(self.flags, PINNED_READ_ONLY | PINNED_CURRENT_CONTEXT | FALLBACKS | extra_flags, call)?;
         let (gpu, numa) = (flags::gpu(self.gpu_kind, self.gpu)?, flags::numa(self.numa_kind, self.numa_node)?);
         Ok(registrations::Options {
             read_only: flags.has(PINNED_READ_ONLY),

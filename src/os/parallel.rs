@@ -1,6 +1,7 @@
 //! Work on large ranges, shared among threads that all end before the call returns.
 
 use super::page::HUGE_PAGE;
+use crate::base::options;
 use crate::base::units::MIB;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -24,7 +25,7 @@ pub(super) fn threads_to_prefault(bytes: usize) -> usize {
 }
 
 fn threads_up_to(wanted: usize) -> usize {
-    match wanted.min(MAX_THREADS) {
+    match wanted.min(MAX_THREADS).min(options::threads().unwrap_or(usize::MAX)) {
         0 | 1 => 1,
         wanted => wanted.min(cpus()),
     }

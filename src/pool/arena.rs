@@ -350,7 +350,7 @@ pub(super) mod tests {
     use crate::region::{Shape, Source};
 
     pub fn pageable_region(len: usize, serves: Serves) -> Region {
-        let shape = Shape { len, alignment: 4 * KIB, block_size: len, serves, inherit: false };
+        let shape = Shape { len, registered_len: None, alignment: 4 * KIB, block_size: len, serves, inherit: false };
         let region = Source::past_limits().region(Backing::Pageable, shape).unwrap();
         crate::block::prepare(&region.range()).unwrap();
         region

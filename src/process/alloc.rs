@@ -31,7 +31,7 @@ pub fn allocate(request: Request, spec: MemorySpec, block_size: Option<usize>, p
 
     let has_options = block_size.is_some() || !progress.is_default();
     let progress = progress.begin(size)?;
-    let block = if spec.shareable || size >= OWN_REGION_FROM || (size > CHUNK && has_options) {
+    let block = if spec.shareable || spec.current_context || size >= OWN_REGION_FROM || (size > CHUNK && has_options) {
         dedicated::allocate(&Hooks, request, spec.for_this_thread()?, block_size, &progress)?
     } else {
         pool::acquire(default_pools::pool_for(spec)?, request)?

@@ -18,6 +18,8 @@ pub enum Serves {
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub len: usize,
+    /// How many leading bytes are registered, if that is not all of them.
+    pub registered_len: Option<usize>,
     /// Host-alloc memory ignores this.
     pub alignment: usize,
     /// Registered memory is split into chunks only at multiples of this, so each such block can be copied in one call.

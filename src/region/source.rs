@@ -221,10 +221,7 @@ impl Source {
         charge: &mut Charge,
     ) -> Result<Allocation> {
         let request = self.request();
-        let context = || {
-            let driver = self.driver.expect("only a source with a driver has a CUDA backing");
-            driver.primary(self.spec.device(driver))
-        };
+        let context = || self.spec.context(self.driver.expect("only a source with a driver has a CUDA backing"));
         match backing {
             Backing::Mapped => unreachable!("mapped memory exists only in a space"),
             Backing::Registered => registered::allocate(&request, context()?, shape, hugetlb, charge),

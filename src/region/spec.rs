@@ -1,9 +1,9 @@
 //! The properties that a caller asks of memory, and their validation.
 
 use crate::base::backing::Backing;
-use crate::base::error::{Result, ensure};
+use crate::base::error::{Result, ensure, error};
 use crate::base::options;
-use crate::driver::{self, Device, Driver};
+use crate::driver::{self, Context, Device, Driver};
 use crate::os::numa::{self, NodePolicy};
 
 /// The NUMA node on which to allocate.
@@ -41,6 +41,8 @@ pub struct MemorySpec {
     pub backing: Option<Backing>,
     /// `None` means the GPU that is current when memory is pinned.
     pub gpu: Option<Device>,
+    /// The thread's current context pins it, and not a primary context that the library retains.
+    pub current_context: bool,
     pub numa: Numa,
     pub huge_pages: HugePages,
     pub write_combined: bool,
@@ -65,6 +67,11 @@ impl MemorySpec {
     /// Rejects combinations that no machine could satisfy.
     pub fn check(&self) -> Result<()> {
         ensure!(self.gpu.is_none_or(|gpu| gpu >= 0), InvalidArgument, "gpu is negative; ordinals start at 0");
+        ensure!(
+            !self.current_context || (self.gpu.is_none() && self.backing.is_none_or(Backing::needs_cuda)),
+            InvalidArgument,
+            "PINNED_CURRENT_CONTEXT contradicts PINNED_GPU_ORDINAL, and a backing that CUDA does not pin; drop one"
+        );
         ensure!(
             !self.pageable_at_limit || !(self.shareable || self.transport),
             InvalidArgument,
@@ -111,6 +118,8 @@ impl MemorySpec {
             Some("PINNED_SHAREABLE")
         } else if self.transport {
             Some("PINNED_TRANSPORT")
+        } else if self.current_context {
+            Some("PINNED_CURRENT_CONTEXT")
         } else if self.huge_pages != HugePages::Prefer {
             Some("huge_pages")
         } else {
@@ -154,6 +163,17 @@ impl MemorySpec {
     /// Returns the GPU that was named, or else the driver's default for this thread.
     pub fn device(&self, driver: &Driver) -> Device {
         self.gpu.unwrap_or_else(|| driver.default_device())
+    }
+
+    /// Returns the context in which this thread pins the memory.
+    pub fn context(&self, driver: &'static Driver) -> Result<Context> {
+        if !self.current_context {
+            return driver.primary(self.device(driver));
+        }
+        let current = driver.current_full_context()?;
+        current.ok_or_else(|| {
+            error!(InvalidArgument, "PINNED_CURRENT_CONTEXT is set, but this thread has no live context")
+        })
     }
 
     /// Returns the node on which this thread should allocate, or `None` if there is only one or any will do.

@@ -142,6 +142,7 @@ fn shape(pool: &Snapshot, len: usize) -> Shape {
     let stands_in = pool.memory.free_to_choose && !policy(pool).is_bulk(pool);
     Shape {
         len,
+        registered_len: None,
         alignment: pool.demand.alignment(),
         block_size: longest_copy(pool, len),
         serves: policy(pool).serves(pool, len),

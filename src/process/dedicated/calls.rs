@@ -45,7 +45,8 @@ pub fn allocate(
 ) -> Result<usize> {
     let size = request.size;
     let len = class::block_len(size + if options::is_checking() { GUARD } else { 0 });
-    let need = Need { spec, len, alignment: request.alignment.max(class::alignment(len)), block_size };
+    let registered_len = spec.current_context.then_some(size);
+    let need = Need { spec, len, registered_len, alignment: request.alignment.max(class::alignment(len)), block_size };
     let (base, is_zeroed) = match reuse(&need, size) {
         Some(base) => (base, false),
         None => pin(process, &request, need, progress)
@@ -59,7 +60,7 @@ pub fn allocate(
 }
 
 fn reuse(need: &Need, size: usize) -> Option<usize> {
-    if need.spec.shareable {
+    if !need.allows_reuse() {
         return None;
     }
     let mut list = collect(usize::MAX);

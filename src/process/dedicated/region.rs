@@ -16,9 +16,19 @@ pub struct Need {
     pub spec: MemorySpec,
     /// The length of the block.
     pub len: usize,
+    /// The length that is registered, if that has to be exact.
+    pub registered_len: Option<usize>,
     pub alignment: usize,
     /// Only each multiple of this from the block's start has to be copied in one call.
     pub block_size: Option<usize>,
+}
+
+impl Need {
+    /// Another process may still map a shareable region after its block is freed, and the next request may come from
+    /// another context.
+    pub fn allows_reuse(&self) -> bool {
+        !self.spec.shareable && !self.spec.current_context
+    }
 }
 
 pub struct DedicatedRegion {
@@ -56,8 +66,7 @@ impl DedicatedRegion {
         };
         let base = class::align_up(pieces[0].range().start, need.alignment);
         pool::prepare_for_blocks(&(base..base + need.len))?;
-        // Another process may still map a shareable region after its block is freed.
-        Ok(Self { pieces, base, made_for: (!need.spec.shareable).then_some(need) })
+        Ok(Self { pieces, base, made_for: need.allows_reuse().then_some(need) })
     }
 
     pub fn base(&self) -> usize {
@@ -149,13 +158,13 @@ pub struct Unreleased {
 }
 
 fn pin_as(source: &Source, backing: Backing, need: Need) -> Result<Vec<Region>> {
-    let Need { len, alignment, block_size, spec } = need;
+    let Need { len, registered_len, alignment, block_size, spec } = need;
     if backing == Backing::Mapped {
         let space = source.reserve(len, len, alignment)?;
         return source.fill(&space, space.range());
     }
     let len = Shape::len_for_block(backing, len, alignment).next_multiple_of(source.page());
     let block_size = block_size.unwrap_or(len);
-    let shape = Shape { len, alignment, block_size, serves: Serves::OneBlock, inherit: spec.inherit };
+    let shape = Shape { len, registered_len, alignment, block_size, serves: Serves::OneBlock, inherit: spec.inherit };
     Ok(vec![source.region(backing, shape)?])
 }

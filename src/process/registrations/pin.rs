@@ -88,7 +88,7 @@ pub unsafe fn pin(
     let Resources { pins, charge, .. } = &mut rollback.resources;
 
     let context = match driver {
-        Some(driver) => Some(driver.primary(options.spec.device(driver))?),
+        Some(driver) => Some(options.spec.context(driver)?),
         None => None,
     };
     // The driver of such a GPU accepts a read-only mapping without the flag, and the library would then write to it.

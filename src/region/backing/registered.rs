@@ -34,9 +34,10 @@ pub fn allocate(
     if !shape.inherit {
         mapping.hide_from_children();
     }
+    let start = mapping.range().start;
     let mut info = RegionInfo {
         context: Some(context),
-        chunks: Chunks::for_blocks(mapping.range(), shape.block_size)?,
+        chunks: Chunks::for_blocks(start..start + shape.registered_len.unwrap_or(shape.len), shape.block_size)?,
         block_size: shape.block_size,
         ..RegionInfo::new(mapping.range(), Backing::Registered)
     };
