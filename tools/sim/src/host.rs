@@ -8,6 +8,7 @@ use crate::world::{Handle, Locked, Result, World, require, violation};
 use std::ffi::c_void;
 use std::ops::Range;
 
+const DEVICE_MAP: u32 = 2;
 const READ_ONLY: u32 = 8;
 /// A device address that differs from its host address does so only above these bits.
 const ADDRESS_BITS: u32 = 48;
@@ -154,6 +155,16 @@ driver_calls! {
         allocate(world, host_alloc_kind(), len, flags).map(|made| *address = made)
     }
 
+    fn cuMemAllocHost_v2(world, address: *mut usize, len: usize) {
+        world.check_pin_limit(len)?;
+        allocate(world, host_alloc_kind(), len, 0).map(|made| *address = made)
+    }
+
+    fn cuMemGetAddressRange_v2(world, start: *mut usize, len: *mut usize, address: usize) {
+        world.current()?;
+        world.memory_at(address).map(|(base, found)| (*start, *len) = (base, found.len)).ok_or(NOT_FOUND)
+    }
+
     fn cuMemFreeHost(world, address: usize) {
         free(world, host_alloc_kind(), address, INVALID_VALUE)
     }
@@ -193,7 +204,7 @@ driver_calls! {
     fn cuMemHostGetFlags(world, flags: *mut u32, address: usize) {
         world.current()?;
         let (_, found) = world.memory_at(address).filter(|(_, found)| !found.is_on_device()).ok_or(INVALID_VALUE)?;
-        *flags = found.flags;
+        *flags = found.flags | DEVICE_MAP;
         Ok(())
     }
 

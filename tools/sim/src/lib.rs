@@ -37,6 +37,7 @@ mod blocks;
 mod codes;
 mod contexts;
 pub mod control;
+mod copies;
 mod graphs;
 #[cfg(feature = "modern")]
 mod green;
@@ -44,6 +45,7 @@ mod host;
 #[cfg(feature = "modern")]
 mod mapped;
 mod memsets;
+mod proc_address;
 mod protection;
 mod streams;
 mod work;

@@ -7,7 +7,7 @@ use crate::world::{self, Handle, Locked, Result, World, require, violation};
 use std::collections::VecDeque;
 
 const LEGACY: Handle = 1;
-const PER_THREAD: Handle = 2;
+pub const PER_THREAD: Handle = 2;
 const FIRST_HANDLE: Handle = 0x100;
 
 /// A stream's id, and how much of its work has to be done.

@@ -2,34 +2,13 @@
 
 use crate::blocks::Job;
 use crate::codes::*;
-use crate::contexts::walks_host_page_tables;
 use crate::graphs::Graph;
 use crate::host::Kind;
-use crate::streams::{submit, synchronize};
-use crate::world::{self, Handle, IN_CALLBACK, Locked, Result, World, require, violation};
+use crate::streams::submit;
+use crate::world::{self, Handle, IN_CALLBACK, require, violation};
 use std::ffi::{CStr, c_char};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Acquire};
-
-/// One end of a [`Copy2d`].
-#[repr(C)]
-pub struct Copy2dEnd {
-    origin: [usize; 2],
-    memory_type: i32,
-    host: usize,
-    device: usize,
-    array: usize,
-    pitch: usize,
-}
-
-/// `CUDA_MEMCPY2D`.
-#[repr(C)]
-pub struct Copy2d {
-    from: Copy2dEnd,
-    to: Copy2dEnd,
-    width: usize,
-    height: usize,
-}
 
 pub type HostFunction = unsafe extern "C" fn(usize);
 
@@ -123,135 +102,7 @@ pub unsafe fn call_back(function: HostFunction, argument: usize) {
     IN_CALLBACK.set(false);
 }
 
-impl World {
-    /// Whether `len` bytes at `address` are known to the driver. A copy may run on only from one mapped piece to the
-    /// next.
-    fn is_pinned(&mut self, stream: Handle, address: usize, len: usize) -> Result<bool> {
-        let stream = self.stream(stream)?;
-        let device = self.context(self.streams[&stream].context)?.device;
-        let mut reached = address;
-        while reached < address + len {
-            let Some((start, piece)) = self.memory_at(reached) else {
-                return require(reached == address, INVALID_VALUE).map(|()| false);
-            };
-            let whole = reached == address && start + piece.len >= address + len;
-            require((whole || piece.context == 0) && piece.devices >> device & 1 == 1, INVALID_VALUE)?;
-            reached = start + piece.len;
-        }
-        Ok(true)
-    }
-
-    fn check_device_range(&self, address: usize, len: usize) -> Result {
-        let fits = |(start, found): (usize, crate::host::Allocation)| {
-            found.is_on_device() && address + len <= start + found.len
-        };
-        require(self.memory_at(address).is_some_and(fits), INVALID_VALUE)
-    }
-}
-
-impl Work {
-    /// A copy that reads its source at once.
-    unsafe fn staged(to: usize, from: usize, len: usize) -> Self {
-        Self::Staged { to, bytes: std::slice::from_raw_parts(from as *const u8, len).into() }
-    }
-}
-
-/// Whether the driver reads the source of an upload in the order of the stream, and not during the call.
-fn uploads_in_order(world: &mut World, from: usize, len: usize, stream: Handle) -> Result<bool> {
-    Ok(world.is_pinned(stream, from, len)? || walks_host_page_tables())
-}
-
-/// Checks the destination of a download, and returns whether the call waits for the stream.
-fn download_waits(world: &mut World, to: usize, len: usize, stream: Handle) -> Result<bool> {
-    require(!world.memory_at(to).is_some_and(|(_, it)| it.is_read_only()), INVALID_VALUE)?;
-    let id = world.stream(stream)?;
-    let pinned = world.is_pinned(stream, to, len)? || walks_host_page_tables();
-    let managed = world.memory_at(to).is_some_and(|(_, it)| it.kind == Kind::Managed);
-    Ok(!pinned || (managed && world.streams[&id].capture.is_none()))
-}
-
-unsafe fn upload(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle) -> Result<Locked> {
-    world.check_device_range(to, len)?;
-    let work = match uploads_in_order(&mut world, from, len, stream)? {
-        true => Work::Copy { to, from, len },
-        false => Work::staged(to, from, len),
-    };
-    submit(world, stream, work)
-}
-
-fn download(mut world: Locked, to: usize, from: usize, len: usize, stream: Handle, wait: bool) -> Result {
-    world.check_device_range(from, len)?;
-    let waits = download_waits(&mut world, to, len, stream)? || wait;
-    let world = submit(world, stream, Work::Copy { to, from, len })?;
-    if waits { synchronize(world, stream) } else { Ok(()) }
-}
-
-unsafe fn copy_2d(mut world: Locked, &Copy2d { ref from, ref to, width, height }: &Copy2d, stream: Handle) -> Result {
-    const HOST: i32 = 1;
-    const DEVICE: i32 = 2;
-    let is_upload = from.memory_type == HOST;
-    let (host, device) = if is_upload { (from, to) } else { (to, from) };
-    require((host.memory_type, device.memory_type) == (HOST, DEVICE) && height > 0, INVALID_VALUE)?;
-    require([host, device].iter().all(|end| end.origin == [0, 0] && end.pitch >= width), INVALID_VALUE)?;
-    let extent = |end: &Copy2dEnd| (height - 1) * end.pitch + width;
-    world.check_device_range(device.device, extent(device))?;
-    let reads_at_once = is_upload && !uploads_in_order(&mut world, host.host, extent(host), stream)?;
-    let waits = !is_upload && download_waits(&mut world, host.host, extent(host), stream)?;
-    let row = |index: usize| {
-        let (host, device) = (host.host + index * host.pitch, device.device + index * device.pitch);
-        let (to, from) = if is_upload { (device, host) } else { (host, device) };
-        if reads_at_once { Work::staged(to, from, width) } else { Work::Copy { to, from, len: width } }
-    };
-    let world = submit(world, stream, Work::Rows((0..height).map(row).collect()))?;
-    if waits { synchronize(world, stream) } else { Ok(()) }
-}
-
 driver_calls! {
-    fn cuMemcpyHtoDAsync_v2(world, to: usize, from: usize, len: usize, stream: Handle) {
-        world.current()?;
-        upload(world, to, from, len, stream).map(drop)
-    }
-
-    fn cuMemcpyDtoHAsync_v2(world, to: usize, from: usize, len: usize, stream: Handle) {
-        world.current()?;
-        download(world, to, from, len, stream, false)
-    }
-
-    fn cuMemcpy2DAsync_v2(world, copy: *const Copy2d, stream: Handle) {
-        world.current()?;
-        copy_2d(world, &*copy, stream)
-    }
-
-    #[cfg(feature = "modern")]
-    fn cuMemcpyBatchAsync(
-        world, to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const i32,
-        firsts: *const usize, attribute_count: usize, _failed: usize, stream: Handle
-    ) {
-        require(stream > 1 && count > 0 && (attribute_count, *firsts, *attributes) == (1, 0, 1), INVALID_VALUE)?;
-        let (id, mut work) = (world.stream(stream)?, Vec::new());
-        require(world.streams[&id].capture.is_none(), STREAM_CAPTURE_UNSUPPORTED)?;
-        for (to, from, len) in (0..count).map(|i| (*to.add(i), *from.add(i), *sizes.add(i))) {
-            let (Some(to), Some(from)) = (world.host_address(to), world.host_address(from)) else {
-                let context = world.streams[&id].context;
-                world.contexts.entry(context).and_modify(|context| context.faulted = true);
-                world::notify();
-                return Ok(());
-            };
-            let (device, host) = if world.check_device_range(to, len).is_ok() { (to, from) } else { (from, to) };
-            world.check_device_range(device, len).and(world.is_pinned(stream, host, len))?;
-            work.push(Work::Copy { to, from, len });
-        }
-        work.into_iter().try_fold(world, |world, work| submit(world, stream, work)).map(drop)
-    }
-
-    fn cuMemcpyHtoD_v2(world, to: usize, from: usize, len: usize) {
-        synchronize(upload(world, to, from, len, 0)?, 0)
-    }
-
-    fn cuMemcpyDtoH_v2(world, to: usize, from: usize, len: usize) {
-        download(world, to, from, len, 0, true)
-    }
-
     fn cuLaunchHostFunc(world, stream: Handle, function: HostFunction, argument: usize) {
         submit(world, stream, Work::Call(function, argument)).map(drop)
     }
