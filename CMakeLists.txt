@@ -62,6 +62,7 @@ if(PINNED_INSTALL)
   install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
   include(python/install.cmake)
   include(tools/pinnedctl/install.cmake)
+  include(preload/install.cmake)
 endif()
 
 if(PINNED_DEVELOPER)

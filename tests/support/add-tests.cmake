@@ -28,14 +28,15 @@ function(add_skipped_test name reason)
 endfunction()
 
 # Makes a program of the sources, and a test of each TEST in them on each of its machines. Any output fails a test,
-# since the library prints nothing unless asked.
+# since the library prints nothing unless asked. The tests get the variables in `test_environment`.
 function(add_test_program program prefix)
   add_executable(${program} ${ARGN})
   target_link_libraries(${program} PRIVATE support)
   # So that the library calls the system calls of support/system.cpp.
   set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
   add_tests(LIST $<TARGET_FILE:${program}> --list PREFIX ${prefix}
-    COMMAND ${launcher} $<TARGET_FILE:${program}> <MACHINE> <NAME> PROPERTIES FAIL_REGULAR_EXPRESSION "${failing_output}")
+    COMMAND ${launcher} $<TARGET_FILE:${program}> <MACHINE> <NAME> ENVIRONMENT ${test_environment}
+    PROPERTIES FAIL_REGULAR_EXPRESSION "${failing_output}")
 endfunction()
 
 # Makes the test package.NAME of each function check_NAME in a script that uses scratch.sh.

@@ -5,4 +5,5 @@ pub mod doctor;
 pub mod dump;
 mod kinds;
 pub mod report;
+pub mod run;
 mod text;

@@ -1,0 +1,150 @@
+//! Makes a copy through the copier, with the ordering and the blocking that the driver's would have.
+
+use crate::context;
+use crate::driver::{Code, Driver, LEGACY_STREAM, MemoryKind, PER_THREAD_STREAM, Stream};
+use crate::library::{Copier, Entry, Rows};
+use crate::reason::{Attempt, Reason, require};
+use crate::summary::{self, Work};
+use crate::takeover;
+use std::time::Duration;
+
+/// The driver's own staging is far smaller than this. So it cannot make a larger upload without waiting for the stream.
+const MAX_UNWAITED_UPLOAD: usize = 16 << 20;
+/// How long a smaller upload polls a busy stream. It covers the end of the upload before it.
+const PATIENCE: Duration = Duration::from_micros(150);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Up,
+    Down,
+}
+
+/// Where a copy is queued, and whether its call is a synchronous one.
+#[derive(Clone, Copy)]
+pub struct Order {
+    stream: Stream,
+    blocking: bool,
+}
+
+impl Order {
+    pub const BLOCKING: Self = Self { stream: 0, blocking: true };
+
+    pub fn on(stream: Stream) -> Self {
+        Self { stream, blocking: false }
+    }
+
+    /// Makes the NULL stream mean the per-thread one.
+    pub fn per_thread(self) -> Self {
+        Self { stream: if self.stream == 0 { PER_THREAD_STREAM } else { self.stream }, ..self }
+    }
+
+    pub fn is_on_legacy_stream(self) -> bool {
+        self.stream <= LEGACY_STREAM
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Shape<'a> {
+    Rows(Rows),
+    Batch(&'a [Entry]),
+}
+
+/// A copy whose host ranges start in pageable memory.
+pub struct Transfer<'a> {
+    pub shape: Shape<'a>,
+    pub direction: Direction,
+    pub bytes: usize,
+}
+
+/// Returns the direction of a copy between pageable memory and a GPU.
+pub fn direction_of(driver: &Driver, entry: Entry) -> Attempt<Direction> {
+    match (driver.memory_kind(entry.to)?, driver.memory_kind(entry.from)?) {
+        (MemoryKind::Gpu, MemoryKind::Pageable) => Ok(Direction::Up),
+        (MemoryKind::Pageable, MemoryKind::Gpu) => Ok(Direction::Down),
+        _ => Err(Reason::NotPageable),
+    }
+}
+
+/// Makes a copy of one range. `stated` is the direction that the call's name gives.
+///
+/// # Safety
+/// As for `cuMemcpyAsync`.
+#[inline]
+pub unsafe fn linear(
+    to: usize,
+    from: usize,
+    len: usize,
+    stated: Option<Direction>,
+    order: Order,
+    next: impl FnOnce() -> Code,
+) -> Code {
+    let attempt = |driver: &Driver| {
+        let first = Entry { to, from, len };
+        let direction = direction_of(driver, first)?;
+        require(stated.is_none_or(|stated| stated == direction), Reason::Arguments)?;
+        let shape = Shape::Rows(Rows { first, to_pitch: len, from_pitch: len, height: 1 });
+        // SAFETY: passed on to the caller.
+        unsafe { Transfer { shape, direction, bytes: len }.run(driver, order) }?;
+        if direction == Direction::Up {
+            summary::note_upload(from..from + len);
+        }
+        Ok(())
+    };
+    takeover::run(Work::Copy, len, attempt, next)
+}
+
+impl Transfer<'_> {
+    /// After a failure, part of the destination may be written. The driver then makes the whole copy again, behind that.
+    ///
+    /// # Safety
+    /// The ranges and the stream are those of the program's call.
+    pub unsafe fn run(&self, driver: &Driver, Order { stream, blocking }: Order) -> Attempt {
+        // SAFETY: the stream is live, and the checks come before the calls that need them.
+        unsafe {
+            driver.check_not_capturing(stream)?;
+            let context = context::current(driver)?;
+            require(driver.is_stream_of(stream, context.id)?, Reason::Context)?;
+            driver.relaxed(|| {
+                if self.direction == Direction::Up {
+                    self.wait_for_turn(driver, stream)?;
+                }
+                let is_complete = self.queue(context.copier()?, stream)?;
+                if blocking || !is_complete { driver.synchronize(stream) } else { Ok(()) }
+            })
+        }
+    }
+
+    /// Returns once the stream's earlier work has ended, unless the driver might not have waited for that.
+    ///
+    /// The copier then waits only for its own pieces, so it cannot deadlock a program that has yet to release the stream.
+    /// Nor does it read the source before that work has written it.
+    ///
+    /// # Safety
+    /// The stream is live, is of the current context, and is not being captured.
+    unsafe fn wait_for_turn(&self, driver: &Driver, stream: Stream) -> Attempt {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if driver.becomes_idle(stream, PATIENCE)? {
+                return Ok(());
+            }
+            require(self.bytes > MAX_UNWAITED_UPLOAD, Reason::WouldWait)?;
+            driver.synchronize(stream)
+        }
+    }
+
+    /// Returns whether the host's memory is free again. The copier only queues a part of it that it finds to be pinned.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn queue(&self, copier: &Copier, stream: Stream) -> Attempt<bool> {
+        let before = copier.pinned_bytes()?;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.shape {
+                Shape::Rows(rows) => copier.copy_rows(rows, stream),
+                Shape::Batch(entries) => copier.copy_batch(entries, stream),
+            }
+        }?;
+        Ok(copier.pinned_bytes()? == before)
+    }
+}
