@@ -92,7 +92,11 @@ separate_arguments(rows UNIX_COMMAND "${PINNED_ROWS}")
 project_commands(commands bench "${out}/bench" all)
 add_task(bench ${commands} COMMAND "${out}/bench/bench" ${rows})
 
-foreach(name dist demo bench)
+project_commands(commands bench/preload "${out}/bench-preload" all "-DLLAMA_DIR=${tools}/llama.cpp")
+add_task(bench-preload COMMAND ${fetch} llama-cpp ${commands}
+  COMMAND python3 bench/preload/compare.py "${prefix}/bin/pinnedctl" "${out}/bench-preload/bin" ${rows})
+
+foreach(name dist demo bench bench-preload)
   add_dependencies(${name} package)
 endforeach()
 
