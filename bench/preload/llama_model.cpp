@@ -67,14 +67,21 @@ int main(int count, char **arguments) {
     const uint64_t values[] = {random(), random(), random(), random()};
     block.scale = ggml_fp32_to_fp16(1.0f / 4096);
     std::memcpy(block.values, values, sizeof values);
-    for (int8_t &value : block.values) value |= 1; // With a mean of 0, the tokens spread over all the experts.
+    for (int8_t &value : block.values) value |= 1; // Odd values have a mean of 0.
   }
   std::ofstream output(arguments[1], std::ios::binary | std::ios::app);
   for (ggml_tensor *tensor = ggml_get_first_tensor(tensors); tensor; tensor = ggml_get_next_tensor(tensors, tensor)) {
+    const bool is_embedding = tensor->name == std::string("token_embd.weight");
     std::vector<float> floats(tensor->type == GGML_TYPE_F32 ? ggml_nelements(tensor) : 0, 1);
     if (ggml_n_dims(tensor) > 1)
       for (float &value : floats) value = std::normal_distribution<float>(0, 0.02f)(random);
-    const void *data = floats.empty() ? static_cast<void *>(&blocks[random() % longest]) : floats.data();
+    // Large embeddings keep the tokens apart through all layers, so that a prompt uses nearly every expert, as in a
+    // real model.
+    std::vector<Q8Block> embeddings(blocks.begin(), blocks.begin() + (is_embedding ? ggml_nelements(tensor) / 32 : 0));
+    for (Q8Block &block : embeddings) block.scale = ggml_fp32_to_fp16(1);
+    const void *data = is_embedding     ? embeddings.data()
+                       : floats.empty() ? static_cast<void *>(&blocks[random() % longest])
+                                        : floats.data();
     output.write(static_cast<const char *>(data), ggml_nbytes(tensor));
   }
   output.close();

@@ -161,7 +161,8 @@ private:
     unsigned flags = 0;
     const int flags_status = calls_.get_flags(&flags, address),
               range_status = cu::MemGetAddressRange(&start, &size, address);
-    std::printf(", flags %d %u, range %d %td %zu", flags_status, flags, range_status, address - start, size);
+    std::printf(", flags %d %u, range %d %td %zu", flags_status, flags, range_status, start ? address - start : 0,
+                size);
   }
 
   // No byte is 0, and few are alike.

@@ -9,6 +9,7 @@
 
 namespace cu {
 CU_DECLARE(MemcpyHtoD, _v2, DevicePointer, const void *, size_t)
+CU_DECLARE(MemcpyBatchAsync, _v2, void **, void **, size_t *, size_t, int *, size_t *, size_t, Stream)
 CU_DECLARE(DevicePrimaryCtxRelease, _v2, int)
 } // namespace cu
 
@@ -66,9 +67,9 @@ TEST(takeovers_count_in_the_one_budget_of_the_process, MODERN) {
   CU(MemHostRegister(own, large, 0));
   CHECK_EQ(process_stats().in_use_bytes, large);
   CHECK_EQ(process_stats().registered_bytes, large);
-  CU(MemFreeHost(block));
   CU(MemHostUnregister(own));
-  CHECK_EQ(process_stats().in_use_bytes + process_stats().registered_bytes, 0);
+  CHECK_EQ(process_stats().registered_bytes, 0);
+  CHECK(is_taken_over(block));
 }
 
 TEST(the_driver_does_what_the_limit_refuses, MODERN) {
@@ -148,26 +149,56 @@ TEST(first_calls_beside_a_stuck_stream_do_not_wait_for_it, MODERN) {
   stuck.finish();
 }
 
-TEST(an_upload_that_the_driver_only_queues_does_not_wait_for_its_stream, MODERN) {
+TEST(a_copy_that_the_driver_only_queues_does_not_wait_for_its_stream, MODERN) {
   CHECK(cu::use_gpu());
-  Lane lane(large);
-  upload_and_check(lane, 1);
+  constexpr size_t size = 48 * MiB;
+  Lane lane(size);
+  std::vector<char> bytes = filled(size, 1);
+  void *host = bytes.data(), *device = reinterpret_cast<void *>(lane.buffer);
+  const auto batch = [&](void *to, void *from, size_t sizes = 48 *MiB) {
+    size_t first = 0;
+    int any_order[6] = {3};
+    CU(MemcpyBatchAsync(&to, &from, &sizes, 1, any_order, &first, 1, lane));
+  };
+  // The driver may load a kernel at its first batch, which waits. This one is too small to be taken over.
+  batch(device, host, MiB);
+  CU(StreamSynchronize(lane));
+  batch(device, host);
+  CHECK_EQ(process_stats().in_use_bytes, staging);
+
   lane.hold_up();
   lane.upload(filled(2 * MiB, 2).data(), 2 * MiB);
   lane.finish();
   CHECK(lane.received(2 * MiB, 2));
+  for (const bool up : {true, false}) {
+    lane.hold_up();
+    up ? batch(device, host) : batch(host, device);
+    lane.finish();
+    CHECK(up || holds(host, size, 1));
+    std::fill(bytes.begin(), bytes.end(), 0);
+  }
 }
 
-TEST(a_long_upload_reads_what_earlier_work_on_its_stream_has_written, MODERN) {
+TEST(a_synchronous_upload_reads_what_earlier_work_has_written, MODERN) {
   CHECK(cu::use_gpu());
-  constexpr size_t size = 24 * MiB;
-  Lane lane(size);
-  std::vector<char> source(size);
+  Lane lane(large, 0u);
+  std::vector<char> source(large);
+  upload_and_check(lane, 2);
   CU(LaunchHostFunc(
-      lane, [](void *source) { std::this_thread::sleep_for(50ms), fill(source, size, 1); }, source.data()));
-  lane.upload(source.data(), size);
-  CHECK_EQ(process_stats().in_use_bytes, staging);
-  CHECK(lane.received(size, 1));
+      lane, [](void *source) { std::this_thread::sleep_for(50ms), fill(source, large, 1); }, source.data()));
+  CU(MemcpyHtoD(lane.buffer, source.data(), large));
+  CHECK(lane.received(large, 1));
+}
+
+TEST(freed_pages_are_reused_and_few_are_kept, MODERN) {
+  CHECK(cu::use_gpu());
+  for (size_t round = 0; round < 5; round++) CU(MemFreeHost(host_alloc(large - round)));
+  CHECK_EQ(process_stats().misses, 1);
+  std::vector<char *> blocks;
+  for (const size_t size : {60, 60, 60, 70}) blocks.push_back(host_alloc(size * MiB));
+  for (char *block : blocks) CU(MemFreeHost(block));
+  CHECK_EQ(process_stats().held_bytes, 120 * MiB);
+  CHECK(std::none_of(blocks.begin(), blocks.end(), driver_has_pinned));
 }
 
 TEST(a_context_ends_when_the_program_ends_it_and_takes_all_that_is_ours_with_it, MODERN) {
@@ -181,6 +212,7 @@ TEST(a_context_ends_when_the_program_ends_it_and_takes_all_that_is_ours_with_it,
     upload_and_check(lane, 1);
     CU(MemHostRegister(map_untouched(large), large, 0));
     CHECK(is_taken_over(host_alloc(large)));
+    CU(MemFreeHost(host_alloc(large)));
     CHECK(eventually([] { return worker_masks().size() == 2; }));
     CHECK_EQ(primary_is_active(), end != "destroy");
 

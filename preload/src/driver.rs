@@ -29,6 +29,9 @@ functions! {
         cuCtxGetDevice(device: &mut i32) -> Code;
         cuDeviceGetAttribute(value: &mut i32, attribute: i32, device: i32) -> Code;
         cuPointerGetAttributes(count: u32, attributes: *const i32, values: *const *mut u32, address: usize) -> Code;
+        cuMemFreeHost(block: usize) -> Code;
+        cuMemHostRegister_v2(start: usize, size: usize, flags: u32) -> Code;
+        cuMemHostUnregister(start: usize) -> Code;
         cuThreadExchangeStreamCaptureMode(mode: &mut i32) -> Code;
         cuStreamIsCapturing(stream: Stream, status: &mut i32) -> Code;
         cuStreamGetCtx(stream: Stream, context: &mut usize) -> Code;
@@ -107,6 +110,10 @@ fn check(code: Code) -> Attempt {
     require(code == SUCCESS, Reason::Refused)
 }
 
+fn as_result(code: Code) -> Result<(), Code> {
+    if code == SUCCESS { Ok(()) } else { Err(code) }
+}
+
 impl Driver {
     pub fn current_context(&self) -> Attempt<ContextId> {
         let (mut handle, mut id) = (0, 0);
@@ -165,10 +172,24 @@ impl Driver {
     ///
     /// The library makes those calls in relaxed capture mode, and so would succeed where the program's must not.
     pub fn check_may_pin(&self) -> Result<(), Code> {
-        match Event::new(self)?.query() {
-            SUCCESS => Ok(()),
-            code => Err(code),
-        }
+        // SAFETY: freeing NULL passes the same checks as any free, and then does nothing.
+        as_result(unsafe { (self.calls.cuMemFreeHost)(0) })
+    }
+
+    /// Registers memory in the current context, as the library would.
+    ///
+    /// # Safety
+    /// The range stays mapped while it is registered.
+    pub unsafe fn register(&self, start: usize, size: usize) -> Attempt {
+        const PORTABLE_AND_MAPPED: u32 = 3;
+        // SAFETY: passed on to the caller.
+        check(unsafe { (self.calls.cuMemHostRegister_v2)(start, size, PORTABLE_AND_MAPPED) })
+    }
+
+    /// Waits for running kernels. It needs no current context.
+    pub fn unregister(&self, start: usize) -> Result<(), Code> {
+        // SAFETY: it only looks the address up.
+        as_result(unsafe { (self.calls.cuMemHostUnregister)(start) })
     }
 
     /// Runs `work` in relaxed capture mode, in which waiting for a stream does not invalidate the capture of another.
@@ -214,45 +235,21 @@ impl Driver {
     /// # Safety
     /// The stream is live, is of the current context, and is not being captured.
     pub unsafe fn becomes_idle(&self, stream: Stream, patience: Duration) -> Attempt<bool> {
-        let (event, start) = (Event::new(self).map_err(|_| Reason::Refused)?, Instant::now());
-        // SAFETY: passed on to the caller.
-        check(unsafe { (self.calls.cuEventRecord)(event.handle, stream) })?;
-        loop {
-            match event.query() {
-                NOT_READY if start.elapsed() < patience => std::hint::spin_loop(),
-                NOT_READY => return Ok(false),
-                code => return check(code).map(|()| true),
-            }
-        }
-    }
-}
-
-/// An event of the current context, for the length of one call.
-struct Event<'a> {
-    calls: &'a Functions,
-    handle: usize,
-}
-
-impl<'a> Event<'a> {
-    fn new(driver: &'a Driver) -> Result<Self, Code> {
         const DISABLE_TIMING: u32 = 2;
-        let mut handle = 0;
-        // SAFETY: it only writes the handle.
-        match unsafe { (driver.calls.cuEventCreate)(&mut handle, DISABLE_TIMING) } {
-            SUCCESS => Ok(Self { calls: &driver.calls, handle }),
-            code => Err(code),
+        let (mut event, start) = (0, Instant::now());
+        // SAFETY: the event lives for this call, and the driver keeps it until its work has ended.
+        unsafe {
+            check((self.calls.cuEventCreate)(&mut event, DISABLE_TIMING))?;
+            let poll = || loop {
+                match (self.calls.cuEventQuery)(event) {
+                    NOT_READY if start.elapsed() < patience => std::hint::spin_loop(),
+                    NOT_READY => return Ok(false),
+                    code => return check(code).map(|()| true),
+                }
+            };
+            let outcome = check((self.calls.cuEventRecord)(event, stream)).and_then(|()| poll());
+            (self.calls.cuEventDestroy_v2)(event);
+            outcome
         }
-    }
-
-    fn query(&self) -> Code {
-        // SAFETY: the event is live.
-        unsafe { (self.calls.cuEventQuery)(self.handle) }
-    }
-}
-
-impl Drop for Event<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and the driver keeps it until its work has ended.
-        unsafe { (self.calls.cuEventDestroy_v2)(self.handle) };
     }
 }

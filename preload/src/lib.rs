@@ -11,7 +11,7 @@
 //! | [`interpose`] | The exported driver calls, `dlsym` and `cuGetProcAddress` |
 //! | [`memory`], [`copies`] | What is taken over |
 //! | [`takeover`] | What every takeover does first and last |
-//! | [`context`] | The program's CUDA contexts, and the copier of each |
+//! | [`context`], [`spares`] | The program's CUDA contexts, and the copier of each; the pages of freed allocations |
 //! | [`summary`] | Counting, and the report at exit |
 //! | [`driver`], [`library`] | Our own calls to the driver and to `libpinned.so.0` |
 //! | [`loader`], [`reason`], [`settings`] | Finding symbols; why a call is left to the driver; the variables |
@@ -25,5 +25,6 @@ mod loader;
 mod memory;
 mod reason;
 mod settings;
+mod spares;
 mod summary;
 mod takeover;

@@ -62,6 +62,7 @@ functions! {
         pinned_last_error() -> *const c_char;
         pinned_alloc(size: usize, flags: u32, out: &mut usize) -> i32;
         pinned_free(block: usize) -> i32;
+        pinned_memset(start: usize, value: i32, size: usize) -> i32;
         pinned_register(start: usize, size: usize, flags: u32) -> i32;
         pinned_unregister(start: usize) -> i32;
         pinned_copier_create(config: &CopierConfig, out: &mut usize) -> i32;
@@ -124,7 +125,14 @@ impl Library {
         self.check(unsafe { (self.0.pinned_alloc)(size, CURRENT_CONTEXT | INHERIT, &mut block) }).map(|()| block)
     }
 
-    /// Waits for running kernels, unless the block's context has ended.
+    /// # Safety
+    /// The bytes lie in a block from [`Self::allocate`], and nobody else uses them.
+    pub unsafe fn zero(&self, start: usize, size: usize) -> Attempt {
+        // SAFETY: passed on to the caller.
+        self.check(unsafe { (self.0.pinned_memset)(start, 0, size) })
+    }
+
+    /// Waits for running kernels, if the block is still registered.
     ///
     /// # Safety
     /// The block is from [`Self::allocate`], and is not used again.

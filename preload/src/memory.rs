@@ -9,6 +9,7 @@ use crate::driver::{self, Code, ContextId, Driver, INVALID_VALUE, SUCCESS, UNKNO
 use crate::library;
 use crate::reason::{Attempt, Reason, require};
 use crate::settings;
+use crate::spares::{self, Pages};
 use crate::summary::{self, Work};
 use crate::takeover;
 use std::collections::BTreeMap;
@@ -24,8 +25,8 @@ const ALREADY_REGISTERED: Code = 712;
 /// Memory that we have pinned for the program.
 #[derive(Clone, Copy)]
 struct Pin {
-    /// [`Work::Allocation`] or [`Work::Registration`].
-    kind: Work,
+    /// `None` for a registration of the program's own memory.
+    pages: Option<Pages>,
     len: usize,
     /// The program's flags. The library's own always include `PORTABLE`.
     flags: u32,
@@ -54,13 +55,10 @@ fn find(address: usize, len: usize) -> Option<(usize, Pin)> {
     Some((start, pin))
 }
 
-/// Runs `pin`, which returns the start of the memory that it has pinned, and lists that.
-fn add(driver: &Driver, kind: Work, len: usize, flags: u32, pin: impl FnOnce() -> Attempt<usize>) -> Attempt<usize> {
+/// Returns the current context, if this thread may pin memory in it now.
+fn context_to_pin_in(driver: &Driver) -> Attempt<ContextId> {
     let context = context::current(driver)?.id;
-    driver.check_may_pin().map_err(|_| Reason::Refused)?;
-    let start = pin()?;
-    pins().insert(start, Pin { kind, len, flags, context });
-    Ok(start)
+    driver.check_may_pin().map(|()| context).map_err(|_| Reason::Refused)
 }
 
 /// # Safety
@@ -70,10 +68,24 @@ pub unsafe fn allocate(out: *mut usize, size: usize, flags: u32, next: impl FnOn
         require(flags & !(PORTABLE | DEVICE_MAP) == 0, Reason::Flags)?;
         // SAFETY: it is NULL or writable.
         let out = unsafe { out.as_mut() }.ok_or(Reason::Arguments)?;
-        *out = add(driver, Work::Allocation, size, flags, || library::get()?.allocate(size))?;
+        let context = context_to_pin_in(driver)?;
+        let pages = pin_pages(driver, size, context)?;
+        pins().insert(pages.start, Pin { pages: Some(pages), len: size, flags, context });
+        *out = pages.start;
         Ok(())
     };
     summary::note_pin(Work::Allocation, takeover::run(Work::Allocation, size, attempt, next))
+}
+
+/// Returns pages whose first `size` bytes are zero, and registered.
+fn pin_pages(driver: &Driver, size: usize, context: ContextId) -> Attempt<Pages> {
+    let library = library::get()?;
+    let Some(pages) = spares::take(size, context) else {
+        return Ok(Pages::new(library.allocate(size)?, size, context));
+    };
+    // SAFETY: nobody else has the spare, and it stays mapped until the library unregisters it.
+    let pinned = unsafe { library.zero(pages.start, size).and_then(|()| driver.register(pages.start, size)) };
+    pinned.map(|()| pages).inspect_err(|_| free_spares([pages]))
 }
 
 /// # Safety
@@ -82,12 +94,14 @@ pub unsafe fn register(start: usize, size: usize, flags: u32, next: impl FnOnce(
     let attempt = |driver: &Driver| {
         require(flags & !(PORTABLE | DEVICE_MAP | READ_ONLY) == 0, Reason::Flags)?;
         require(find(start, size).is_none(), Reason::Arguments)?;
+        let context = context_to_pin_in(driver)?;
         // SAFETY: the program keeps the range mapped.
-        let pin = || unsafe { library::get()?.register(start, size, flags & READ_ONLY != 0) }.map(|()| start);
-        add(driver, Work::Registration, size, flags, pin).map(drop)
+        unsafe { library::get()?.register(start, size, flags & READ_ONLY != 0) }?;
+        pins().insert(start, Pin { pages: None, len: size, flags, context });
+        Ok(())
     };
     let code = match takeover::run(Work::Registration, size, attempt, next) {
-        ALREADY_REGISTERED if is_active() && find(start, size).is_some_and(|(_, pin)| pin.kind == Work::Allocation) => {
+        ALREADY_REGISTERED if is_active() && find(start, size).is_some_and(|(_, pin)| pin.pages.is_some()) => {
             INVALID_VALUE
         }
         code => code,
@@ -121,24 +135,34 @@ unsafe fn release(kind: Work, address: usize, next: impl FnOnce() -> Code) -> Co
         return code;
     }
     // Of two racing calls, one gets the pin.
-    if (start, pin.kind) != (address, kind) || pins().remove(&start).is_none() {
+    if start != address || pin.pages.is_some() != (kind == Work::Allocation) || pins().remove(&start).is_none() {
         return INVALID_VALUE;
     }
-    // SAFETY: passed on to the caller.
-    let unpinned = unsafe { unpin(start, pin) };
+    let unpinned = match pin.pages.filter(Pages::may_be_kept) {
+        Some(pages) => driver.unregister(start).map(|()| free_spares(spares::keep(pages))),
+        // SAFETY: passed on to the caller.
+        None => unsafe { give_back(start, pin) }.map_err(|_| UNKNOWN),
+    };
     if unpinned.is_err() {
         pins().insert(start, pin);
     }
     // The kernels that this has waited for may have faulted.
-    driver.check_may_pin().and(unpinned.map_err(|_| UNKNOWN)).err().unwrap_or(SUCCESS)
+    driver.check_may_pin().and(unpinned).err().unwrap_or(SUCCESS)
 }
 
 /// # Safety
 /// The pin has been taken off the list, and the program has finished with its memory.
-unsafe fn unpin(start: usize, pin: Pin) -> Attempt {
+unsafe fn give_back(start: usize, pin: Pin) -> Attempt {
     let library = library::get()?;
     // SAFETY: passed on to the caller.
-    if pin.kind == Work::Allocation { unsafe { library.free(start) } } else { library.unregister(start) }
+    if pin.pages.is_some() { unsafe { library.free(start) } } else { library.unregister(start) }
+}
+
+fn free_spares(taken: impl IntoIterator<Item = Pages>) {
+    for pages in taken {
+        // SAFETY: the block is ours alone.
+        let _ = library::get().and_then(|library| unsafe { library.free(pages.start) });
+    }
 }
 
 /// Corrects the answer of a `cuMemHostGetFlags` that has returned `code`.
@@ -180,8 +204,9 @@ fn release_ended(driver: &Driver) {
     });
     for (start, pin) in released {
         // SAFETY: CUDA frees a context's allocations with it.
-        let _ = unsafe { unpin(start, pin) };
+        let _ = unsafe { give_back(start, pin) };
     }
+    free_spares(spares::take_all_of(&ended));
 }
 
 fn is_active() -> bool {

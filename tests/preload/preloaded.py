@@ -49,5 +49,5 @@ def compare(command: list[str], **variables: str) -> dict[str, int]:
     alone, preloaded = succeed(command, **variables), with_summary(command, **variables)
     pairs = zip(alone.stdout.splitlines(), preloaded.stdout.splitlines(), strict=True)
     differences = [f"alone:     {left}\npreloaded: {right}" for left, right in pairs if left != right]
-    assert alone.stdout and not differences, "\n".join([" ".join(command), *differences[:5], preloaded.stderr])
+    assert alone.stdout and not differences, "\n".join([" ".join(command), *differences[:20], preloaded.stderr])
     return taken_over(preloaded.stderr)

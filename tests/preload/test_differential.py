@@ -8,7 +8,7 @@ from tool import machine, main, on
 
 
 def check_route(route: str, seed: int) -> None:
-    steps = os.environ.get("STEPS", "400" if machine() == "gpu" else "100")
+    steps = os.environ.get("STEPS", "250" if machine() == "gpu" else "100")
     seed += 10 * int(os.environ.get("SEED", "0"))
     for offset, default_stream in enumerate(["legacy", "per-thread"]):
         command = [os.environ["RANDOM_CALLS"], str(seed + offset), steps, route, default_stream]

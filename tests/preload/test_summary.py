@@ -11,7 +11,7 @@ from tool import TOOL, main, on
 def summary_of(program: str, **variables: str) -> list[str]:
     """The lines, without the process's id and the figures of time."""
     text = with_summary(python(WITH_CUDA + program), **variables).stderr
-    return re.sub(r"(?m)^pinned\[\d+\]: | in [\d.]+ s, at [\d.]+ GB/s$", "", text).splitlines()
+    return re.findall(r"(?m)^pinned\[\d+\]: (.*?)(?: in [\d.]+ s, at [\d.]+ GB/s)?$", text)
 
 
 @on("sim", "gpu")

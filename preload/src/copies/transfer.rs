@@ -8,9 +8,9 @@ use crate::summary::{self, Work};
 use crate::takeover;
 use std::time::Duration;
 
-/// The driver's own staging is far smaller than this. So it cannot make a larger upload without waiting for the stream.
-const MAX_UNWAITED_UPLOAD: usize = 16 << 20;
-/// How long a smaller upload polls a busy stream. It covers the end of the upload before it.
+/// The driver's own staging holds this much. For more, its upload waits for the stream.
+const DRIVER_STAGING: usize = 2 << 20;
+/// How long a copy that may not wait polls a busy stream. It covers the end of the upload before it.
 const PATIENCE: Duration = Duration::from_micros(150);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,8 +105,12 @@ impl Transfer<'_> {
             let context = context::current(driver)?;
             require(driver.is_stream_of(stream, context.id)?, Reason::Context)?;
             driver.relaxed(|| {
-                if self.direction == Direction::Up {
-                    self.wait_for_turn(driver, stream)?;
+                if !blocking && !self.may_wait() {
+                    require(driver.becomes_idle(stream, PATIENCE)?, Reason::WouldWait)?;
+                }
+                // CUDA promises that a synchronous upload reads its source after the stream's earlier work.
+                if blocking && self.direction == Direction::Up && !driver.becomes_idle(stream, Duration::ZERO)? {
+                    driver.synchronize(stream)?;
                 }
                 let is_complete = self.queue(context.copier()?, stream)?;
                 if blocking || !is_complete { driver.synchronize(stream) } else { Ok(()) }
@@ -114,21 +118,13 @@ impl Transfer<'_> {
         }
     }
 
-    /// Returns once the stream's earlier work has ended, unless the driver might not have waited for that.
-    ///
-    /// The copier then waits only for its own pieces, so it cannot deadlock a program that has yet to release the stream.
-    /// Nor does it read the source before that work has written it.
-    ///
-    /// # Safety
-    /// The stream is live, is of the current context, and is not being captured.
-    unsafe fn wait_for_turn(&self, driver: &Driver, stream: Stream) -> Attempt {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            if driver.becomes_idle(stream, PATIENCE)? {
-                return Ok(());
-            }
-            require(self.bytes > MAX_UNWAITED_UPLOAD, Reason::WouldWait)?;
-            driver.synchronize(stream)
+    /// Returns whether the driver's asynchronous call would wait for the stream's earlier work, as the copier may.
+    /// Waiting where it would not could deadlock a program that has yet to release that work.
+    fn may_wait(&self) -> bool {
+        match (self.shape, self.direction) {
+            (Shape::Batch(_), _) => false,
+            (Shape::Rows(_), Direction::Up) => self.bytes > DRIVER_STAGING,
+            (Shape::Rows(_), Direction::Down) => true,
         }
     }
 

@@ -3,7 +3,7 @@
 use crate::codes::*;
 use crate::contexts::walks_host_page_tables;
 use crate::host::Kind;
-use crate::streams::{PER_THREAD, submit, synchronize};
+use crate::streams::{PER_THREAD, submit, synchronize, wait_for_stream};
 use crate::work::Work;
 use crate::world::{Handle, Locked, Result, World, require};
 
@@ -49,6 +49,8 @@ impl Rows {
     }
 }
 
+/// An upload of more pageable memory than this waits for its stream.
+const STAGING: usize = 2 << 20;
 const LEGACY_BLOCKING: Order = Order { stream: 0, blocking: true };
 const PER_THREAD_BLOCKING: Order = Order { stream: PER_THREAD, blocking: true };
 
@@ -114,6 +116,10 @@ unsafe fn copy(mut world: Locked, rows: Rows, Order { stream, blocking }: Order)
     world.check_device_range(device.0, extent(device.1))?;
     let reads_at_once = is_upload && !uploads_in_order(&mut world, host.0, extent(host.1), stream)?;
     let waits = !is_upload && download_waits(&mut world, host.0, extent(host.1), stream)?;
+    let id = world.stream(stream)?;
+    if reads_at_once && (blocking || width * height > STAGING) && world.streams[&id].capture.is_none() {
+        world = wait_for_stream(world, stream)?;
+    }
     let row = |index: usize| {
         let (host, device) = (host.0 + index * host.1, device.0 + index * device.1);
         let (to, from) = if is_upload { (device, host) } else { (host, device) };
@@ -147,6 +153,7 @@ unsafe fn copy_batch(
     source_order: *const i32,
     Order { stream, .. }: Order,
 ) -> Result {
+    const DURING_THE_CALL: i32 = 2;
     let has_attributes = (attribute_count, *firsts) == (1, 0) && (1..=3).contains(&*source_order);
     require(stream > 1 && count > 0 && has_attributes, INVALID_VALUE)?;
     let (id, mut work, mut waits) = (world.stream(stream)?, Vec::new(), false);
@@ -162,7 +169,7 @@ unsafe fn copy_batch(
         let (device, host) = if is_upload { (to, from) } else { (from, to) };
         world.check_device_range(device, len)?;
         let in_order = uploads_in_order(&mut world, host, len, stream)?;
-        waits |= !in_order && !is_upload;
+        waits |= !in_order && !is_upload && *source_order == DURING_THE_CALL;
         work.push(if in_order || !is_upload { Work::Copy { to, from, len } } else { Work::staged(to, from, len) });
     }
     let world = work.into_iter().try_fold(world, |world, work| submit(world, stream, work))?;

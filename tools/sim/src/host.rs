@@ -120,8 +120,15 @@ fn allocate(mut world: Locked, kind: Kind, len: usize, flags: u32) -> Result<usi
 }
 
 fn free(mut world: Locked, kind: Kind, address: usize, unknown: i32) -> Result {
-    world.current()?;
+    // Host memory is freed without a current context too.
+    match world.current() {
+        Err(INVALID_CONTEXT) if matches!(kind, Kind::Allocated | Kind::Registered) => {}
+        current => _ = current?,
+    }
     world.forbid_under_capture()?;
+    if address == 0 && kind == host_alloc_kind() {
+        return Ok(());
+    }
     let (start, allocation) = world.memory_at(address).ok_or(unknown)?;
     require(start == address && allocation.kind == kind, INVALID_VALUE)?;
     let waits = match kind {
@@ -162,6 +169,7 @@ driver_calls! {
 
     fn cuMemGetAddressRange_v2(world, start: *mut usize, len: *mut usize, address: usize) {
         world.current()?;
+        (*start, *len) = (0, 0);
         world.memory_at(address).map(|(base, found)| (*start, *len) = (base, found.len)).ok_or(NOT_FOUND)
     }
 

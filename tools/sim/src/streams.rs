@@ -161,12 +161,17 @@ pub fn submit(world: Locked, handle: Handle, work: Work) -> Result<Locked> {
     Ok(world)
 }
 
-pub fn synchronize(mut world: Locked, handle: Handle) -> Result {
+pub fn synchronize(world: Locked, handle: Handle) -> Result {
+    wait_for_stream(world, handle).map(drop)
+}
+
+pub fn wait_for_stream(mut world: Locked, handle: Handle) -> Result<Locked> {
     let id = world.stream(handle)?;
     world.check_usable(id)?;
     world.invalidate_captures(|_, capturing| capturing == id)?;
     let (context, end) = (world.streams[&id].context, world.mark(id));
-    wait_for(world, context, &[end]).check_healthy(context)
+    let world = wait_for(world, context, &[end]);
+    world.check_healthy(context).map(|()| world)
 }
 
 /// Waits for all the work of a context, or of all contexts, and holds up other threads' launches meanwhile. A context
@@ -220,12 +225,14 @@ driver_calls! {
     }
 
     fn cuStreamSynchronize(world, handle: Handle) {
+        world.forbid_under_capture()?;
         synchronize(world, handle)
     }
 
     fn cuStreamQuery(world, handle: Handle) {
         let id = world.stream(handle)?;
         world.check_usable(id).and(world.invalidate_captures(|_, capturing| capturing == id))?;
+        world.forbid_under_capture()?;
         require(world.reached(world.end_of(id)), NOT_READY)
     }
 
