@@ -68,9 +68,9 @@ TEST(a_flag_that_does_not_apply_is_refused, ANY) {
   void *block = nullptr;
   for (uint32_t flag = 1; flag != 0; flag <<= 1) {
     in_case("flag " + std::to_string(flag));
-    if (!(flag & (always | fallbacks | kinds | PINNED_ZERO)))
+    if (!(flag & (always | fallbacks | kinds | PINNED_ZERO | PINNED_CURRENT_CONTEXT)))
       REFUSED(pinned_alloc(1, flag, &block), INVALID_ARGUMENT, "flags");
-    if (!(flag & (always | fallbacks | PINNED_READ_ONLY)))
+    if (!(flag & (always | fallbacks | PINNED_READ_ONLY | PINNED_CURRENT_CONTEXT)))
       REFUSED(pinned_register(buffer, sizeof buffer, flag), INVALID_ARGUMENT, "flags");
     if (!(flag & (always | fallbacks | kinds | PINNED_TRANSPORT)))
       REFUSED(try_create([&](auto &config) { config.flags = flag; }), INVALID_ARGUMENT,
