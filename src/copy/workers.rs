@@ -8,12 +8,12 @@ use super::sleepers::Sleepers;
 use super::task::TaskList;
 use crate::base::error::{Result, error};
 use crate::base::sync::Unpoisoned;
-use crate::os;
+use crate::os::{self, spawn::Thread};
 use crossbeam_queue::ArrayQueue;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 /// After a job that does not block, workers spin this long before they sleep. Waking one takes about as long.
@@ -27,7 +27,7 @@ const MAX_TICKETS: usize = 1024;
 
 pub struct WorkerPool {
     shared: Arc<Shared>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<Thread<'static>>,
     burst: Timer,
 }
 
@@ -63,7 +63,8 @@ impl WorkerPool {
         let mut pool = Self { shared: Arc::new(shared), workers: Vec::new(), burst: Timer::new() };
         for _ in 1..threads {
             let shared = pool.shared.clone();
-            match thread::Builder::new().name("pinned-copy".into()).spawn(move || shared.run_worker()) {
+            // SAFETY: the work borrows nothing.
+            match unsafe { Thread::spawn(c"pinned-copy", move || shared.run_worker()) } {
                 Ok(worker) => pool.workers.push(worker),
                 Err(cause) => return Err(error!(OutOfMemory, "a thread cannot start: {cause}; lower threads")),
             }
@@ -138,9 +139,7 @@ impl WorkerPool {
 impl Drop for WorkerPool {
     fn drop(&mut self) {
         self.shared.sleepers.shut_down();
-        for worker in self.workers.drain(..) {
-            let _ = worker.join();
-        }
+        self.workers.clear();
     }
 }
 

@@ -13,7 +13,7 @@
 //! | | `footprint` | How much memory pinning it would take |
 //! | Free memory | `cgroup`, `headroom` | The limits and usage of the machine, its nodes and its cgroups |
 //! | | `claims` | Telling other processes about memory that the kernel does not count |
-//! | Threads | `thread`, `parallel` | A thread's identity, scheduling and exit hook; helper threads that end with the call |
+//! | Threads | `thread`, `spawn`, `parallel` | A thread's identity, scheduling and exit hook; starting one; helper threads that end with the call |
 //! | | `barrier` | An asymmetric memory barrier, on `membarrier` |
 //! | | `fork` | Detecting a forked child |
 //! | Data | `copy` | `memcpy` of ranges and rows with non-temporal stores, and prefetching |
@@ -42,6 +42,7 @@ pub mod parsers;
 pub mod prefault;
 pub mod procfs;
 pub mod shared;
+pub mod spawn;
 pub mod system;
 pub mod thread;
 

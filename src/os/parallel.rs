@@ -1,6 +1,7 @@
 //! Work on large ranges, shared among threads that all end before the call returns.
 
 use super::page::HUGE_PAGE;
+use super::spawn::Thread;
 use crate::base::options;
 use crate::base::units::MIB;
 use std::ops::Range;
@@ -37,16 +38,14 @@ pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce()
     if count == 0 {
         return lead();
     }
-    thread::scope(|scope| {
-        let start = |_| thread::Builder::new().name("pinned-touch".into()).spawn_scoped(scope, &help).ok();
-        let helpers: Vec<_> = (0..count).map_while(start).collect();
-        let result = lead();
-        // The scope alone would wait for their work, but not for the threads to end.
-        for helper in helpers {
-            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        }
-        result
-    })
+    // SAFETY: the threads are joined below, or by their drop if `lead` panics.
+    let start = |_| unsafe { Thread::spawn(c"pinned-touch", &help) }.ok();
+    let mut helpers: Vec<_> = (0..count).map_while(start).collect();
+    let result = lead();
+    if let Some(panic) = helpers.iter_mut().find_map(Thread::join) {
+        std::panic::resume_unwind(panic);
+    }
+    result
 }
 
 /// Sets every byte of `range`.
