@@ -11,5 +11,9 @@ add_library(linked_calls MODULE linked_calls.cpp)
 target_link_libraries(linked_calls PRIVATE "${SIM_DIR}/modern/libcuda.so.1")
 set_target_properties(linked_calls PROPERTIES SKIP_BUILD_RPATH ON)
 
+add_library(pins_when_loaded MODULE pins_when_loaded.cpp)
+target_include_directories(pins_when_loaded PRIVATE "${source_root}/examples")
+target_link_libraries(pins_when_loaded PRIVATE ${CMAKE_DL_LIBS})
+
 add_library(neighbour MODULE neighbour.c)
 target_link_libraries(neighbour PRIVATE ${CMAKE_DL_LIBS})

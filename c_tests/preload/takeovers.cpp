@@ -201,6 +201,45 @@ TEST(freed_pages_are_reused_and_few_are_kept, MODERN) {
   CHECK(std::none_of(blocks.begin(), blocks.end(), driver_has_pinned));
 }
 
+TEST(reused_pages_have_nothing_of_the_last_owners_settings, MODERN) {
+  CHECK(cu::use_gpu());
+  char *block = host_alloc(large);
+  CHECK(mprotect(block + MiB, MiB, PROT_READ) == 0 && madvise(block, large, MADV_DONTFORK) == 0);
+  CU(MemFreeHost(block));
+  CHECK(host_alloc(large) == block);
+  fill(block, large, 1);
+  passes_in_child([&] { CHECK(holds(block, large, 1)), std::_Exit(0); });
+}
+
+TEST(under_a_limit_freed_pages_go_back_and_a_copier_that_had_no_room_is_made_later, MODERN) {
+  setenv("PINNED_LIMIT", "100M", 1);
+  CHECK(cu::use_gpu());
+  Lane lane(large);
+  char *block = host_alloc(60 * MiB);
+  upload_and_check(lane, 1);
+  CU(MemFreeHost(block));
+  CHECK_EQ(process_stats().held_bytes, 0);
+  CHECK(eventually([&] { return upload_and_check(lane, 2), process_stats().held_bytes == staging; }));
+}
+
+TEST(a_thread_is_not_cancelled_inside_a_takeover, SIM) {
+  static std::atomic<bool> is_taken = false;
+  pthread_t thread;
+  const auto body = [](void *) -> void * {
+    CHECK(cu::use_gpu());
+    pthread_cancel(pthread_self());
+    char *block = host_alloc(large);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, nullptr);
+    is_taken = is_taken_over(block);
+    pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, nullptr);
+    pthread_testcancel();
+    return nullptr;
+  };
+  void *result = nullptr;
+  CHECK(pthread_create(&thread, nullptr, body, nullptr) == 0 && pthread_join(thread, &result) == 0);
+  CHECK(is_taken && result == PTHREAD_CANCELED);
+}
+
 TEST(a_context_ends_when_the_program_ends_it_and_takes_all_that_is_ours_with_it, MODERN) {
   setenv("PINNED_THREADS", "3", 1);
   CU(Init(0));

@@ -4,15 +4,21 @@
 //! alone decides when a context begins and ends.
 
 use crate::driver::{ContextId, Driver};
-use crate::library::Copier;
+use crate::library::{self, Copier};
 use crate::reason::{Attempt, Reason, require};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Failing to create a copier takes longer than the driver's copy, so it is not tried again at once.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Context {
     pub id: ContextId,
     /// Why nothing is taken over in it, if that is so.
     support: Attempt,
-    copier: OnceLock<Attempt<Copier>>,
+    copier: OnceLock<Copier>,
+    /// The last failure to create the copier. Its lock is held during an attempt.
+    failure: Mutex<Option<(Instant, Reason)>>,
 }
 
 static CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
@@ -29,7 +35,8 @@ pub fn current(driver: &Driver) -> Attempt<Arc<Context>> {
     let context = match known {
         Some(context) => context,
         None => {
-            let new = Arc::new(Context { id, support: support(driver)?, copier: OnceLock::new() });
+            let new =
+                Arc::new(Context { id, support: support(driver)?, copier: OnceLock::new(), failure: Mutex::default() });
             let mut contexts = lock();
             find(&contexts).unwrap_or_else(|| {
                 contexts.push(new.clone());
@@ -68,7 +75,20 @@ pub fn remove_ended(driver: &Driver) -> Vec<ContextId> {
 impl Context {
     /// Returns its copier, and creates it at the first call. It has to be the current context.
     pub fn copier(&self) -> Attempt<&Copier> {
-        self.copier.get_or_init(|| with_signals_blocked(Copier::new)).as_ref().map_err(|&reason| reason)
+        if let Some(copier) = self.copier.get() {
+            return Ok(copier);
+        }
+        library::get()?;
+        let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
+        match (self.copier.get(), *failure) {
+            (Some(copier), _) => Ok(copier),
+            (None, Some((when, reason))) if when.elapsed() < RETRY_AFTER => Err(reason),
+            (None, _) => {
+                let created = with_signals_blocked(Copier::new);
+                *failure = created.as_ref().err().map(|&reason| (Instant::now(), reason));
+                created.map(|copier| self.copier.get_or_init(|| copier))
+            }
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Our own calls to `libcuda.so.1`. Only the program loads and initialises it.
+//! Our own calls to `libcuda.so.1`. Only the program initialises it.
 
 use crate::loader::{self, Address, Module, functions};
 use crate::reason::{Attempt, Reason, require};
@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 /// A `CUresult`.
 pub type Code = i32;
 pub type Stream = usize;
+
+const SONAME: &CStr = c"libcuda.so.1";
 
 pub const SUCCESS: Code = 0;
 pub const INVALID_VALUE: Code = 1;
@@ -82,8 +84,14 @@ pub fn module() -> Option<Module> {
     if let Some(&module) = MODULE.get() {
         return Some(module);
     }
-    let module = Module::open(c"libcuda.so.1", libc::RTLD_NOLOAD).ok()?;
+    let module = Module::open(SONAME, libc::RTLD_NOLOAD).ok()?;
     Some(*MODULE.get_or_init(|| module))
+}
+
+/// Loads the driver's library on the program's behalf, and returns whether there is one.
+#[cold]
+pub fn load() -> bool {
+    Module::open(SONAME, 0).is_ok()
 }
 
 pub fn get() -> Attempt<&'static Driver> {

@@ -1,6 +1,7 @@
 //! Symbol lookups that do not go through our own `dlsym`.
 //!
-//! Nothing here holds a lock. The dynamic loader holds its own while it runs constructors, and those may call CUDA.
+//! No lock of ours is held during a lookup. The dynamic loader holds its own while it runs constructors, and those may
+//! call CUDA.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;

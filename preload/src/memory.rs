@@ -180,14 +180,16 @@ pub unsafe fn correct_flags(code: Code, out: *mut u32, address: usize) -> Code {
     code
 }
 
-/// Follows a call that may have ended a context, and has returned `code`.
-pub fn after_context_ends(code: Code) -> Code {
-    if is_active()
-        && let Ok(driver) = driver::get()
-    {
-        release_ended(driver);
+/// Makes a call that may end a context.
+pub fn end_context(next: impl FnOnce() -> Code) -> Code {
+    if !is_active() {
+        return next();
     }
-    code
+    takeover::enclose(next, |next| {
+        let code = next();
+        let _ = driver::get().map(release_ended);
+        code
+    })
 }
 
 /// Gives back all that belongs to contexts that have ended, as the driver does with its own.

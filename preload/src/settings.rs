@@ -6,6 +6,8 @@ use std::sync::OnceLock;
 pub struct Settings {
     pub takes_over: bool,
     pub summary: bool,
+    /// Whether `PINNED_LIMIT` is set. The library reads its value.
+    pub has_limit: bool,
     /// The process that made that first call.
     process: u32,
 }
@@ -17,6 +19,7 @@ pub fn get() -> &'static Settings {
     SETTINGS.get_or_init(|| Settings {
         takes_over: switch("PINNED_PRELOAD", true),
         summary: switch("PINNED_SUMMARY", false),
+        has_limit: std::env::var_os("PINNED_LIMIT").is_some_and(|text| !text.is_empty()),
         process: std::process::id(),
     })
 }

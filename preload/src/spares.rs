@@ -4,6 +4,7 @@
 //! freed pointer is as unknown to CUDA as it would be without us.
 
 use crate::driver::ContextId;
+use crate::settings;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -40,9 +41,21 @@ impl Pages {
         Self { start, capacity, context, forks: FORKS.load(SeqCst) }
     }
 
-    /// A child that was forked while the pages were in use shares them, and may read them after the parent's free.
+    /// A child that was forked while the pages were in use shares them, and may read them after the parent's free. Under
+    /// a limit, the library could not take a spare back to make room.
     pub fn may_be_kept(&self) -> bool {
-        self.capacity <= MAX_BLOCK && self.forks == FORKS.load(SeqCst)
+        self.capacity <= MAX_BLOCK && self.forks == FORKS.load(SeqCst) && !settings::get().has_limit
+    }
+
+    /// Undoes the protection and the advice that the program may have set, and returns whether that worked.
+    fn reset(&self) -> bool {
+        let (start, len) = (self.start as *mut libc::c_void, self.capacity);
+        // SAFETY: the pages are ours, and none of these calls takes an access away.
+        unsafe {
+            libc::mprotect(start, len, libc::PROT_READ | libc::PROT_WRITE) == 0
+                && libc::madvise(start, len, libc::MADV_DOFORK) == 0
+                && libc::madvise(start, len, libc::MADV_DODUMP) == 0
+        }
     }
 }
 
@@ -54,8 +67,11 @@ pub fn take(size: usize, context: ContextId) -> Option<Pages> {
     spares.remove(index).map(|pages| Pages { forks: FORKS.load(SeqCst), ..pages })
 }
 
-/// Keeps pages that are no longer registered, and returns the spares that have to make room.
+/// Keeps pages that are no longer registered, and returns those that have to be freed instead.
 pub fn keep(pages: Pages) -> Vec<Pages> {
+    if !pages.reset() {
+        return vec![pages];
+    }
     let (mut spares, mut evicted) = (lock(), Vec::new());
     spares.push_back(pages);
     while spares.iter().map(|pages| pages.capacity).sum::<usize>() > MAX_TOTAL {

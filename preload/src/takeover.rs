@@ -10,6 +10,12 @@ use std::time::Instant;
 /// Below this size, the driver packs allocations together, and copies nearly as fast as we do.
 pub const MIN_BYTES: usize = 2 << 20;
 
+const PTHREAD_CANCEL_DISABLE: i32 = 1;
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: i32, before: &mut i32) -> i32;
+}
+
 thread_local! {
     /// Whether this thread is inside one of our wrappers. Another preloaded library can lead a call through two.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -38,7 +44,13 @@ pub fn enclose<Next: FnOnce() -> Code>(next: Next, body: impl FnOnce(Next) -> Co
     if !settings::get().is_of_this_process() || INSIDE.replace(true) {
         return next();
     }
+    let mut cancel_state = 0;
+    // Our system calls would be cancellation points, and cancelling a thread inside the library aborts the process.
+    // SAFETY: it only changes this thread's state.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state) };
     let code = body(next);
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(cancel_state, &mut 0) };
     INSIDE.set(false);
     code
 }

@@ -6,7 +6,8 @@ function(add_preload_tests script)
   add_tests(LIST ${command} --list PREFIX preload_ COMMAND ${command} <MACHINE> <NAME>
     ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/pinnedctl" "PINNEDCTL=${tool}" "PRELOAD=${preload_library}"
       "LIVE=$<TARGET_FILE:live_report>" "RANDOM_CALLS=$<TARGET_FILE:random_calls>"
-      "LINKED_CALLS=$<TARGET_FILE:linked_calls>" "NEIGHBOUR=$<TARGET_FILE:neighbour>")
+      "LINKED_CALLS=$<TARGET_FILE:linked_calls>" "NEIGHBOUR=$<TARGET_FILE:neighbour>"
+      "PINS_WHEN_LOADED=$<TARGET_FILE:pins_when_loaded>" "CC=${CMAKE_C_COMPILER}")
 endfunction()
 
 foreach(subject differential lookups run summary)

@@ -1,6 +1,7 @@
 """Symbol lookups, other preloaded libraries, and processes that have no use for it."""
 
 import os
+from pathlib import Path
 
 from preloaded import PRELOAD, WITH_CUDA, compare, python, succeed, taken_over, with_summary
 from tool import main, on
@@ -52,6 +53,21 @@ for size in 1024, 4 * MIB:
         outcome = succeed(python(program), LD_PRELOAD=":".join(order), PINNED_SUMMARY="1")
         assert outcome.stdout.splitlines() == [f"the neighbour saw {size} bytes" for size in seen], outcome
         assert taken_over(outcome.stderr) == {"copy": 2} and " 2 copies of 2.0 KiB: below" in outcome.stderr, outcome
+
+
+@on("sim", "gpu")
+def test_a_plug_in_may_pin_and_copy_while_it_is_being_loaded() -> None:
+    program = f"{WITH_CUDA}\nupload(bytes(64), 64)\nctypes.CDLL(os.environ['PINS_WHEN_LOADED'])"
+    assert taken_over(with_summary(python(program)).stderr) == {"allocation": 1, "copy": 1}
+
+
+@on("sim")
+def test_a_plug_ins_own_stub_for_a_driver_that_is_not_loaded_yet_still_reaches_it() -> None:
+    Path("stub.c").write_text("""
+        int cuGetProcAddress(const char *name, void **out, int version, unsigned long flags) { return -1; }
+        int find(void) { void *found; return cuGetProcAddress("cuInit", &found, 11030, 0); }""")
+    succeed([os.environ["CC"], "-shared", "-fPIC", "stub.c", "-o", "stub.so"])
+    assert with_summary(python("import ctypes; print(ctypes.CDLL('./stub.so').find())")).stdout == "0\n"
 
 
 def test_a_process_without_cuda_gets_no_other_library_no_thread_and_no_output() -> None:

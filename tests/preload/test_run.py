@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from preloaded import PRELOAD, WITH_CUDA, python, succeed, taken_over, with_summary
-from tool import TOOL, main, on, output, run
+from tool import TOOL, main, on, output, run, skip
 
 
 def copy_package(folder: str) -> str:
@@ -59,6 +59,13 @@ def test_names_the_cause_if_it_cannot_run_the_program() -> None:
 def test_goes_before_the_libraries_that_are_preloaded_already() -> None:
     variables = {"LD_PRELOAD": "libm.so.6"}
     assert output("run", "printenv", "LD_PRELOAD", variables=variables) == f"{os.path.realpath(PRELOAD)}:libm.so.6\n"
+
+
+def test_a_program_with_the_address_sanitizer_starts() -> None:
+    Path("empty.c").write_text("int main(void) { return 0; }")
+    if subprocess.call([os.environ["CC"], "-fsanitize=address", "empty.c"]) or subprocess.call("./a.out"):
+        skip("AddressSanitizer does not work here")
+    output("run", "./a.out")
 
 
 @on("sim")

@@ -33,7 +33,11 @@ impl Hook {
     #[inline]
     pub fn next(&self, wrapper: usize) -> Option<Address> {
         let next = self.next[wrapper].load(Relaxed);
-        if next.is_null() { self.find_exported_next() } else { Some(next) }
+        if !next.is_null() {
+            return Some(next);
+        }
+        // We may have displaced a plug-in's own stub, which would have loaded the driver now.
+        self.find_exported_next().or_else(|| driver::load().then(|| self.find_exported_next())?)
     }
 
     /// A plug-in that links the driver is bound to our symbol too, though the driver is then outside the global scope.
@@ -46,7 +50,7 @@ impl Hook {
 
     /// Returns whether a lookup could find the symbol without us. If not, our exported function must not pass for it.
     pub fn exists(&self) -> bool {
-        self.next(EXPORTED).is_some()
+        self.find_exported_next().is_some()
     }
 
     pub fn is_exported_as(&self, address: Address) -> bool {

@@ -21,9 +21,9 @@ hooks! {
     4000 cuMemHostUnregister(start: usize) |next| memory::unregister(start, next);
     2030 cuMemHostGetFlags(out: *mut u32, address: usize) |next| memory::correct_flags(next(), out, address);
 
-    4000 cuCtxDestroy_v2(context: usize) |next| memory::after_context_ends(next());
-    11000 cuDevicePrimaryCtxRelease_v2(device: i32) |next| memory::after_context_ends(next());
-    11000 cuDevicePrimaryCtxReset_v2(device: i32) |next| memory::after_context_ends(next());
+    4000 cuCtxDestroy_v2(context: usize) |next| memory::end_context(next);
+    11000 cuDevicePrimaryCtxRelease_v2(device: i32) |next| memory::end_context(next);
+    11000 cuDevicePrimaryCtxReset_v2(device: i32) |next| memory::end_context(next);
 
     3020 cuMemcpyHtoD_v2(to: usize, from: usize, len: usize)
         |next| copies::linear(to, from, len, Some(Up), Order::BLOCKING, next);

@@ -31,8 +31,17 @@ static SUMMARY: Mutex<Summary> = Mutex::new(Summary {
 
 /// Returns the summary, if this process keeps one.
 fn lock() -> Option<MutexGuard<'static, Summary>> {
-    let is_kept = settings::if_active().is_some_and(|settings| settings.summary);
-    is_kept.then(|| SUMMARY.lock().unwrap_or_else(PoisonError::into_inner))
+    is_kept().then(|| SUMMARY.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Like [`lock`], but gives up after a moment: `exit` may be called by a signal handler that has interrupted the holder.
+fn lock_at_exit() -> Option<MutexGuard<'static, Summary>> {
+    let attempt = |_| SUMMARY.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok();
+    if is_kept() { (0..100).find_map(attempt) } else { None }
+}
+
+fn is_kept() -> bool {
+    settings::if_active().is_some_and(|settings| settings.summary)
 }
 
 /// Counts a call, with the time that its takeover took or the reason why there was none.
@@ -74,7 +83,7 @@ pub fn note_upload(source: Range<usize>) {
 static AT_EXIT: extern "C" fn() = print;
 
 extern "C" fn print() {
-    let Some(summary) = lock() else { return };
+    let Some(summary) = lock_at_exit() else { return };
     let mut lines = summary.tally.lines();
     lines.extend(library::last_error().map(|message| format!("the library's last error: {message}")));
     lines.extend(summary.allocations.advice(

@@ -81,6 +81,8 @@ fn add_preload(command: &mut Command) -> Result<()> {
     } else {
         prepend(command, "LD_PRELOAD", library.as_os_str());
     }
+    // Otherwise a program with gcc's AddressSanitizer refuses to start behind any preloaded library.
+    prepend(command, "ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
     Ok(())
 }
 
