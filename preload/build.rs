@@ -2,8 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    // It opens libpinned.so.0 from its own folder.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libpinned_preload.so,--enable-new-dtags,-rpath,$ORIGIN");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libpinned_preload.so");
     // Loading the system's libgcc_s.so.1 into every process would displace the newer one that a conda environment needs.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
 }

@@ -5,7 +5,8 @@ use crate::driver::Stream;
 use crate::loader::{self, Module, functions};
 use crate::reason::{Attempt, Reason};
 use crate::settings;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, Once, OnceLock};
 
 const SONAME: &CStr = c"libpinned.so.0";
@@ -84,10 +85,20 @@ static LAST_ERROR: Mutex<Option<String>> = Mutex::new(None);
 pub fn get() -> Attempt<&'static Library> {
     let load = || {
         // SAFETY: pinned.h declares these functions so, and every release keeps them.
-        let functions = Module::open(SONAME, 0).and_then(|module| unsafe { Functions::resolve(module) });
+        let functions = open().and_then(|module| unsafe { Functions::resolve(module) });
         functions.map(Library).inspect_err(|cause| settings::warn(&format!("nothing is taken over: {cause}")))
     };
     loader::load_once(&LIBRARY, load).as_ref().map_err(|_| Reason::Library)
+}
+
+/// Opens the program's own copy, or else the one beside this library's file. A run path would not do: the loader
+/// ignores it if another preloaded library wraps `dlopen`.
+fn open() -> Result<Module, String> {
+    Module::open(SONAME, libc::RTLD_NOLOAD).or_else(|_| {
+        let ours = loader::file_at(SONAME.as_ptr() as usize).ok_or("/proc/self/maps cannot be read")?;
+        let path = ours.with_file_name(OsStr::from_bytes(SONAME.to_bytes()));
+        Module::open(&CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?, 0)
+    })
 }
 
 /// Returns whether a file of this name is the library: by its SONAME, or by the link without a version.

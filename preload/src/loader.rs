@@ -3,7 +3,9 @@
 //! No lock of ours is held during a lookup. The dynamic loader holds its own while it runs constructors, and those may
 //! call CUDA.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::*};
@@ -72,6 +74,18 @@ pub unsafe fn path_of<'a>(address: Address) -> Option<&'a CStr> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname))
     }
+}
+
+/// Returns the path of the file that is mapped at `address`. Unlike the loader's, it is absolute and has no link in it.
+pub fn file_at(address: usize) -> Option<PathBuf> {
+    let is_around = |line: &&[u8]| {
+        let text = String::from_utf8_lossy(line);
+        let mut bounds = text.split(['-', ' ']).map_while(|hex| usize::from_str_radix(hex, 16).ok());
+        bounds.next().zip(bounds.next()).is_some_and(|(start, end)| (start..end).contains(&address))
+    };
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    let line = maps.split(|&byte| byte == b'\n').find(is_around)?;
+    Some(OsStr::from_bytes(&line[line.iter().position(|&byte| byte == b'/')?..]).into())
 }
 
 /// Like `OnceLock::get_or_init`, but no thread waits for another's `load`. Of racing results, one is kept.

@@ -36,8 +36,8 @@ impl Reason {
             Self::OldDriver => "the driver is older than CUDA 12",
             Self::Platform => "this GPU reads pageable memory itself, or cannot use registered memory in place",
             Self::Memory => "PINNED_LIMIT, or the machine's free memory",
-            Self::Library => "the library failed",
-            Self::Off => "PINNED_PRELOAD is 0",
+            Self::Library => "the library refused the arguments, or failed",
+            Self::Off => "PINNED_PRELOAD is 0, or PINNED_BACKING is pageable",
         }
     }
 }

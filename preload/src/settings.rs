@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 pub struct Settings {
     pub takes_over: bool,
     pub summary: bool,
-    /// Whether `PINNED_LIMIT` is set. The library reads its value.
-    pub has_limit: bool,
+    /// False under a limit, where the library could not take freed pages back to make room, and in the checking mode,
+    /// which would report them as leaks.
+    pub keeps_spares: bool,
     /// The process that made that first call.
     process: u32,
 }
@@ -17,9 +18,9 @@ static SETTINGS: OnceLock<Settings> = OnceLock::new();
 #[inline]
 pub fn get() -> &'static Settings {
     SETTINGS.get_or_init(|| Settings {
-        takes_over: switch("PINNED_PRELOAD", true),
+        takes_over: switch("PINNED_PRELOAD", true) && variable("PINNED_BACKING") != "pageable",
         summary: switch("PINNED_SUMMARY", false),
-        has_limit: std::env::var_os("PINNED_LIMIT").is_some_and(|text| !text.is_empty()),
+        keeps_spares: variable("PINNED_LIMIT").is_empty() && !switch("PINNED_CHECK", false),
         process: std::process::id(),
     })
 }
@@ -37,16 +38,16 @@ impl Settings {
     }
 }
 
-fn switch(variable: &str, default: bool) -> bool {
-    let text = std::env::var_os(variable).unwrap_or_default();
-    match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-        "" => default,
+fn variable(name: &str) -> String {
+    std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_ascii_lowercase()
+}
+
+/// An invalid value counts as the default here. The library checks every variable, and reports it at the first takeover.
+fn switch(name: &str, default: bool) -> bool {
+    match variable(name).as_str() {
         "1" | "true" | "yes" | "on" => true,
         "0" | "false" | "no" | "off" => false,
-        _ => {
-            warn(&format!("{variable} is {text:?}, which counts as 0; set it to 1 or 0, or unset it"));
-            false
-        }
+        _ => default,
     }
 }
 

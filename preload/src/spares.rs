@@ -41,10 +41,9 @@ impl Pages {
         Self { start, capacity, context, forks: FORKS.load(SeqCst) }
     }
 
-    /// A child that was forked while the pages were in use shares them, and may read them after the parent's free. Under
-    /// a limit, the library could not take a spare back to make room.
+    /// A child that was forked while the pages were in use shares them, and may read them after the parent's free.
     pub fn may_be_kept(&self) -> bool {
-        self.capacity <= MAX_BLOCK && self.forks == FORKS.load(SeqCst) && !settings::get().has_limit
+        self.capacity <= MAX_BLOCK && self.forks == FORKS.load(SeqCst) && settings::get().keeps_spares
     }
 
     /// Undoes the protection and the advice that the program may have set, and returns whether that worked.

@@ -174,7 +174,10 @@ impl Pool {
         let mut state = self.lock();
         state.held_back.check_at_exit(self);
         let leaked = state.arenas.carved().blocks - state.held_back.blocks().len() - state.pending.totals().count;
-        report_leaks(self, leaked, state.counts.requested_bytes);
+        // Such a pool is a copier's staging, which may be left to end with its context.
+        if !self.config().spec.current_context {
+            report_leaks(self, leaked, state.counts.requested_bytes);
+        }
     }
 
     /// Tells the process of the pool's upkeep, if that has become more pressing. A need that passes by itself stays

@@ -78,12 +78,28 @@ def test_works_from_a_folder_with_a_space_and_refuses_one_with_a_colon() -> None
 
 @on("sim")
 def test_a_package_that_lacks_a_library_says_which() -> None:
-    tool, command = copy_package("package"), ["run", *python(f"{WITH_CUDA}\nallocate(4 * MIB)")]
-    next(Path("package").rglob("libpinned.so.0")).unlink()
-    assert "nothing is taken over: libpinned.so.0" in succeed([tool, *command]).stderr
-    next(Path("package").rglob("libpinned_preload.so")).unlink()
-    outcome = subprocess.run([tool, *command], capture_output=True, text=True, check=False)
-    assert outcome.returncode == 125 and "libpinned_preload.so" in outcome.stderr, outcome
+    tool, command = copy_package("package"), python(f"{WITH_CUDA}\nallocate(4 * MIB)")
+    preload = next(Path("package").resolve().rglob("libpinned_preload.so"))
+    preload.with_name("libpinned.so.0").unlink()
+    warning = succeed(command, LD_PRELOAD=str(preload)).stderr
+    assert "nothing is taken over" in warning and "libpinned.so.0" in warning
+    for missing in "libpinned.so.0", "libpinned_preload.so":
+        outcome = subprocess.run([tool, "run", *command], capture_output=True, text=True, check=False)
+        assert outcome.returncode == 125 and missing in outcome.stderr, outcome
+        preload.unlink(missing_ok=True)
+
+
+@on("sim")
+def test_finds_the_library_through_a_link_and_behind_a_wrapper_of_dlopen() -> None:
+    Path("link.so").symlink_to(PRELOAD)
+    Path("wrapper.c").write_text("""
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        void *dlopen(const char *name, int flags) { return ((__typeof__(&dlopen))dlsym(RTLD_NEXT, "dlopen"))(name, flags); }""")
+    succeed([os.environ["CC"], "-shared", "-fPIC", "wrapper.c", "-o", "wrapper.so"])
+    command = python(f"{WITH_CUDA}\nos.chdir('/'), allocate(4 * MIB)")
+    preloads = f"{Path.cwd()}/link.so:{Path.cwd()}/wrapper.so"
+    assert taken_over(succeed(command, LD_PRELOAD=preloads, PINNED_SUMMARY="1").stderr) == {"allocation": 1}
 
 
 @on("sim", "gpu")

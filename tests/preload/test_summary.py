@@ -36,12 +36,23 @@ os.wait()
 
 @on("sim")
 def test_says_when_it_is_turned_off_or_the_library_cannot_work() -> None:
-    off = ["took over nothing", "left to the driver 1 allocation of 4.0 MiB: PINNED_PRELOAD is 0"]
-    assert summary_of("allocate(4 * MIB)", PINNED_PRELOAD="off") == off
+    for variable in {"PINNED_PRELOAD": "off"}, {"PINNED_BACKING": "pageable"}:
+        assert summary_of("allocate(4 * MIB)", **variable) == [
+            "took over nothing",
+            "left to the driver 1 allocation of 4.0 MiB: PINNED_PRELOAD is 0, or PINNED_BACKING is pageable",
+        ]
     command = python(f"{WITH_CUDA}\nallocate(4 * MIB)")
     assert not succeed(command, LD_PRELOAD=PRELOAD).stderr
     assert 'PINNED_SUMMARY is "please"' in succeed(command, LD_PRELOAD=PRELOAD, PINNED_SUMMARY="please").stderr
     assert 'PINNED_LIMIT is "lots"' in succeed(command, LD_PRELOAD=PRELOAD, PINNED_LIMIT="lots").stderr
+
+
+@on("sim")
+def test_the_checking_mode_reports_only_the_programs_own_leaks() -> None:
+    program = f"{WITH_CUDA}\nupload(bytes(4 * MIB), 4 * MIB), allocate(4 * MIB), cuda.cuMemFreeHost(block)"
+    assert not succeed(python(program), LD_PRELOAD=PRELOAD, PINNED_CHECK="1").stderr
+    leaks = succeed(python(f"{program}, allocate(6 * MIB)"), LD_PRELOAD=PRELOAD, PINNED_CHECK="1").stderr
+    assert leaks.count("leak") == 1 and "6 MiB" in leaks, leaks
 
 
 @on("sim")

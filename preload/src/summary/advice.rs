@@ -1,8 +1,10 @@
 //! Habits of a program that cost it time even when its calls are taken over.
 
+use crate::loader;
 use bytesize::ByteSize;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::PathBuf;
 
 /// A program pins in a loop if it unpins this often, and this many times for each buffer that it holds at once.
 const MIN_CYCLES: u64 = 32;
@@ -52,7 +54,7 @@ pub struct RepeatedUploads {
     /// The bytes uploaded from each stretch, by its number.
     uploaded: BTreeMap<usize, usize>,
     /// The file that was mapped at the first such address, once one is found.
-    file: Option<Option<String>>,
+    file: Option<Option<PathBuf>>,
 }
 
 impl RepeatedUploads {
@@ -67,7 +69,7 @@ impl RepeatedUploads {
             *bytes += part.len();
             if is_repeated(*bytes) {
                 // By the time of the exit it may be unmapped.
-                self.file.get_or_insert_with(|| file_at(part.start));
+                self.file.get_or_insert_with(|| loader::file_at(part.start));
             }
         }
     }
@@ -96,16 +98,4 @@ impl RepeatedUploads {
 
 fn is_repeated(bytes: usize) -> bool {
     bytes >= MIN_REPEATS * STRETCH
-}
-
-/// Returns the path of the file that is mapped at `address`.
-fn file_at(address: usize) -> Option<String> {
-    let maps = std::fs::read("/proc/self/maps").ok()?;
-    let is_around = |line: &&str| {
-        let mut bounds = line.split(['-', ' ']).map_while(|hex| usize::from_str_radix(hex, 16).ok());
-        bounds.next().zip(bounds.next()).is_some_and(|(start, end)| (start..end).contains(&address))
-    };
-    let text = String::from_utf8_lossy(&maps);
-    let line = text.lines().find(is_around)?;
-    Some(line[line.find('/')?..].into())
 }

@@ -14,11 +14,12 @@ Exit status:
   0  Done
   1  It failed; for doctor, also: pinned cannot allocate here
   2  The command line is wrong
-For run, it is the command's own.";
+For run, see pinnedctl run --help.";
 
 const RUN_EXIT_STATUS: &str = "\
 Exit status: the command's own, or
-  125  A PINNED_* variable is invalid, or the preload library is missing
+  2    The command line is wrong
+  125  A PINNED_* variable is invalid, or a library of the package is missing
   126  The command cannot be executed
   127  The command was not found";
 

@@ -87,9 +87,12 @@ fn add_preload(command: &mut Command) -> Result<()> {
 }
 
 fn find_library() -> Result<PathBuf> {
-    let path =
-        env::current_exe().context("cannot find pinnedctl's own file")?.with_file_name(LIBRARY_DIR).join(LIBRARY);
-    path.canonicalize().with_context(|| format!("cannot find {path:?}, which is installed with pinnedctl"))
+    let find = |path: PathBuf| {
+        path.canonicalize().with_context(|| format!("cannot find {path:?}, which is installed with pinnedctl"))
+    };
+    let folder = env::current_exe().context("cannot find pinnedctl's own file")?.with_file_name(LIBRARY_DIR);
+    let library = find(folder.join(LIBRARY))?;
+    find(library.with_file_name("libpinned.so.0")).map(|_| library)
 }
 
 /// Ours goes first: a library before it that wraps `dlsym` could hide lookups from it.
