@@ -1,7 +1,7 @@
 //! The batch copies.
 
 use super::transfer::{Order, Shape, Transfer, direction_of};
-use crate::driver::{Code, Driver};
+use crate::driver::{Code, Driver, LEGACY_STREAM, Stream};
 use crate::library::Entry;
 use crate::reason::{Attempt, Reason, require};
 use crate::summary::Work;
@@ -34,7 +34,7 @@ pub struct Batch {
 ///
 /// # Safety
 /// As for `cuMemcpyBatchAsync`.
-pub unsafe fn batch(batch: Batch, failed: *mut usize, order: Order, next: impl FnOnce() -> Code) -> Code {
+pub unsafe fn batch(batch: Batch, failed: *mut usize, stream: Stream, next: impl FnOnce() -> Code) -> Code {
     if [batch.to, batch.from, batch.sizes].iter().any(|array| array.is_null()) || batch.count > u32::MAX as usize {
         return next();
     }
@@ -43,7 +43,8 @@ pub unsafe fn batch(batch: Batch, failed: *mut usize, order: Order, next: impl F
     let bytes = sizes.iter().fold(0, |sum: usize, &size| sum.saturating_add(size));
     // SAFETY: passed on to the caller.
     let attempt = |driver: &Driver| unsafe {
-        require(!order.is_on_legacy_stream() && !failed.is_null() && batch.has_plain_attributes(), Reason::Arguments)?;
+        // The driver refuses the legacy stream, and may refuse NULL even where that means the per-thread one.
+        require(stream > LEGACY_STREAM && !failed.is_null() && batch.has_plain_attributes(), Reason::Arguments)?;
         // Most large batches are of pinned memory, so the first entry is looked at before any is listed.
         let direction = direction_of(driver, batch.entry(0))?;
         let entries: Vec<_> = (0..batch.count).map(|index| batch.entry(index)).collect();
@@ -51,7 +52,7 @@ pub unsafe fn batch(batch: Batch, failed: *mut usize, order: Order, next: impl F
             require(entry.len > 0, Reason::Arguments)?;
             require(direction_of(driver, entry)? == direction, Reason::Arguments)?;
         }
-        Transfer { shape: Shape::Batch(&entries), direction, bytes }.run(driver, order)?;
+        Transfer { shape: Shape::Batch(&entries), direction, bytes }.run(driver, Order::on(stream))?;
         *failed = usize::MAX;
         Attempt::Ok(())
     };

@@ -1,7 +1,7 @@
 //! Makes a copy through the copier, with the ordering and the blocking that the driver's would have.
 
 use crate::context;
-use crate::driver::{Code, Driver, LEGACY_STREAM, MemoryKind, PER_THREAD_STREAM, Stream};
+use crate::driver::{Code, Driver, MemoryKind, PER_THREAD_STREAM, Stream};
 use crate::library::{Copier, Entry, Rows};
 use crate::reason::{Attempt, Reason, require};
 use crate::summary::{self, Work};
@@ -36,10 +36,6 @@ impl Order {
     /// Makes the NULL stream mean the per-thread one.
     pub fn per_thread(self) -> Self {
         Self { stream: if self.stream == 0 { PER_THREAD_STREAM } else { self.stream }, ..self }
-    }
-
-    pub fn is_on_legacy_stream(self) -> bool {
-        self.stream <= LEGACY_STREAM
     }
 }
 

@@ -62,25 +62,19 @@ hooks! {
     12080 cuMemcpyBatchAsync(
         to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const BatchAttributes,
         firsts: *const usize, runs: usize, failed: *mut usize, stream: Stream
-    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, failed, Order::on(stream), next);
+    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, failed, stream, next);
     12080 cuMemcpyBatchAsync_ptsz(
         to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const BatchAttributes,
         firsts: *const usize, runs: usize, failed: *mut usize, stream: Stream
-    ) |next| {
-        let order = Order::on(stream).per_thread();
-        copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, failed, order, next)
-    };
+    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, failed, stream, next);
     13000 cuMemcpyBatchAsync_v2(
         to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const BatchAttributes,
         firsts: *const usize, runs: usize, stream: Stream
-    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, &mut 0, Order::on(stream), next);
+    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, &mut 0, stream, next);
     13000 cuMemcpyBatchAsync_v2_ptsz(
         to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const BatchAttributes,
         firsts: *const usize, runs: usize, stream: Stream
-    ) |next| {
-        let order = Order::on(stream).per_thread();
-        copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, &mut 0, order, next)
-    };
+    ) |next| copies::batch(Batch { to, from, sizes, count, attributes, firsts, runs }, &mut 0, stream, next);
 }
 
 /// Replaces what `cuGetProcAddress` has found, if it is a call that we wrap.

@@ -144,14 +144,14 @@ unsafe fn copy_2d(world: Locked, &Copy2d { ref from, ref to, width, height }: &C
     copy(world, Rows { host: first_row(host), device: first_row(device), width, height, is_upload }, order)
 }
 
-/// The arrays of a batch call. Only one set of attributes is simulated.
+/// The arrays of a batch call. Only one set of attributes is simulated. Every form refuses the NULL stream.
 #[cfg(feature = "modern")]
 unsafe fn copy_batch(
     mut world: Locked,
     [to, from, sizes, firsts]: [*const usize; 4],
     [count, attribute_count]: [usize; 2],
     source_order: *const i32,
-    Order { stream, .. }: Order,
+    stream: Handle,
 ) -> Result {
     const DURING_THE_CALL: i32 = 2;
     let has_attributes = (attribute_count, *firsts) == (1, 0) && (1..=3).contains(&*source_order);
@@ -221,14 +221,14 @@ unsafe fn copy_either_way(world: Locked, to: usize, from: usize, len: usize, ord
 
 #[cfg(feature = "modern")]
 macro_rules! batch_forms {
-    ($($name:ident($($failed:ident)?) $order:ident;)*) => {
+    ($($name:ident($($failed:ident)?);)*) => {
         driver_calls! {$(
             fn $name(
                 world, to: *const usize, from: *const usize, sizes: *const usize, count: usize, attributes: *const i32,
                 firsts: *const usize, attribute_count: usize, $($failed: Option<&mut usize>,)? stream: Handle
             ) {
                 $($failed.into_iter().for_each(|index| *index = usize::MAX);)?
-                copy_batch(world, [to, from, sizes, firsts], [count, attribute_count], attributes, $order(stream))
+                copy_batch(world, [to, from, sizes, firsts], [count, attribute_count], attributes, stream)
             }
         )*}
     };
@@ -236,8 +236,8 @@ macro_rules! batch_forms {
 
 #[cfg(feature = "modern")]
 batch_forms! {
-    cuMemcpyBatchAsync(failed) on;
-    cuMemcpyBatchAsync_ptsz(failed) per_thread;
-    cuMemcpyBatchAsync_v2() on;
-    cuMemcpyBatchAsync_v2_ptsz() per_thread;
+    cuMemcpyBatchAsync(failed);
+    cuMemcpyBatchAsync_ptsz(failed);
+    cuMemcpyBatchAsync_v2();
+    cuMemcpyBatchAsync_v2_ptsz();
 }
