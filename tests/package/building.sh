@@ -25,10 +25,10 @@ check_cargo_runs_no_nvcc_and_keeps_a_chosen_version() {
 # Copies the build's files, with empty crates in place of ours. Those build in a moment.
 copy_the_build() {
   (cd "$SOURCE" && cp -r --parents .cargo CMakeLists.txt CMakePresets.json LICENSE-* Makefile cmake python \
-    tools/pinnedctl/install.cmake tools/fuzz/CMakeLists.txt "$scratch")
-  mkdir -p include src tools/sim/src tools/pinnedctl/src tests examples
+    preload/install.cmake tools/pinnedctl/install.cmake tools/fuzz/CMakeLists.txt "$scratch")
+  mkdir -p include src preload/src tools/sim/src tools/pinnedctl/src tests examples
   cat >Cargo.toml <<END
-workspace.members = ["tools/pinnedctl", "tools/sim"]
+workspace.members = ["preload", "tools/pinnedctl", "tools/sim"]
 profile = { sim.inherits = "release", tool.inherits = "release" }
 
 [package]
@@ -42,7 +42,9 @@ END
   echo 'package = { name = "pinnedctl", edition = "2021" }' >tools/pinnedctl/Cargo.toml
   echo 'package = { name = "pinned-sim", edition = "2021" }
         lib = { name = "cuda_sim", crate-type = ["cdylib"] }' >tools/sim/Cargo.toml
-  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee src/lib.rs >tools/sim/src/lib.rs
+  echo 'package = { name = "pinned-preload", edition = "2021" }
+        lib.crate-type = ["cdylib"]' >preload/Cargo.toml
+  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee src/lib.rs preload/src/lib.rs >tools/sim/src/lib.rs
   echo 'fn main() {}' | tee tools/pinnedctl/src/main.rs >examples/copies.rs
   touch tests/api.rs
   cargo generate-lockfile --offline
@@ -51,7 +53,7 @@ END
 everything_is_staged() {
   PATH=$(dirname "$CMAKE"):$PATH make package sim rust-programs
   test -d "target/$(rust_host)/release"
-  for library in prefix/lib*/libpinned.so.0 prefix/lib*/libpinned.a sim/{old,modern}/libcuda.so.1; do
+  for library in prefix/lib*/libpinned{.so.0,.a,_preload.so} sim/{old,modern}/libcuda.so.1; do
     nm build/$library | grep 'T pinned_nothing'
   done
   for program in prefix/bin/pinnedctl rust/api rust/copies; do "build/$program"; done

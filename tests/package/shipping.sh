@@ -30,6 +30,7 @@ the_archive() {
   run_the_job -DCMAKE_PREFIX_PATH="$prefix"
   ldd build/job_pinned | grep -F "$prefix"
   "$prefix/bin/pinnedctl" doctor
+  test "$("$prefix/bin/pinnedctl" run -- build/job_pinned 2>&1)" = "right"
   PYTHONPATH=$(echo "$prefix"/lib*/python) python3 -c 'import pinned; print(pinned.stats())'
 }
 
