@@ -119,11 +119,13 @@ TEST(the_threads_respect_the_option_the_quota_and_the_affinity_mask, NO_GPU) {
 TEST(pinned_threads_limits_prefaulting_and_is_a_copiers_default, SIM) {
   setenv("PINNED_THREADS", "1", 1);
   CHECK(cu::use_gpu());
-  os::on("pthread_create", [](long *) -> std::optional<long> { fail(__FILE__, __LINE__, "a thread was started"); });
+  static std::atomic<size_t> started;
+  os::on("pthread_create", [](long *) { return started++, std::nullopt; });
   OK(try_allocate(size, [](auto &it) { it.threads = 8; }));
   pinned_copier_t *copier = nullptr;
   pinned_copier_stats_t stats = PINNED_INIT(pinned_copier_stats_t);
   OK(pinned_copier_create(nullptr, &copier));
   OK(pinned_copier_stats(copier, &stats));
-  CHECK_EQ(stats.threads, 1);
+  CHECK(stats.threads == 1 && started == 0);
+  OK(pinned_copier_destroy(copier));
 }
