@@ -13,9 +13,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Some(Amount::Percent(share)) => assert!(share > 0.0 && share <= 100.0),
         None => {}
     }
-    for variable in
-        ["PINNED_LIMIT", "PINNED_HEADROOM", "PINNED_BACKING", "PINNED_CHECK", "PINNED_REQUIRE_CUDA", "PINNED_LOG"]
-    {
+    for variable in [
+        "PINNED_LIMIT",
+        "PINNED_HEADROOM",
+        "PINNED_BACKING",
+        "PINNED_THREADS",
+        "PINNED_CHECK",
+        "PINNED_REQUIRE_CUDA",
+        "PINNED_LOG",
+    ] {
         match validate_setting(variable, &text).expect("it is a setting") {
             Ok(options) => assert_eq!(options.limit, amount.filter(|_| variable == "PINNED_LIMIT")),
             Err(error) => {

@@ -50,7 +50,8 @@ impl Arguments for Dice<'_> {
 
     fn flags(&mut self, usual: &[u32]) -> u32 {
         match self.byte() {
-            255 => 1 << self.below(32),
+            // The model holds every block to its pool's limit and to the process's.
+            255 => 1 << self.below(32) & !PINNED_PAGEABLE_AT_LIMIT,
             160.. => self.pick(usual) | self.pick(usual),
             _ => 0,
         }

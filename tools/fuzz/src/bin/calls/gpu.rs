@@ -36,6 +36,14 @@ pub unsafe fn use_device(device: usize) {
     cu!(cuCtxSetCurrent, context);
 }
 
+/// Waits in relaxed mode, since another stream may be capturing.
+pub unsafe fn synchronize(stream: usize) {
+    let mut mode = 2;
+    cu!(cuThreadExchangeStreamCaptureMode, &raw mut mode);
+    cu!(cuStreamSynchronize, stream);
+    cu!(cuThreadExchangeStreamCaptureMode, &raw mut mode);
+}
+
 pub unsafe fn count(what: &CStr) -> u64 {
     invoke("sim_count", &[what.as_ptr() as usize])
 }

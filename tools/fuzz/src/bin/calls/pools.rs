@@ -111,7 +111,7 @@ impl Model<'_> {
     pub unsafe fn allocate(&mut self) {
         let (dice, mut options) = (&mut self.dice, init::<pinned_alloc_options_t>());
         let (size, plain) = (dice.size(), !dice.one_in(2));
-        options.flags = dice.flags(&[&MEMORY_FLAGS[..], &[PINNED_ZERO]].concat());
+        options.flags = dice.flags(&[&MEMORY_FLAGS[..], &[PINNED_ZERO, PINNED_CURRENT_CONTEXT]].concat());
         if !plain {
             (options.alignment, options.block_size) = (dice.alignment(), dice.size_or_default());
             (options.backing, options.huge_pages, options.numa_kind) = (dice.backing(), dice.kind(5), dice.kind(3));
@@ -146,7 +146,8 @@ impl Model<'_> {
 
     pub unsafe fn register(&mut self) {
         let (bytes, mut options) = (self.part_of_arena(), init::<pinned_register_options_t>());
-        options.flags = self.dice.flags(&[PINNED_READ_ONLY, PINNED_ALLOW_PAGEABLE, PINNED_REQUIRE_CUDA]);
+        options.flags =
+            self.dice.flags(&[PINNED_READ_ONLY, PINNED_ALLOW_PAGEABLE, PINNED_REQUIRE_CUDA, PINNED_CURRENT_CONTEXT]);
         options.block_size = self.dice.size_or_default();
         (options.progress, options.progress_data) = self.dice.progress();
         self.note((bytes, options.flags));
