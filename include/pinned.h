@@ -1231,7 +1231,7 @@ pinned_status_t pinned_chunks(const void *ptr, size_t *ends, size_t capacity, si
 
 /**
  * Like `memset` on the CPU, but refuses to run past the end of the block or registration that `ptr` points into. It
- * uses several threads from 32 MiB. Never waits for the GPU.
+ * uses several threads from 8 MiB. Never waits for the GPU.
  */
 pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 

@@ -133,7 +133,7 @@ pub(super) fn find(ptr: *const c_void) -> Result<query::Info> {
 }
 
 /// Like `memset` on the CPU, but refuses to run past the end of the block or registration that `ptr` points into. It
-/// uses several threads from 32 MiB. Never waits for the GPU.
+/// uses several threads from 8 MiB. Never waits for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_memset(ptr: *mut c_void, value: c_int, size: usize) -> pinned_status_t {
     guard::call(|| {

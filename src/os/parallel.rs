@@ -8,10 +8,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-/// Filling fewer bytes than this does not pay for starting a thread.
-const FILL_BYTES_PER_THREAD: usize = 16 * MIB;
-/// The same for faulting pages in, which is several times slower than filling them.
-const PREFAULT_BYTES_PER_THREAD: usize = 4 * MIB;
+/// Filling or faulting in fewer bytes than this does not pay for starting a thread.
+const BYTES_PER_THREAD: usize = 4 * MIB;
 /// More threads than this only queue for the memory bus.
 const MAX_THREADS: usize = 32;
 
@@ -20,13 +18,9 @@ pub fn cpus() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Returns the number of threads that are worth using to fault in `bytes`. It is at least 1.
-pub(super) fn threads_to_prefault(bytes: usize) -> usize {
-    threads_up_to(bytes / PREFAULT_BYTES_PER_THREAD)
-}
-
-fn threads_up_to(wanted: usize) -> usize {
-    match wanted.min(MAX_THREADS).min(options::threads().unwrap_or(usize::MAX)) {
+/// Returns the number of threads that are worth using to fill or fault in `bytes`. It is at least 1.
+pub(super) fn threads_for(bytes: usize) -> usize {
+    match (bytes / BYTES_PER_THREAD).min(MAX_THREADS).min(options::threads().unwrap_or(usize::MAX)) {
         0 | 1 => 1,
         wanted => wanted.min(cpus()),
     }
@@ -55,7 +49,7 @@ pub fn with_helpers<R>(count: usize, help: impl Fn() + Sync, lead: impl FnOnce()
 pub unsafe fn fill(range: Range<usize>, value: u8) {
     // SAFETY: the parts are disjoint, and in the caller's range.
     let set = |part: Range<usize>| unsafe { (part.start as *mut u8).write_bytes(value, part.len()) };
-    let (helpers, next) = (threads_up_to(range.len() / FILL_BYTES_PER_THREAD) - 1, AtomicUsize::new(range.start));
+    let (helpers, next) = (threads_for(range.len()) - 1, AtomicUsize::new(range.start));
     if helpers == 0 {
         return set(range);
     }

@@ -87,7 +87,7 @@ impl Prefault {
 
     fn thread_count(&self) -> usize {
         let node_cpus = self.first_touch.map_or(usize::MAX, |first_touch| first_touch.cpu_count());
-        parallel::threads_to_prefault(self.range.len()).min(node_cpus).min(self.threads.unwrap_or(usize::MAX))
+        parallel::threads_for(self.range.len()).min(node_cpus).min(self.threads.unwrap_or(usize::MAX))
     }
 }
 
