@@ -42,6 +42,8 @@ BARS = (
     Bar("KV blocks in 32 KiB pieces: a 2D copy each", "Pieces of 32 KiB", 4),
     Bar("Scattered 4 KiB: cuMemcpyBatchAsync", "4 KiB, blocks of a pool", 2),
     Bar("Scattered 256 KiB: cuMemcpyBatchAsync", "256 KiB, blocks of a pool", 2),
+    Bar("Unchanged llama.cpp, loading: the same alone", "llama.cpp: loading", 2),
+    Bar("Unchanged PyTorch, .cuda(): the same alone", "PyTorch: `.cuda()`", 2),
     Bar("A pinned tensor from Python: PyTorch", "PyTorch: a pinned tensor", 2),
     Bar("A small cupy.asarray: CuPy", "`cupy.asarray`", 2),
     Bar("A small buffer from Python: CuPy", "CuPy: 64 KiB", 2),

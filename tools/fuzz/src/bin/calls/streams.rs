@@ -31,7 +31,7 @@ impl Model<'_> {
         }
         let lane = &mut self.lanes[place];
         gpu::open(place);
-        gpu::synchronize(lane.stream as usize);
+        gpu::synchronize(lane.stream);
         (lane.held_up, lane.may_use_a_block) = (false, false);
         lane.expected.drain(..).for_each(|copy| assert!(copy.is_intact(), "the GPU got wrong bytes at {copy:x?}"));
         self.things.iter_mut().for_each(|thing| thing.lanes &= !(1 << place));
