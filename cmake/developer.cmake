@@ -64,7 +64,7 @@ else()
     COMMAND "${CMAKE_COMMAND}" -E rm -rf "${prefix}" "${out}/staging"
     COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix "${out}/staging" > /dev/null
     COMMAND "${CMAKE_COMMAND}" -E rename "${out}/staging" "${prefix}")
-  add_dependencies(package pinned_build pinnedctl_build pinned_preload_build)
+  add_dependencies(package pinned_build pinnedctl_build pinned_preload_build pinned_python_build)
 
   sim_commands(commands "${out}/sim" --profile sim)
   add_task(sim ${commands})

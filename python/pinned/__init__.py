@@ -9,8 +9,9 @@ import os
 
 from . import _library, _pool
 from ._library import Error, Stats
+from ._paths import get_cmake_dir, get_include
 
-__all__ = ["Error", "Stats", "dump", "stats", "trim"]
+__all__ = ["Error", "Stats", "dump", "get_cmake_dir", "get_include", "stats", "trim"]
 __version__: str = _library.c.pinned_version_string().decode()
 
 

@@ -4,10 +4,9 @@ import ctypes
 import dataclasses
 import operator
 from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from pathlib import Path
 from typing import NamedTuple
 
-PACKAGE = Path(__file__).resolve().parent
+from ._paths import LIBRARY
 
 DEVICE_MAP = 2
 REQUIRE_CUDA = 64
@@ -93,7 +92,6 @@ class AcquireOptions(ctypes.Structure):
     )
 
 
-LIBRARY = PACKAGE.parents[1] / "libpinned.so.0"
 try:
     c = ctypes.CDLL(str(LIBRARY))
 except OSError as cause:

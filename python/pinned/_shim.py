@@ -11,14 +11,14 @@ import stat
 import subprocess
 from pathlib import Path
 
-from ._library import LIBRARY, PACKAGE
+from ._paths import LIBRARY, PACKAGE, get_include
 
 SOURCE = PACKAGE / "_shim.cpp"
 
 
 def load(torch_folder: Path, torch_build: str, cxx11_abi: bool) -> ctypes.PyDLL:
     """PyTorch is loaded already, so the shim holds no path, and stays valid if either package is moved."""
-    headers = (PACKAGE / (PACKAGE / "headers.txt").read_text().strip()).resolve()
+    headers = Path(get_include())
     if not (headers / "pinned/torch.hpp").exists():
         raise RuntimeError(f"pinned.torch needs {headers}/pinned/torch.hpp; install pinned with its headers")
     flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", f"-D_GLIBCXX_USE_CXX11_ABI={cxx11_abi:d}"]

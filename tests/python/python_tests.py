@@ -250,7 +250,7 @@ def test_starting_a_threads_context_for_cupy_ruins_no_capture() -> None:
 
 def test_a_package_that_is_taken_from_its_library_says_so() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(_library.PACKAGE, f"{folder}/python/pinned")
+        shutil.copytree(Path(pinned.__file__).parent, f"{folder}/python/pinned")
         code = "try: import pinned\nexcept ImportError as error: print(error)"
         assert "put LIBDIR/python" in run(sys.executable, "-c", code, PYTHONPATH=f"{folder}/python")
 
