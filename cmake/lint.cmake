@@ -37,6 +37,7 @@ foreach(folder bench c_tests examples include kernels python tests tools)
   list(APPEND python_files ${found})
 endforeach()
 list(REMOVE_ITEM c_files include/pinned.h)
+list(FILTER python_files EXCLUDE REGEX ^tests/)
 
 if(PINNED_FIX)
   set(clang_format_mode -i)

@@ -1,34 +1,78 @@
-"""CUDA page-locked host memory for PyTorch and CuPy.
+"""CUDA page-locked host memory, and fast copies through it.
 
-`pinned.torch.install()` and `pinned.cupy.install()` put the library under each. The calls here are for the whole
-process. Each counts as a use of the library, so a child that is forked afterwards cannot pin memory.
+`empty`, `zeros` and `register` give pinned memory. A `Copier` copies arrays and files, and a `Layout` the blocks of a
+KV cache. `pinned.torch` moves and loads models, and it and `pinned.cupy` put the library under each framework.
+
+Every call but `get_include` and `get_cmake_dir` counts as a use of the library, so a child that is forked afterwards
+cannot pin memory.
 """
 
 import ctypes
+import importlib
 import os
+from typing import TYPE_CHECKING
 
-from . import _library, _pool
-from ._library import Error, Stats
+from . import _library
+from ._library import Error
 from ._paths import get_cmake_dir, get_include
+from ._structs import CopierStats, Stats
 
-__all__ = ["Error", "Stats", "dump", "get_cmake_dir", "get_include", "stats", "trim"]
+__all__ = [
+    "Copier",
+    "CopierStats",
+    "Error",
+    "Layout",
+    "Registration",
+    "Stats",
+    "dump",
+    "empty",
+    "get_cmake_dir",
+    "get_include",
+    "record_use",
+    "register",
+    "stats",
+    "trim",
+    "zeros",
+]
 __version__: str = _library.c.pinned_version_string().decode()
+
+if TYPE_CHECKING:
+    from ._copier import Copier
+    from ._layout import Layout
+    from ._memory import empty, record_use, zeros
+    from ._registration import Registration, register
+else:
+    # These need the native module, which a free-threaded Python cannot load. The rest of the package works there.
+    _MODULES = {"Copier": "_copier", "Layout": "_layout", "Registration": "_registration", "register": "_registration"}
+    _MODULES |= dict.fromkeys(("empty", "record_use", "zeros"), "_memory")
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'pinned' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"pinned.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 def stats() -> Stats:
     """What all pools hold and have done. It never waits for the GPU."""
-    _pool.release_held()
+    _library.collect()
     return _library.read_stats(None)
 
 
 def trim(keep_bytes: int = 0) -> int:
     """Gives idle memory back to the system until at most `keep_bytes` of it is left. Returns how much it gave.
 
-    It waits for running kernels if it gives back registered or host-alloc memory.
+    It waits for running kernels if it gives back registered or host-alloc memory, or closes the copier that the
+    package shares.
     """
-    _pool.release_held()
-    released = ctypes.c_size_t()
-    _library.check(_library.c.pinned_trim(_library.byte_count("keep_bytes", keep_bytes), ctypes.byref(released)))
+    keep_bytes, released = _library.byte_count("keep_bytes", keep_bytes), ctypes.c_size_t()
+    for trimmer in _library.trimmers:
+        trimmer()
+    _library.collect()
+    _library.check(_library.c.pinned_trim(keep_bytes, ctypes.byref(released)))
     return released.value
 
 
@@ -37,5 +81,5 @@ def dump(path: str | os.PathLike[str]) -> None:
     name = os.fsencode(path)
     if b"\0" in name:
         raise ValueError(f"the path {path!r} has a null character")
-    _pool.release_held()
+    _library.collect()
     _library.check(_library.c.pinned_dump(name))

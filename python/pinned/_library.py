@@ -1,16 +1,24 @@
-"""The part of pinned.h that the package uses."""
+"""The calls of pinned.h that are rare enough for ctypes, and the checks of their arguments."""
 
 import ctypes
 import dataclasses
 import operator
-from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+import os
+import sys
+from collections.abc import Callable
+from ctypes import c_char_p, c_size_t, c_void_p
 from typing import NamedTuple
 
 from ._paths import LIBRARY
+from ._structs import CopierStats, RawCopierStats, RawStats, Stats
 
 DEVICE_MAP = 2
+READ_ONLY = 8
+ZERO = 16
 REQUIRE_CUDA = 64
 INHERIT = 512
+NO_KERNEL = 2048
+GPU_ORDINAL = 1
 KEEP_NONE = 1
 # Those that CUDA pins, by the names that PINNED_BACKING takes.
 BACKINGS = {"auto": 0, "mapped": 1 << 24, "registered": 2 << 24, "host-alloc": 3 << 24}
@@ -26,72 +34,6 @@ class Error(RuntimeError):
     cuda_error = 0
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Stats:
-    """The fields of `pinned_stats_t`, which pinned.h describes."""
-
-    held_bytes: int
-    in_use_bytes: int
-    cached_bytes: int
-    pending_bytes: int
-    quarantined_bytes: int
-    peak_held_bytes: int
-    peak_in_use_bytes: int
-    limit_bytes: int
-    requested_bytes: int
-    registered_bytes: int
-    pageable_bytes: int
-    graph_bytes: int
-    largest_free_bytes: int
-    in_use_blocks: int
-    free_blocks: int
-    hits: int
-    misses: int
-    failures: int
-    waits: int
-    served_bytes: int
-    driver_ns: int
-
-
-class RawStats(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), *((field.name, c_uint64) for field in dataclasses.fields(Stats)))
-
-
-class PoolConfig(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        ("initial_bytes", c_size_t),
-        ("max_bytes", c_size_t),
-        ("keep_bytes", c_size_t),
-        ("block_size", c_size_t),
-        ("initial_blocks", c_size_t),
-        ("max_blocks", c_size_t),
-        ("name", c_char_p),
-        ("flags", c_uint32),
-        ("backing", c_uint32),
-        ("gpu_kind", c_uint32),
-        ("gpu", c_int32),
-        ("numa_kind", c_uint32),
-        ("numa_node", c_int32),
-        ("huge_pages", c_uint32),
-        ("threads", c_uint32),
-        ("progress", c_void_p),
-        ("progress_data", c_void_p),
-        ("region_callback", c_void_p),
-        ("region_data", c_void_p),
-    )
-
-
-class AcquireOptions(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        ("alignment", c_size_t),
-        ("timeout_us", c_uint64),
-        ("flags", c_uint32),
-        ("reserved", c_uint32),
-    )
-
-
 try:
     c = ctypes.CDLL(str(LIBRARY))
 except OSError as cause:
@@ -101,23 +43,47 @@ c.pinned_last_error.restype = c.pinned_status_name.restype = c.pinned_version_st
 c.pinned_trim.argtypes = (c_size_t, c_void_p)
 c.pinned_pool_acquire.argtypes = c.pinned_pool_trim.argtypes = (c_void_p, c_size_t, c_void_p)
 c.pinned_pool_acquire_with.argtypes = (c_void_p, c_size_t, c_void_p, c_void_p)
-c.pinned_free.argtypes = (c_void_p,)
-c.pinned_free_after.argtypes = c.pinned_record_use.argtypes = (c_void_p, c_void_p)
+c.pinned_alloc_with.argtypes = (c_size_t, c_void_p, c_void_p)
+c.pinned_register_with.argtypes = (c_void_p, c_size_t, c_void_p)
+c.pinned_unregister.argtypes = c.pinned_copier_destroy.argtypes = c.pinned_layout_destroy.argtypes = (c_void_p,)
+c.pinned_record_use.argtypes = c.pinned_copier_stats.argtypes = (c_void_p, c_void_p)
+c.pinned_layout_create.argtypes = (c_void_p, c_void_p, c_void_p)
+
+# Modules add to these as they are imported. A collector releases what the GPU has finished with, and never waits. A
+# trimmer may wait.
+collectors: list[Callable[[], object]] = []
+trimmers: list[Callable[[], object]] = []
 
 
 def status_name(status: int) -> str:
     return str(c.pinned_status_name(status).decode())
 
 
-def last_error() -> str:
-    return str(c.pinned_last_error().decode(errors="replace"))
+def make_error(status: int, message: str, cuda_error: int) -> Error:
+    error = Error(message)
+    error.status, error.cuda_error = status_name(status), cuda_error
+    return error
 
 
 def check(status: int) -> None:
     if status:
-        error = Error(last_error())
-        error.status, error.cuda_error = status_name(status), c.pinned_last_cuda_error()
-        raise error
+        raise make_error(status, c.pinned_last_error().decode(errors="replace"), c.pinned_last_cuda_error())
+
+
+def collect() -> None:
+    for collector in collectors:
+        collector()
+
+
+class Handle:
+    """A copier or a layout of the library, which is destroyed with this object."""
+
+    def __init__(self, address: int, destroy: Callable[[int], object]) -> None:
+        self.address, self._destroy, self._process = address, destroy, os.getpid()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._process == os.getpid():
+            self._destroy(self.address)
 
 
 def byte_count(name: str, value: int, least: int = 0) -> int:
@@ -129,6 +95,15 @@ def byte_count(name: str, value: int, least: int = 0) -> int:
     if not least <= count < 1 << 64:
         raise ValueError(f"{name} must be from {least} to 2**64 - 1 bytes, not {count}")
     return count
+
+
+def small_count(name: str, value: int, least: int) -> int:
+    """Like `byte_count`, for an argument of 32 bits."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= value < 1 << 31:
+        raise ValueError(f"{name} must be from {least} to 2**31 - 1, not {value}")
+    return operator.index(value)
 
 
 class Settings(NamedTuple):
@@ -152,6 +127,12 @@ def settings(max_bytes: int | None, keep_bytes: int | None, initial_bytes: int =
 
 
 def read_stats(pool: c_void_p | None) -> Stats:
-    raw = RawStats(ctypes.sizeof(RawStats))
+    raw = RawStats()
     check(c.pinned_pool_stats(pool, ctypes.byref(raw)) if pool else c.pinned_stats(ctypes.byref(raw)))
     return Stats(**{field.name: getattr(raw, field.name) for field in dataclasses.fields(Stats)})
+
+
+def read_copier_stats(copier: int) -> CopierStats:
+    raw = RawCopierStats()
+    check(c.pinned_copier_stats(copier, ctypes.byref(raw)))
+    return CopierStats(**{field.name: getattr(raw, field.name) for field in dataclasses.fields(CopierStats)})

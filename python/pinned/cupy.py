@@ -1,21 +1,17 @@
-"""Serves CuPy's pinned memory from a pool. docs/cupy.md says how it behaves."""
+"""Serves CuPy's pinned memory from a pool. docs/python.md says how it behaves."""
 
 import contextlib
-import os
-import sys
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import cupy
 
 from . import _library, _pool
+from ._binding import native
 
 __all__ = ["install", "record_use"]
 
 _installed: _pool.Pool | None = None
-# By block, the stream that was current when it was taken. The block's own object cannot hold it: in a cycle of garbage
-# the stream could be destroyed first.
-_first_streams: dict[int, _pool.Stream] = {}
 
 
 def install(
@@ -41,7 +37,7 @@ def install(
     _installed = pool
     if pool.settings != settings:
         raise RuntimeError("pinned is installed in CuPy already, with other settings; give them to the first call")
-    cupy.cuda.set_pinned_memory_allocator(lambda size: cupy.cuda.PinnedMemoryPointer(_Memory(pool, size), 0))
+    cupy.cuda.set_pinned_memory_allocator(native.CupyAllocator(cupy.cuda, functools.partial(_acquire_slowly, pool)))
 
 
 def record_use(buffer: Any, stream: Any = None) -> None:
@@ -66,44 +62,22 @@ def record_use(buffer: Any, stream: Any = None) -> None:
 
 def _start_context() -> int:
     """The thread's context. The runtime gives a new thread one only when a call needs it."""
-    if context := _pool.current_context():
+    if context := native.current_context():
         return context
     with _pool.relaxed():
         cupy.cuda.runtime.free(0)
-    return _pool.current_context()
+    return native.current_context()
 
 
-class _Memory:
-    """One block, with the attributes that CuPy reads from a `PinnedMemory`."""
-
-    def __init__(self, pool: _pool.Pool, size: int) -> None:
-        self.ptr, self.size, self._pool, self._process = 0, size, pool, os.getpid()
-        stream = cupy.cuda.get_current_stream()
-        context = _start_context()
-        try:
-            self.ptr = pool.acquire(size)
-        except _library.Error as error:
-            if error.status not in (*_pool.SHORTAGES, "PINNED_ERR_TOO_LARGE"):
-                raise
-            # On this error, and no other, cupy.asarray falls back to a pageable copy.
-            shortage = cupy.cuda.runtime.CUDARuntimeError(2)
-            shortage.args = (f"pinned: out of pinned host memory: {error}",)
-            raise shortage from None
-        # The owner of an external stream may destroy it while the block lives.
-        if self.ptr and not isinstance(stream, cupy.cuda.ExternalStream):
-            _first_streams[self.ptr] = _pool.Stream(stream.ptr, context, stream)
-
-    def __int__(self) -> int:
-        return self.ptr
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or not self.ptr or self._process != os.getpid():
-            return
-        first = _first_streams.pop(self.ptr, None)
-        streams = [first] if first else []
-        # A thread with no context has queued nothing.
-        if context := _pool.current_context():
-            stream = cupy.cuda.get_current_stream()
-            if not first or first[:2] != (stream.ptr, context):
-                streams.append(_pool.Stream(stream.ptr, context, stream))
-        self._pool.release(self.ptr, streams)
+def _acquire_slowly(pool: _pool.Pool, size: int) -> tuple[int, int]:
+    """Serves a request that the native allocator cannot serve at once. Returns the pool's handle and the block."""
+    _start_context()
+    try:
+        return pool.make().value or 0, pool.acquire(size)
+    except _library.Error as error:
+        if error.status not in (*_pool.SHORTAGES, "PINNED_ERR_TOO_LARGE"):
+            raise
+        # On this error, and no other, cupy.asarray falls back to a pageable copy.
+        shortage = cupy.cuda.runtime.CUDARuntimeError(2)
+        shortage.args = (f"pinned: out of pinned host memory: {error}",)
+        raise shortage from None

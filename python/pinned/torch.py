@@ -1,4 +1,4 @@
-"""Serves PyTorch's pinned tensors from a pool. docs/pytorch.md says how it behaves."""
+"""PyTorch: moves, loads and saves models, and serves pinned tensors from a pool. docs/python.md says how it behaves."""
 
 import ctypes
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 
 from . import _library, _shim
+from ._moves import to_device, to_host
+from ._weights import load_safetensors, save_safetensors
 
-__all__ = ["install"]
+__all__ = ["install", "load_safetensors", "save_safetensors", "to_device", "to_host"]
 
 
 def install(

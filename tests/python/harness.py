@@ -94,7 +94,7 @@ def main(machine: str, module: str, name: str) -> None:
     try:
         tests = importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "cupy"):
+        if error.name not in ("torch", "cupy", "numpy", "safetensors", "jax"):
             raise
         skip(str(error))
     getattr(tests, f"test_{name}")()

@@ -16,45 +16,68 @@ from pathlib import Path
 
 import pinned
 from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run
-from pinned import _library, _pool
+from pinned import _library, _pool, _structs
+from pinned._binding import native
+from pinned._streams import Stream
 
 
 def new_pool(max_bytes: int | None = None, keep_bytes: int | None = None, backing: str = "auto") -> _pool.Pool:
     return _pool.Pool("test", _library.settings(max_bytes, keep_bytes, backing=backing))
 
 
-def new_stream() -> _pool.Stream:
+def new_stream() -> Stream:
     """A blocking stream, as CuPy's are by default."""
     cuda, context, handle = _pool.driver(), ctypes.c_void_p(), ctypes.c_void_p()
     assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
     assert cuda.cuCtxSetCurrent(context) == cuda.cuStreamCreate(ctypes.byref(handle), 0) == 0
-    return _pool.Stream(handle.value or 0, context.value or 0, None)
+    return Stream(handle.value or 0, context.value or 0, None)
+
+
+def declared_fields(name: str) -> list[tuple[str, int]]:
+    body = (ROOT / "include/pinned.h").read_text().split(f"typedef struct pinned_{name}_t {{")[1].split("\n}")[0]
+    return [(field, 4 if "32" in kind else 8) for kind, field in re.findall(r"\n  (\w.*\W)(\w+);", body)]
+
+
+def test_the_native_modules_structs_and_constants_are_those_of_the_header() -> None:
+    header, source = (ROOT / "include/pinned.h").read_text(), (ROOT / "python/native/src/library.rs").read_text()
+    structs = re.findall(r"/// `pinned_(\w+)_t`.\n[^{]*{([^}]*)}", source)
+    for name, body in structs:
+        fields = re.findall(r"\n    (?:pub )?(\w+): (.*),", body)
+        mirrored = [(field, 4 if kind in ("i32", "u32") else 8) for field, kind in fields]
+        assert mirrored == declared_fields(name)[: len(mirrored)], mirrored
+    constants = re.findall(r"const (\w+): \w+ = (\d+);", source)
+    assert all(f"#define PINNED_{name} {value}\n" in header for name, value in constants)
+    assert len(structs) == source.count("#[repr(C)]") and constants
 
 
 def test_structs_and_constants_are_those_of_the_header() -> None:
     header = (ROOT / "include/pinned.h").read_text()
-    mirrors = {
-        "stats": _library.RawStats,
-        "pool_config": _library.PoolConfig,
-        "acquire_options": _library.AcquireOptions,
-    }
-    for name, mirror in mirrors.items():
-        body = header.split(f"typedef struct pinned_{name}_t {{")[1].split("\n}")[0]
-        declared = [(field, 4 if "32" in kind else 8) for kind, field in re.findall(r"\n  (\w.*\W)(\w+);", body)]
-        mirrored = [(field[0], ctypes.sizeof(field[1])) for field in mirror._fields_]
-        assert mirrored == declared[: len(mirrored)], (mirrored, declared)
-    for name in "DEVICE_MAP", "REQUIRE_CUDA", "INHERIT", "KEEP_NONE":
-        assert f"#define PINNED_{name} {getattr(_library, name)}\n" in header
+    for mirror in *_structs.Extensible.__subclasses__(), _structs.Plane:
+        name = re.sub(r"\B([A-Z])", r"_\1", mirror.__name__.removeprefix("Raw")).lower()
+        fields = [field for kind in reversed(mirror.__mro__) for field in vars(kind).get("_fields_", ())]
+        mirrored = [(field[0], ctypes.sizeof(field[1])) for field in fields]
+        assert mirrored == declared_fields(name)[: len(mirrored)], mirrored
+    for name, value in vars(_library).items():
+        if name.isupper() and isinstance(value, int):
+            assert f"#define PINNED_{name} {value}\n" in header
     for name, number in _library.BACKINGS.items():
         assert f"#define PINNED_BACKING_{name.upper().replace('-', '_')} {number}\n" in header
     assert pinned.__version__ == ".".join(re.findall(r"#define PINNED_VERSION_\w+ (\d+)", header))
+
+
+def test_the_calls_for_the_process_need_no_native_module() -> None:
+    code = (
+        "import sys; sys.modules['pinned._native'] = None; import pinned; print(pinned.trim(), 'Copier' in dir(pinned))"
+    )
+    assert run(sys.executable, "-c", code) == "0 True\n"
+    assert all(getattr(pinned, name).__doc__ for name in pinned.__all__)
 
 
 def test_statistics_and_trim_cover_the_process() -> None:
     pool = new_pool()
     block = pool.acquire(8 * MiB)
     assert (pinned.stats().in_use_bytes, pinned.stats().in_use_blocks, pinned.trim()) == (8 * MiB, 1, 0)
-    pool.release(block, [])
+    native.release_block(block, [])
     assert pinned.trim(keep_bytes=8 * MiB) == 0
     assert pinned.trim() == 8 * MiB
     assert (pinned.stats().held_bytes, pinned.stats().peak_held_bytes) == (0, 8 * MiB)
@@ -78,12 +101,12 @@ def test_sizes_that_c_would_wrap_are_refused() -> None:
     with raises(ValueError, "max_bytes must be from 1"):
         new_pool(max_bytes=0)
     with raises(TypeError, "max_bytes must be a whole number"):
-        new_pool(max_bytes=1e9)  # type: ignore[arg-type]
+        new_pool(max_bytes=1e9)
 
 
 def test_keep_bytes_of_zero_keeps_nothing() -> None:
     pool = new_pool(keep_bytes=0, backing="mapped")
-    pool.release(pool.acquire(32 * MiB), [])
+    native.release_block(pool.acquire(32 * MiB), [])
     assert pinned.stats().held_bytes == 0
 
 
@@ -111,7 +134,7 @@ def test_a_thread_with_no_context_releases_on_the_default_stream() -> None:
     default, pool = new_stream()._replace(handle=0), new_pool()
     block = pool.acquire(MiB)
     with held_up(default.handle):
-        on_new_thread(lambda: pool.release(block, [default]))
+        on_new_thread(lambda: native.release_block(block, [default]))
         assert pinned.stats().pending_bytes == MiB
     assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
 
@@ -121,8 +144,8 @@ def test_a_release_in_a_capture_waits_for_the_graph_and_for_earlier_work() -> No
     blocks = pool.acquire(MiB), pool.acquire(MiB)
     with held_up(stream.handle):
         assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
-        pool.release(blocks[0], [stream])
-        pool.release(blocks[1], [stream._replace(handle=0)])
+        native.release_block(blocks[0], [stream])
+        native.release_block(blocks[1], [stream._replace(handle=0)])
         assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
         pool.acquire(0)
         assert pinned.stats().graph_bytes == MiB
@@ -139,7 +162,7 @@ def test_a_full_pool_waits_for_the_gpu_but_not_for_live_buffers() -> None:
         pool.acquire(MiB)
     waiter = threading.Thread(target=lambda: got.append(pool.acquire(4 * MiB)))
     with held_up(stream.handle):
-        pool.release(block, [stream])
+        native.release_block(block, [stream])
         waiter.start()
         waiter.join(0.2)
         assert waiter.is_alive()
@@ -155,7 +178,7 @@ def test_a_full_pool_waits_for_a_buffer_that_is_dropped_meanwhile() -> None:
         with concurrent.futures.ThreadPoolExecutor() as threads, held_up(stream.handle):
             request = threads.submit(pool.acquire, 4 * MiB)
             assert eventually(lambda: pinned.stats().waits > waits)
-            pool.release(block, [stream])
+            native.release_block(block, [stream])
             time.sleep(0.1)
         return request.exception() is None
 
@@ -166,12 +189,12 @@ def test_a_full_pool_waits_for_a_buffer_that_is_dropped_meanwhile() -> None:
 def test_idle_registered_memory_is_given_back_only_if_that_makes_room() -> None:
     pool = new_pool(max_bytes=64 * MiB)
     kept = pool.acquire(32 * MiB)
-    pool.release(pool.acquire(30 * MiB), [])
+    native.release_block(pool.acquire(30 * MiB), [])
     held = pinned.stats().held_bytes
     with raises(pinned.Error, "max_bytes"):
         pool.acquire(40 * MiB)
     assert pinned.stats().held_bytes == held
-    pool.release(kept, [])
+    native.release_block(kept, [])
     assert pool.acquire(60 * MiB)
 
 
@@ -181,7 +204,7 @@ def test_statistics_and_trim_see_a_block_that_was_released_beside_a_capture() ->
     for is_free in ways:
         block = pool.acquire(8 * MiB)
         assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
-        pool.release(block, [stream._replace(handle=0)])
+        native.release_block(block, [stream._replace(handle=0)])
         assert not is_free()
         assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
         assert eventually(is_free)
@@ -201,6 +224,16 @@ def test_a_cupy_buffer_waits_for_the_streams_of_its_allocation_and_of_its_drop()
             time.sleep(0.05)
             assert pinned.stats().pending_bytes == MiB
         assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
+
+
+def test_a_cupy_buffer_that_an_exception_drops_is_released() -> None:
+    cupy = sys.modules["cupy"] = unittest.mock.Mock(**{"cuda.ExternalStream": type(None)})
+    importlib.import_module("pinned.cupy").install()
+    cupy.cuda.PinnedMemoryPointer = lambda memory, offset: memory
+    cupy.cuda.get_current_stream.return_value.ptr = new_stream().handle
+    with raises(ZeroDivisionError, "zero"):
+        print(cupy.cuda.set_pinned_memory_allocator.call_args.args[0](MiB), 1 / pinned.trim())
+    assert pinned.stats().in_use_bytes == 0
 
 
 def test_the_driver_finds_a_buffer_at_its_own_address() -> None:

@@ -11,7 +11,7 @@ pub enum Ids {
 }
 
 impl Ids {
-    /// Takes a list, or an array as its address, count, stride, size of an id and whether it is on a GPU.
+    /// Takes a list, or an array as its address, count, stride, size of an id, whether it is on a GPU, and its owner.
     pub fn read(name: &str, ids: &Bound<'_, PyAny>) -> PyResult<Self> {
         if let Ok(list) = ids.cast::<PyList>() {
             let mut values = Vec::with_capacity(list.len());
@@ -24,7 +24,7 @@ impl Ids {
             }
             return Ok(Self::Wide(values));
         }
-        let (address, count, stride, id_size, on_gpu): (usize, usize, isize, usize, bool) = ids.extract()?;
+        let (address, count, stride, id_size, on_gpu, _owner): (usize, usize, isize, usize, bool, Bound<PyAny>) = ids.extract()?;
         if on_gpu {
             return Ok(Self::OnGpu { address, count, id_size });
         }

@@ -1,0 +1,150 @@
+"""The files of a checkpoint: finding the tensors in them, and replacing one safely."""
+
+import contextlib
+import fcntl
+import json
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from . import _safetensors
+from ._safetensors import Entry
+
+PathLike = str | os.PathLike[str]
+Keys = Iterable[str] | Callable[[str], bool] | None
+USUAL_INDEX = "model.safetensors.index.json"
+
+
+class Stored(NamedTuple):
+    path: Path
+    fd: int
+    entry: Entry
+
+
+@contextlib.contextmanager
+def opened(path: PathLike | Iterable[PathLike], keys: Keys, direct: bool) -> Iterator[list[Stored]]:
+    """Gives the chosen tensors in the order of their data, with their files open. Every header is checked first."""
+    if isinstance(keys, str):
+        raise TypeError(f"keys must be a list of names, or a function; for one name write [{keys!r}]")
+    names = None if keys is None or callable(keys) else set(keys)
+    shards, index = _find_shards(path)
+    if names is not None and names <= index.keys():
+        needed = {index[name] for name in names}
+        shards = [shard for shard in shards if shard in needed]
+    with contextlib.ExitStack() as files:
+        found: dict[str, Stored] = {}
+        for shard in shards:
+            # Opening a FIFO would otherwise wait for a writer.
+            fd = os.open(shard, os.O_RDONLY | os.O_NONBLOCK)
+            files.callback(os.close, fd)
+            _add(found, shard, fd, index)
+            _set_flags(shard, fd, direct)
+        _check_complete(found, names, index, set(shards))
+        if callable(keys):
+            names = set(filter(keys, found))
+        yield [stored for name, stored in found.items() if names is None or name in names]
+
+
+def _add(found: dict[str, Stored], shard: Path, fd: int, index: dict[str, Path]) -> None:
+    for entry in _safetensors.read_header(fd, shard):
+        # Where several shards have a name, the index says which one counts.
+        if (listed := index.get(entry.name)) is not None and listed is not shard:
+            continue
+        if entry.name in found:
+            both = f"{found[entry.name].path} and {shard}"
+            raise ValueError(f"tensor {entry.name!r} is in both {both}; name the files of one checkpoint")
+        found[entry.name] = Stored(shard, fd, entry)
+
+
+def _set_flags(shard: Path, fd: int, direct: bool) -> None:
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+    except OSError as cause:
+        raise OSError(cause.errno, "the file system has no direct I/O; leave `direct` off", str(shard)) from None
+
+
+def _check_complete(found: dict[str, Stored], names: set[str] | None, index: dict[str, Path], read: set[Path]) -> None:
+    for name in index.keys() - found.keys():
+        if index[name] in read:
+            raise ValueError(f"the index lists tensor {name!r} in {index[name]}, which lacks it")
+    if missing := sorted((names or set()) - found.keys(), key=str):
+        others = f", nor {len(missing) - 1} more of the keys" if missing[1:] else ""
+        raise KeyError(f"the checkpoint has no tensor {missing[0]!r}{others}")
+
+
+def _find_shards(path: PathLike | Iterable[PathLike]) -> tuple[list[Path], dict[str, Path]]:
+    """Returns the files, and the file of each tensor that an index lists."""
+    if not isinstance(path, (str, os.PathLike)):
+        if shards := list(dict.fromkeys(map(Path, path))):
+            return shards, {}
+        raise ValueError("the list of files is empty")
+    path = Path(path)
+    if not path.is_dir():
+        return _read_index(path) if path.suffix == ".json" else ([path], {})
+    if (path / USUAL_INDEX).exists():
+        return _read_index(path / USUAL_INDEX)
+    indexes = _visible(path, "*.safetensors.index*.json")
+    if len(indexes) > 1:
+        raise ValueError(f"{path} has several indexes; name one of {', '.join(index.name for index in indexes)}")
+    if indexes:
+        return _read_index(indexes[0])
+    if shards := _visible(path, "*.safetensors"):
+        return shards, {}
+    raise FileNotFoundError(f"{path} has no .safetensors file")
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    """A copy from a Mac has a hidden file of attributes beside each file."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def _read_index(path: Path) -> tuple[list[Path], dict[str, Path]]:
+    try:
+        index = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as cause:
+        raise ValueError(f"{path} is not a valid index: it is not JSON: {cause}") from None
+    files = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ValueError(f"{path} is not a valid index: it needs a weight_map from names to files")
+    shards = {file: path.parent / os.path.normpath(file) for file in sorted(set(files.values()))}
+    for file in shards:
+        if os.path.isabs(file) or ".." in Path(file).parts:
+            raise ValueError(f"{path} is not a valid index: {file!r} is outside its folder")
+    unique = {shard: shard for shard in shards.values()}
+    return list(unique), {name: unique[shards[file]] for name, file in files.items()}
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike, fsync: bool) -> Iterator[int]:
+    """Gives the descriptor of a new file, which takes the place of `path` only if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    mode = target.stat().st_mode if target.exists() else None
+    if mode is not None and not stat.S_ISREG(mode):
+        raise OSError(f"{path} is not a regular file, so it cannot be replaced")
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        # With O_RDWR the copier may write through a mapping, on all its threads.
+        fd = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except OSError as cause:
+        raise OSError(cause.errno, cause.strerror, os.fspath(path)) from None
+    try:
+        # A network file system may report a failed write only at the close.
+        with open(fd, "rb+", buffering=0):
+            if mode is not None:
+                os.fchmod(fd, stat.S_IMODE(mode))
+            yield fd
+            if fsync:
+                os.fsync(fd)
+        partial.replace(target)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    if fsync:
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

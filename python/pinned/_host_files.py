@@ -1,0 +1,60 @@
+"""Reads and writes host memory without CUDA, so that work on the CPU alone neither needs a GPU nor starts one."""
+
+import concurrent.futures
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+
+PIECE = 32 << 20
+THREADS = 8
+
+# An address, a size, a descriptor and an offset, as the native module takes them.
+FileCopy = tuple[int, int, int, int]
+
+
+def copy(
+    copies: Sequence[FileCopy], write: bool, drop_cache: bool, progress: Callable[[int, int], object] | None
+) -> None:
+    """Nothing touches the memory once this has returned or raised."""
+    pieces = [
+        (address + start, min(PIECE, size - start), fd, offset + start)
+        for address, size, fd, offset in copies
+        for start in range(0, size, PIECE)
+    ]
+    total, done = sum(piece[1] for piece in pieces), 0
+    if progress and total:
+        progress(0, total)
+    threads = concurrent.futures.ThreadPoolExecutor(THREADS)
+    try:
+        for size in threads.map(lambda group: _copy_group(group, write), _grouped(pieces)):
+            done += size
+            if progress:
+                progress(done, total)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    for fd in {piece[2] for piece in pieces} if drop_cache else ():
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _grouped(pieces: list[FileCopy]) -> list[list[FileCopy]]:
+    """A task for each small tensor would cost more than its read."""
+    groups: list[list[FileCopy]] = []
+    room = 0
+    for piece in pieces:
+        if room <= 0:
+            groups.append([])
+            room = PIECE
+        groups[-1].append(piece)
+        room -= piece[1]
+    return groups
+
+
+def _copy_group(group: list[FileCopy], write: bool) -> int:
+    for address, size, fd, offset in group:
+        rest = memoryview((ctypes.c_char * size).from_address(address))
+        while rest:
+            count = (os.pwritev if write else os.preadv)(fd, [rest], offset)
+            if not count:
+                raise OSError(f"the file ends at byte {offset}: it was truncated while it was read")
+            rest, offset = rest[count:], offset + count
+    return sum(piece[1] for piece in group)

@@ -1,0 +1,110 @@
+"""Moves PyTorch's tensors between the host and a GPU, all in one batch."""
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, TypeVar
+
+import torch
+
+from . import _arrays, _devices
+from ._devices import Device
+
+T = TypeVar("T")
+
+
+def to_device(x: T, device: Device = "cuda") -> T:
+    """Like `x.to(device)` for a tensor or a module, or for lists, tuples and dicts of them, nested to any depth.
+
+    A module is changed in place, and containers are copied. Anything else in them stays as it is, and a tensor that
+    occurs twice is moved once. The copies run on the current stream, and have ended when this returns.
+    """
+    target = _devices.resolve(device)
+    sources = {id(tensor): tensor for tensor in _tensors_in(x, top=True)}
+    moved: dict[int, torch.Tensor] = {}
+    batches: dict[int, list[tuple[int, int, int]]] = {}
+    # What the copies read has to live until they have ended.
+    dense = []
+    for key, tensor in sources.items():
+        if not _crosses_the_link(tensor, target):
+            continue
+        result = moved[key] = torch.empty_like(tensor, device=target)
+        source = tensor.detach()
+        # The result has other strides only if the tensor has gaps, or overlaps itself.
+        if result.stride() != source.stride():
+            source = torch.empty_like(source).copy_(source)
+        dense.append(source)
+        gpu = target.index if target.type == "cuda" else tensor.get_device()
+        batches.setdefault(gpu, []).append((result.data_ptr(), source.data_ptr(), result.nbytes))
+    for gpu, copies in batches.items():
+        _devices.copy_batch(gpu, copies)
+
+    def result_of(tensor: torch.Tensor) -> torch.Tensor:
+        key = id(tensor)
+        if key not in sources:
+            return tensor.to(target)
+        if key not in moved:
+            moved[key] = tensor.to(target)
+        elif tensor.requires_grad and torch.is_grad_enabled() and moved[key].grad_fn is None:
+            moved[key] = _Moved.apply(tensor, [moved[key]])
+        return moved[key]
+
+    rebuilt: T = _rebuilt(x, result_of)
+    return rebuilt
+
+
+def to_host(x: T) -> T:
+    """Like `to_device(x, "cpu")`. As with `x.cpu()`, the results are in pageable memory."""
+    return to_device(x, "cpu")
+
+
+def _crosses_the_link(tensor: torch.Tensor, target: torch.device) -> bool:
+    """Anything else, such as a sparse tensor or a subclass with a `to` of its own, is left to PyTorch."""
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and _arrays.holds_plain_bytes(tensor)
+    return is_ordinary and tensor.device.type != target.type
+
+
+class _Moved(torch.autograd.Function):  # type: ignore[misc]
+    """Gives a copy that has been made the place in the autograd graph that `to` would."""
+
+    @staticmethod
+    def forward(context: Any, source: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
+        context.device = source.device
+        return result[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.to(context.device), None
+
+
+def _tensors_in(value: object, top: bool = False) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        for parameter in value.parameters():
+            yield parameter
+            if parameter.grad is not None:
+                yield parameter.grad
+        yield from value.buffers()
+    elif isinstance(value, (MutableMapping, list, tuple)):
+        for item in value.values() if isinstance(value, MutableMapping) else value:
+            yield from _tensors_in(item)
+    elif top:
+        raise TypeError(f"x must be a tensor, a module, or lists, tuples and dicts of them, not {type(value).__name__}")
+
+
+def _rebuilt(value: Any, result_of: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return result_of(value)
+    if isinstance(value, torch.nn.Module):
+        # This is how `to` reaches the parameters, and what modules override to take part.
+        return value._apply(result_of)
+    if isinstance(value, (MutableMapping, list)):
+        # A copy keeps the type and the attributes, such as the metadata of a state dict.
+        result = copy.copy(value)
+        for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
+            result[key] = _rebuilt(item, result_of)
+        return result
+    if isinstance(value, tuple):
+        items = [_rebuilt(item, result_of) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
