@@ -1373,6 +1373,13 @@ pinned_status_t pinned_wait(const void *ptr, uint64_t timeout_us);
 pinned_status_t pinned_free_after(void *ptr, pinned_stream_t stream);
 
 /**
+ * Like `pinned_free_after` for each of `count` blocks, with one event for all. The blocks may be of any pools, and
+ * NULLs are skipped. Every valid block is consumed, and the status is that of the first failure. Never waits for the
+ * GPU.
+ */
+pinned_status_t pinned_free_many_after(void *const *ptrs, size_t count, pinned_stream_t stream);
+
+/**
  * Like `pinned_free_after`, but also checks that the block is from this pool. Never waits for the GPU.
  */
 pinned_status_t pinned_pool_release_after(pinned_pool_t *pool, void *ptr, pinned_stream_t stream);

@@ -238,6 +238,14 @@ static void rows_and_files(void) {
   OK(pinned_copier_destroy(copier));
 }
 
+static void many_blocks(void) {
+  void *blocks[3] = {NULL, NULL, NULL};
+  OK(pinned_alloc(1, 0, &blocks[0]));
+  OK(pinned_alloc(1, 0, &blocks[2]));
+  OK(pinned_free_many_after(blocks, 3, stream));
+  CHECK(pinned_free(blocks[2]) == PINNED_ERR_DOUBLE_FREE);
+}
+
 static void dumps(void) {
   FILE *file = tmpfile();
   char first = 0;
@@ -256,6 +264,7 @@ int main(void) {
   copies();
   layouts();
   rows_and_files();
+  many_blocks();
   dumps();
   return 0;
 }

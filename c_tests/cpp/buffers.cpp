@@ -140,6 +140,15 @@ TEST(the_gpu_gets_a_buffer_that_was_freed_after_its_stream, CUDA) {
   });
 }
 
+TEST(the_gpu_gets_buffers_that_were_freed_together, CUDA) {
+  check_the_gpu_gets_a_dropped_block([](const pinned::pool &pool, Lane &lane) {
+    pinned::buffer<char> bytes(pool, 2 * MiB);
+    send(lane, bytes.data());
+    void *const blocks[] = {pinned::buffer<int>(8).detach(), bytes.detach()};
+    pinned::free_many_after(blocks, 2, lane);
+  });
+}
+
 TEST(a_buffer_waits_for_recorded_uses_and_free_sync_for_all, CUDA) {
   CHECK(cu::use_gpu());
   Lane lane(2 * MiB);

@@ -32,6 +32,10 @@ TEST(a_block_under_a_copy_is_not_handed_out, CUDA) {
   Lane lane(3 * MiB);
   const Release ways[] = {
       after_stream, [](auto &, char *block, Lane &lane) { OK(pinned_free_after(block, lane)); },
+      [](auto &pool, char *block, Lane &lane) {
+        void *const blocks[] = {pool.acquire(1), nullptr, block};
+        OK(pinned_free_many_after(blocks, 3, lane));
+      },
       [](auto &pool, char *block, Lane &lane) { OK(pinned_record_use(block, lane)), pool.release(block); },
       [](auto &, char *block, Lane &lane) {
         OK(pinned_record_use(block + 999, lane));
@@ -40,6 +44,44 @@ TEST(a_block_under_a_copy_is_not_handed_out, CUDA) {
   for (uint32_t backing : {PINNED_BACKING_AUTO, PINNED_BACKING_REGISTERED, PINNED_BACKING_HOST_ALLOC})
     for (size_t size : {size_t{1000}, 256 * KiB, 3 * MiB})
       for (const Release &way : ways) CHECK(upload_survives(backing, size, lane, way));
+}
+
+TEST(blocks_that_are_freed_together_keep_their_own_uses_and_survive_a_bad_one, CUDA) {
+  CHECK(cu::use_gpu());
+  Lane lane, other;
+  Pool pool;
+  char *used = pool.acquire(MiB), *plain = allocate(MiB), *kept = pool.acquire(MiB), *dedicated = allocate(256 * MiB);
+  other.hold_up();
+  OK(pinned_record_use(used, other));
+  lane.hold_up();
+  void *const blocks[] = {used, kept + 1, plain, plain, dedicated};
+  CHECK_EQ(pinned_free_many_after(blocks, 5, lane), PINNED_ERR_INNER_POINTER);
+  CHECK(std::strstr(pinned_last_error(), "ptrs[1]"));
+  CHECK_EQ(process_stats().pending_bytes, 258 * MiB);
+  CHECK_EQ(process_stats().in_use_bytes, MiB);
+  lane.finish();
+  CHECK_EQ(process_stats().pending_bytes, MiB);
+  other.finish();
+  pool.release(kept);
+  OK(pinned_free_many_after(nullptr, 0, nullptr));
+  CHECK_EQ(pinned_free_many_after(nullptr, 1, lane), PINNED_ERR_INVALID_ARGUMENT);
+}
+
+TEST(blocks_that_are_freed_together_share_one_event_and_its_failure, SIMS) {
+  CHECK(cu::use_gpu());
+  Lane lane;
+  Pool pool;
+  const auto free_sixteen = [&] {
+    void *blocks[16];
+    for (void *&block : blocks) block = pool.acquire(4 * KiB);
+    return pinned_free_many_after(blocks, 16, lane);
+  };
+  const auto before = sim::count("cuEventRecord");
+  OK(free_sixteen());
+  CHECK_EQ(sim::count("cuEventRecord") - before, 1);
+  sim::fail("cuEventRecord", cu::unknown);
+  CHECK_EQ(free_sixteen(), PINNED_ERR_CUDA);
+  CHECK_EQ(pool.stats().quarantined_bytes, 64 * KiB);
 }
 
 TEST(the_in_flight_test_sees_wrong_bytes_after_a_plain_release, CUDA) {

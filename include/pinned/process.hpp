@@ -15,6 +15,12 @@ inline void record_use(const void *ptr, pinned_stream_t stream, error *outcome =
   check(pinned_record_use(ptr, stream), outcome);
 }
 
+/// Releases blocks, such as those that buffers `detach`, with one event on `stream` for all. Null is skipped, and every
+/// valid block is consumed. Never waits for the GPU.
+inline void free_many_after(void *const *blocks, size_t count, pinned_stream_t stream, error *outcome = nullptr) {
+  check(pinned_free_many_after(blocks, count, stream), outcome);
+}
+
 /// WAITS for the uses recorded so far, and returns whether they have ended. A timeout is not an error, and 0 only
 /// polls.
 inline bool wait(const void *ptr, time_limit timeout = wait_forever, error *outcome = nullptr) {

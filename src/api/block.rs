@@ -12,6 +12,7 @@ use crate::pool::Request;
 use crate::process::release::{self, After};
 use crate::process::streams::UseHolder;
 use cudarc::driver::CudaStream;
+use smallvec::SmallVec;
 use std::alloc::Layout;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
@@ -98,18 +99,15 @@ impl Block {
     /// Like a drop, but the block is reused only after what is queued on `stream`, and this never waits for the GPU. If
     /// that cannot be recorded, the block is quarantined.
     pub fn release_after(self, stream: &CudaStream) -> Result<()> {
-        let address = self.into_raw() as usize;
-        if address == 0 {
-            return Ok(());
-        }
-        let release = |stream| release::release(address, None, After::Stream(stream));
-        let quarantine = |lost: &Fence| {
-            if let Some(found) = block::containing(address) {
-                UseHolder::Block(found).add_use(lost);
-            }
-            give_back(|| release(None));
-        };
-        record_or_lose(stream, |stream| release(Some(stream)), quarantine)
+        release_on(&[self.into_raw() as usize], stream)
+    }
+
+    /// Like [`Self::release_after`] for each block, with one event for all.
+    pub fn release_many_after(blocks: impl IntoIterator<Item = Self>, stream: &CudaStream) -> Result<()> {
+        // The iterator is the caller's code, so it runs before any block is given up.
+        let blocks: SmallVec<[Self; 32]> = blocks.into_iter().collect();
+        let addresses: SmallVec<[usize; 32]> = blocks.into_iter().map(|block| block.into_raw() as usize).collect();
+        release_on(&addresses, stream)
     }
 
     pub(super) fn address(&self) -> usize {
@@ -128,6 +126,23 @@ impl Drop for Block {
             give_back(|| rest.finish(address, None));
         }
     }
+}
+
+fn release_on(addresses: &[usize], stream: &CudaStream) -> Result<()> {
+    if addresses.iter().all(|&address| address == 0) {
+        return Ok(());
+    }
+    let release = |stream| match *addresses {
+        [address] => release::release(address, None, After::Stream(stream)),
+        _ => release::release_many(addresses.iter().copied(), stream),
+    };
+    let quarantine = |lost: &Fence| {
+        for found in addresses.iter().copied().filter_map(block::containing) {
+            UseHolder::Block(found).add_use(lost);
+        }
+        give_back(|| release(None));
+    };
+    record_or_lose(stream, |stream| release(Some(stream)), quarantine)
 }
 
 /// Builds a request. It omits an alignment that every block has, so that the warm path can serve it.

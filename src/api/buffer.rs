@@ -89,6 +89,15 @@ impl<T: Pod> Buffer<T> {
         drop(self.tracker);
         self.storage.release_after(stream)
     }
+
+    /// Like [`Self::release_after`] for each buffer, with one event for all.
+    pub fn release_many_after(buffers: impl IntoIterator<Item = Self>, stream: &CudaStream) -> Result<()> {
+        let blocks = buffers.into_iter().map(|buffer| {
+            drop(buffer.tracker);
+            buffer.storage
+        });
+        Block::release_many_after(blocks, stream)
+    }
 }
 
 impl<T: Pod, S: Storage> Buffer<T, S> {

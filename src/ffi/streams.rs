@@ -3,10 +3,10 @@
 use super::guard;
 use super::pool::{open, pinned_pool_t};
 use super::status::{PINNED_OK, pinned_status_t};
-use crate::base::error::Result;
+use crate::base::error::{Result, ensure};
 use crate::driver::{self, Stream};
 use crate::fence::Deadline;
-use crate::process::release::{After, release};
+use crate::process::release::{After, release, release_many};
 use crate::process::streams;
 use std::ffi::c_void;
 use std::time::Duration;
@@ -74,6 +74,25 @@ pub unsafe extern "C" fn pinned_free_after(ptr: *mut c_void, stream: pinned_stre
     }
     // SAFETY: the caller's stream is live.
     guard::give_back(|| release(ptr as usize, None, After::Stream(unsafe { wrap_stream(stream) }?)))
+}
+
+/// Like `pinned_free_after` for each of `count` blocks, with one event for all. The blocks may be of any pools, and
+/// NULLs are skipped. Every valid block is consumed, and the status is that of the first failure. Never waits for the
+/// GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinned_free_many_after(
+    ptrs: *const *mut c_void,
+    count: usize,
+    stream: pinned_stream_t,
+) -> pinned_status_t {
+    guard::give_back(|| {
+        ensure!(!ptrs.is_null() || count == 0, InvalidArgument, "ptrs is NULL, but count is {count}");
+        ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+        // SAFETY: the array has `count` elements.
+        let addresses = (0..count).map(|index| unsafe { ptrs.add(index).read() } as usize);
+        // SAFETY: the caller's stream is live.
+        release_many(addresses, unsafe { wrap_stream(stream) }?)
+    })
 }
 
 /// Like `pinned_free_after`, but also checks that the block is from this pool. Never waits for the GPU.

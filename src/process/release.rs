@@ -1,4 +1,4 @@
-//! Releases any block by its address: `pinned_free`, `pinned_free_after` and `pinned_free_sync`.
+//! Releases any block by its address: `pinned_free`, `pinned_free_after`, `pinned_free_many_after` and `pinned_free_sync`.
 
 use super::{dedicated, pressure};
 use crate::base::error::{Error, Result};
@@ -79,6 +79,37 @@ fn release_on_stream(block: Block, stream: Stream) -> Result<()> {
         None => Ok(()),
         Some(block) => return_behind_fence(block, Uses::default(), fence, false),
     }
+}
+
+/// Releases each block as [`After::Stream`] does, with one event for all. Returns the first failure.
+pub fn release_many(addresses: impl IntoIterator<Item = usize>, stream: Option<Stream>) -> Result<()> {
+    let mut addresses = addresses.into_iter().enumerate().filter(|&(_, address)| address != 0).peekable();
+    let fence = addresses.peek().and(stream).and_then(Fence::record);
+    let mut outcome = Ok(());
+    for (index, address) in addresses {
+        if let Err(error) = release_behind(address, fence.as_ref())
+            && outcome.is_ok()
+        {
+            outcome = Err(error.during(format_args!("ptrs[{index}]")));
+        }
+    }
+    outcome
+}
+
+#[inline(always)]
+fn release_behind(address: usize, fence: Option<&Fence>) -> Result<()> {
+    if let Some(Fence::Stream(timeline, event)) = fence
+        && let Some(block) = block::take_back_unused(address, |_| true)
+    {
+        // SAFETY: the pool is used only until its cache has the block.
+        let cached = match unsafe { pool_of(&block) } {
+            Some(pool) => pool.release_cached_after(block, timeline, *event),
+            None => Err(block),
+        };
+        return cached.or_else(|block| return_behind_fence(block, Uses::default(), fence.cloned(), false));
+    }
+    let (block, uses) = block::take_back(address, |_| true).ok_or_else(|| release_error(address, None))?;
+    return_behind_fence(block, uses, fence.cloned(), false)
 }
 
 fn release_with_uses(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {

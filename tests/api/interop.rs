@@ -251,6 +251,23 @@ fn work_of_the_programs_own_can_be_recorded() -> Outcome {
 
 #[test]
 #[ignore = "needs CUDA"]
+fn buffers_are_released_together() -> Outcome {
+    let (pool, stream) = (Pool::builder().block_size(MIB).build()?, new_stream());
+    let buffers = || [1, 0, 1].map(|len| Buffer::from_slice_in(&pattern(len, 1), &pool).unwrap());
+    let (first, second) = (buffers(), buffers());
+    Buffer::release_many_after(first, &stream)?;
+    stream.synchronize()?;
+    let hold = HoldUp::new(&stream);
+    Buffer::release_many_after(second, &stream)?;
+    assert_eq!((pool.stats()?.pending_bytes, pool.stats()?.in_use_bytes), (2 * MIB, 0));
+    drop(hold);
+    assert_fails(Buffer::release_many_after(buffers(), &other_context().new_stream()?), Unsupported, "quarantine");
+    assert_eq!(pool.stats()?.quarantined_bytes, 2 * MIB);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
 fn a_read_waits_for_no_other_read() -> Outcome {
     let first = new_stream();
     let second = first.context().new_stream()?;
