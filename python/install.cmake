@@ -1,5 +1,5 @@
 # Builds the native module, and installs the Python package beside the library, in LIBDIR/python.
-pinned_cargo_command(pinned_cargo build --package pinned-python --profile python
+pinned_cargo_command(pinned_cargo build --package pinned-python --release
   COPY libpinned_python.so "${pinned_built}/_native.abi3.so")
 add_custom_target(pinned_python_build ALL COMMAND ${pinned_cargo} COMMENT "Building the Python module with cargo" VERBATIM)
 # Two cargos would only wait for each other's locks.

@@ -18,45 +18,47 @@ Keys = Iterable[str] | Callable[[str], bool] | None
 USUAL_INDEX = "model.safetensors.index.json"
 
 
-class Stored(NamedTuple):
+class Shard(NamedTuple):
     path: Path
     fd: int
-    entry: Entry
+    entries: list[Entry]
 
 
 @contextlib.contextmanager
-def opened(path: PathLike | Iterable[PathLike], keys: Keys, direct: bool) -> Iterator[list[Stored]]:
-    """Gives the chosen tensors in the order of their data, with their files open. Every header is checked first."""
+def opened(path: PathLike | Iterable[PathLike], keys: Keys, direct: bool) -> Iterator[list[Shard]]:
+    """Gives the open files, each with its chosen tensors in the order of their data. Every header is checked first."""
     if isinstance(keys, str):
         raise TypeError(f"keys must be a list of names, or a function; for one name write [{keys!r}]")
     names = None if keys is None or callable(keys) else set(keys)
-    shards, index = _find_shards(path)
+    files, index = _find_shards(path)
     if names is not None and names <= index.keys():
         needed = {index[name] for name in names}
-        shards = [shard for shard in shards if shard in needed]
-    with contextlib.ExitStack() as files:
-        found: dict[str, Stored] = {}
-        for shard in shards:
+        files = [file for file in files if file in needed]
+    with contextlib.ExitStack() as descriptors:
+        shards, found = [], dict[str, Path]()
+        for file in files:
             # Opening a FIFO would otherwise wait for a writer.
-            fd = os.open(shard, os.O_RDONLY | os.O_NONBLOCK)
-            files.callback(os.close, fd)
-            _add(found, shard, fd, index)
-            _set_flags(shard, fd, direct)
-        _check_complete(found, names, index, set(shards))
+            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+            descriptors.callback(os.close, fd)
+            # Where several shards have a name, the index says which one counts.
+            entries = [entry for entry in _safetensors.read_header(fd, file) if index.get(entry[0], file) is file]
+            _add_names(found, file, entries)
+            _set_flags(file, fd, direct)
+            shards.append(Shard(file, fd, entries))
+        _check_complete(found, names, index, set(files))
         if callable(keys):
             names = set(filter(keys, found))
-        yield [stored for name, stored in found.items() if names is None or name in names]
+        if names is not None:
+            shards = [Shard(file, fd, [entry for entry in every if entry[0] in names]) for file, fd, every in shards]
+        yield shards
 
 
-def _add(found: dict[str, Stored], shard: Path, fd: int, index: dict[str, Path]) -> None:
-    for entry in _safetensors.read_header(fd, shard):
-        # Where several shards have a name, the index says which one counts.
-        if (listed := index.get(entry.name)) is not None and listed is not shard:
-            continue
-        if entry.name in found:
-            both = f"{found[entry.name].path} and {shard}"
-            raise ValueError(f"tensor {entry.name!r} is in both {both}; name the files of one checkpoint")
-        found[entry.name] = Stored(shard, fd, entry)
+def _add_names(found: dict[str, Path], file: Path, entries: list[Entry]) -> None:
+    new = {entry[0]: file for entry in entries}
+    if shared := new.keys() & found.keys():
+        twice = min(shared)
+        raise ValueError(f"tensor {twice!r} is in both {found[twice]} and {file}; name the files of one checkpoint")
+    found.update(new)
 
 
 def _set_flags(shard: Path, fd: int, direct: bool) -> None:
@@ -66,7 +68,7 @@ def _set_flags(shard: Path, fd: int, direct: bool) -> None:
         raise OSError(cause.errno, "the file system has no direct I/O; leave `direct` off", str(shard)) from None
 
 
-def _check_complete(found: dict[str, Stored], names: set[str] | None, index: dict[str, Path], read: set[Path]) -> None:
+def _check_complete(found: dict[str, Path], names: set[str] | None, index: dict[str, Path], read: set[Path]) -> None:
     for name in index.keys() - found.keys():
         if index[name] in read:
             raise ValueError(f"the index lists tensor {name!r} in {index[name]}, which lacks it")

@@ -1,15 +1,19 @@
-"""PyTorch's devices, and where a copy on one is queued."""
+"""PyTorch's devices, and long lists of copies on their current streams."""
 
-from typing import TypeAlias
+import concurrent.futures
+from collections.abc import Callable
+from typing import Generic, TypeAlias, TypeVar
 
 import torch
 
 from . import _copier, _streams
-from ._binding import native
-from ._copier import Progress
-from ._host_files import FileCopy
 
 Device: TypeAlias = torch.device | str | int
+Queue = tuple[int, int, int, None]
+Copy = TypeVar("Copy")
+
+# The bytes of a batch that starts early. A smaller one would not pay, and a larger one could delay an interrupt.
+EARLY_BYTES = range(64 << 20, 2 << 30)
 
 
 def resolve(device: Device) -> torch.device:
@@ -25,30 +29,59 @@ def resolve(device: Device) -> torch.device:
     return torch.device("cuda", current if device.index is None else device.index)
 
 
-def copy_batch(gpu: int, copies: list[tuple[int, int, int]]) -> None:
-    """Makes the copies on the GPU's current stream. They have ended when this returns or raises."""
-    stream = _stream_outside_capture(gpu)
-    copier = _copier.shared(gpu)
-    try:
-        native.copy_batch((copier._open().address, gpu, _streams.of_torch(gpu), None), copies)
-    finally:
-        stream.synchronize()
+class Copies(Generic[Copy]):
+    """Copies on a GPU's current stream, by the shared copier. They have ended when the `with` block does.
 
+    Allocating a model's tensors takes milliseconds, and has to be done on the caller's thread, whose stream and memory
+    pool PyTorch uses. Meanwhile another thread passes the copies that are ready to `submit`.
+    """
 
-def copy_files(gpu: int, copies: list[FileCopy], write: bool, drop_cache: bool, progress: Progress | None) -> None:
-    """Like `copy_batch`, for files."""
-    stream = _stream_outside_capture(gpu)
-    copier = _copier.shared(gpu)
-    try:
-        native.copy_files(
-            (copier._open().address, gpu, _streams.of_torch(gpu), None), write, copies, drop_cache, progress
-        )
-    finally:
-        stream.synchronize()
+    def __init__(self, gpu: int, submit: Callable[[Queue, list[Copy]], None]) -> None:
+        with torch.cuda.device(gpu):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("this call waits for its copies, so a graph cannot capture it; use a pinned.Copier")
+        self._gpu, self._submit = gpu, submit
+        self._stream, self._handle = torch.cuda.current_stream(gpu), _streams.of_torch(gpu)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._early: concurrent.futures.Future[None] | None = None
+        self._copies: list[Copy] = []
+        self._bytes = 0
+        self.early_bytes = 0
 
+    def add(self, copy: Copy, size: int) -> None:
+        self._copies.append(copy)
+        self._bytes += size
+        if (
+            self._bytes in EARLY_BYTES
+            and (self._early is None or self._early.done())
+            and self._handle != _streams.PER_THREAD
+        ):
+            self._wait_for_early()
+            self._early = self._thread.submit(self._run, self._submit, self._copies)
+            self._copies, self._bytes, self.early_bytes = [], 0, self.early_bytes + self._bytes
 
-def _stream_outside_capture(gpu: int) -> torch.cuda.Stream:
-    with torch.cuda.device(gpu):
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("this call waits for its copies, so a graph cannot capture it; use a pinned.Copier")
-        return torch.cuda.current_stream()
+    def finish(self, submit: Callable[[Queue, list[Copy]], None] | None = None) -> None:
+        """Makes the remaining copies on this thread, by another `submit` if one is given."""
+        self._wait_for_early()
+        self._run(submit or self._submit, self._copies)
+
+    def __enter__(self) -> "Copies[Copy]":  # noqa: PYI034 - Python 3.10 has no Self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # The caller's memory has to outlast the thread, even after a second interrupt.
+        try:
+            self._thread.shutdown()
+        except BaseException:
+            self.__exit__()
+            raise
+        self._stream.synchronize()
+
+    def _wait_for_early(self) -> None:
+        if self._early:
+            self._early.result()
+
+    def _run(self, submit: Callable[[Queue, list[Copy]], None], copies: list[Copy]) -> None:
+        if copies:
+            copier = _copier.shared(self._gpu)
+            submit((copier._open().address, self._gpu, self._handle, None), copies)

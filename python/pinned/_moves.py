@@ -1,5 +1,6 @@
 """Moves PyTorch's tensors between the host and a GPU, all in one batch."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import _arrays, _devices
+from ._binding import native
 from ._devices import Device
 
 T = TypeVar("T")
@@ -20,23 +22,7 @@ def to_device(x: T, device: Device = "cuda") -> T:
     """
     target = _devices.resolve(device)
     sources = {id(tensor): tensor for tensor in _tensors_in(x, top=True)}
-    moved: dict[int, torch.Tensor] = {}
-    batches: dict[int, list[tuple[int, int, int]]] = {}
-    # What the copies read has to live until they have ended.
-    dense = []
-    for key, tensor in sources.items():
-        if not _crosses_the_link(tensor, target):
-            continue
-        result = moved[key] = torch.empty_like(tensor, device=target)
-        source = tensor.detach()
-        # The result has other strides only if the tensor has gaps, or overlaps itself.
-        if result.stride() != source.stride():
-            source = torch.empty_like(source).copy_(source)
-        dense.append(source)
-        gpu = target.index if target.type == "cuda" else tensor.get_device()
-        batches.setdefault(gpu, []).append((result.data_ptr(), source.data_ptr(), result.nbytes))
-    for gpu, copies in batches.items():
-        _devices.copy_batch(gpu, copies)
+    moved = _copy_across([tensor for tensor in sources.values() if _crosses_the_link(tensor, target)], target)
 
     def result_of(tensor: torch.Tensor) -> torch.Tensor:
         key = id(tensor)
@@ -57,10 +43,31 @@ def to_host(x: T) -> T:
     return to_device(x, "cpu")
 
 
+def _copy_across(tensors: list[torch.Tensor], target: torch.device) -> dict[int, torch.Tensor]:
+    """Returns the copies by the ids of their sources."""
+    results, by_gpu = {}, dict[int, _devices.Copies[tuple[int, int, int]]]()
+    # What the copies read has to live until they have ended.
+    compacted = []
+    with contextlib.ExitStack() as ends:
+        for tensor in tensors:
+            gpu = tensor.get_device() if tensor.is_cuda else target.index
+            if gpu not in by_gpu:
+                by_gpu[gpu] = ends.enter_context(_devices.Copies(gpu, native.copy_batch))
+            result = results[id(tensor)] = torch.empty_like(tensor, device=target)
+            # The result has other strides only if the tensor has gaps, or overlaps itself.
+            if result.stride() != tensor.stride():
+                tensor = torch.empty_like(tensor).copy_(tensor.detach())
+                compacted.append(tensor)
+            by_gpu[gpu].add((result.data_ptr(), tensor.data_ptr(), size := result.nbytes), size)
+        for copies in by_gpu.values():
+            copies.finish()
+    return results
+
+
 def _crosses_the_link(tensor: torch.Tensor, target: torch.device) -> bool:
     """Anything else, such as a sparse tensor or a subclass with a `to` of its own, is left to PyTorch."""
     is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and _arrays.holds_plain_bytes(tensor)
-    return is_ordinary and tensor.device.type != target.type
+    return is_ordinary and tensor.is_cuda != (target.type == "cuda")
 
 
 class _Moved(torch.autograd.Function):  # type: ignore[misc]

@@ -70,6 +70,7 @@ class Pool:
         deadline = time.monotonic() + 30
         now = _library.read_stats(pool)
         while time.monotonic() < deadline:
+            native.release_held()
             status = c.pinned_pool_acquire_with(pool, size, byref(briefly), byref(block))
             if block:
                 return

@@ -6,7 +6,9 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from ._binding import native
 
 METADATA = "__metadata__"
 MAX_HEADER = 100_000_000
@@ -44,14 +46,12 @@ IMPOSTORS = {
 }
 
 
-class Entry(NamedTuple):
-    """`offset` is from the start of the file."""
+BITS = {name: bits for name, (bits, _) in DTYPES.items()}
 
-    offset: int
-    size: int
-    name: str
-    dtype: str
-    shape: Sequence[int]
+# A dtype and a shape.
+Form = tuple[str, tuple[int, ...]]
+# A tensor's name, its offset in the file, its size and its form. Thousands of named tuples would take milliseconds.
+Entry = tuple[str, int, int, Form]
 
 
 def read_header(fd: int, path: Path) -> list[Entry]:
@@ -70,19 +70,9 @@ def _read_header(fd: int) -> list[Entry]:
     if len(start) < 8:
         raise ValueError(f"it is truncated: it has only {len(start)} bytes")
     length = int.from_bytes(start, "little")
-    data_start = 8 + length
-    if length > MAX_HEADER or data_start > status.st_size:
+    if length > MAX_HEADER or 8 + length > status.st_size:
         raise ValueError(_explain_length(start, length, status.st_size))
-    try:
-        header = json.loads(os.pread(fd, length, 8).decode())
-    except (ValueError, RecursionError) as cause:
-        raise ValueError(f"its header is not JSON: {cause}") from None
-    if not isinstance(header, dict):
-        raise ValueError("its header is not a JSON object")  # noqa: TRY004
-    header.pop(METADATA, None)
-    entries = sorted(_entry(name, fields, data_start) for name, fields in header.items())
-    _check_coverage(entries, data_start, status.st_size)
-    return entries
+    return native.parse_safetensors(os.pread(fd, length, 8), status.st_size, BITS)
 
 
 def _explain_length(start: bytes, length: int, file_size: int) -> str:
@@ -92,35 +82,6 @@ def _explain_length(start: bytes, length: int, file_size: int) -> str:
         if start.startswith(magic):
             return f"it is {kind}"
     return f"its header's length is {length} bytes, above the format's limit of {MAX_HEADER}"
-
-
-def _entry(name: str, fields: Any, data_start: int) -> Entry:
-    try:
-        dtype, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"tensor {name!r} needs a dtype, a shape and two data_offsets") from None
-    if type(dtype) is not str or dtype not in DTYPES:
-        raise ValueError(f"tensor {name!r} has the unknown dtype {dtype!r}")
-    for number in (*shape, begin, end) if type(shape) is list else [None]:
-        if type(number) is not int or not 0 <= number < 1 << 63:
-            raise ValueError(f"tensor {name!r} has the shape {shape!r} and offsets {[begin, end]}, which are not sizes")
-    bits = math.prod(shape) * DTYPES[dtype][0]
-    if bits != 8 * (end - begin):
-        raise ValueError(f"tensor {name!r} has {end - begin} bytes, but {dtype} of shape {shape} needs {bits} bits")
-    return Entry(data_start + begin, end - begin, name, dtype, shape)
-
-
-def _check_coverage(entries: list[Entry], data_start: int, file_size: int) -> None:
-    """The format gives each byte of the data to exactly one tensor."""
-    end = data_start
-    for entry in entries:
-        if entry.offset != end:
-            raise ValueError(f"tensor {entry.name!r} {'overlaps another' if entry.offset < end else 'follows a gap'}")
-        end += entry.size
-        if end > file_size:
-            raise ValueError(f"it is truncated: tensor {entry.name!r} ends at byte {end} of {file_size}")
-    if end != file_size:
-        raise ValueError(f"its last {file_size - end} bytes belong to no tensor")
 
 
 def make_header(
@@ -135,10 +96,10 @@ def make_header(
         header[METADATA] = dict(metadata)
     offsets, end = {}, 0
     # With the widest types first, every tensor is aligned for a reader that maps the file.
-    for name, dtype, shape in sorted(tensors, key=lambda tensor: -DTYPES[tensor[1]][0]):
+    for name, dtype, shape in sorted(tensors, key=lambda tensor: -BITS[tensor[1]]):
         if name == METADATA:
             raise ValueError(f"the format reserves the name {METADATA!r}")
-        offsets[name], end = end, end + math.prod(shape) * DTYPES[dtype][0] // 8
+        offsets[name], end = end, end + math.prod(shape) * BITS[dtype] // 8
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [offsets[name], end]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ._binding import native
 
-LEGACY = 1
+LEGACY, PER_THREAD = 1, 2
 
 
 class Stream(NamedTuple):
@@ -19,7 +19,9 @@ class Stream(NamedTuple):
 
 def handle_of(stream: Any) -> int:
     """The `cudaStream_t` of a framework's stream, or of an integer."""
-    for name in "cuda_stream", "ptr":
+    if getattr(getattr(stream, "device", None), "type", "cuda") != "cuda":
+        raise ValueError(f"stream must be a CUDA stream, but it is on {stream.device}")
+    for name in "cuda_stream", "native_handle", "ptr":
         if (handle := getattr(stream, name, None)) is not None and _is_stream(stream):
             return int(handle)
     if hasattr(stream, "__cuda_stream__"):

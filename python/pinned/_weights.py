@@ -2,15 +2,18 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from . import _arrays, _checkpoint, _devices, _host_files, _safetensors
-from ._checkpoint import Keys, PathLike, Stored
+from ._binding import native
+from ._checkpoint import Keys, PathLike, Shard
 from ._copier import Progress
-from ._devices import Device
+from ._devices import Device, Queue
 from ._host_files import FileCopy
+from ._safetensors import Form
 
 TORCH_DTYPES = {name: getattr(torch, ours) for name, (_, ours) in _safetensors.DTYPES.items() if hasattr(torch, ours)}
 FORMAT_DTYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -36,12 +39,14 @@ def load_safetensors(
     A damaged file raises ValueError with the cause, and a missing key KeyError, before any tensor is read.
     """
     target = _devices.resolve(device)
-    with _checkpoint.opened(path, keys, direct and target.type == "cuda") as chosen, _reporting(progress) as report:
-        tensors, copies = {}, []
-        for stored in chosen:
-            tensor = tensors[stored.entry.name] = _allocate(stored, target)
-            copies.append((tensor.data_ptr(), stored.entry.size, stored.fd, stored.entry.offset))
-        _copy(target, copies, False, drop_cache, report)
+    tensors: dict[str, torch.Tensor] = {}
+    with _checkpoint.opened(path, keys, direct and target.type == "cuda") as shards, _reporting(progress) as report:
+        reads = _allocate(shards, target, tensors)
+        if target.type == "cuda":
+            total = sum(entry[2] for shard in shards for entry in shard.entries)
+            _read_to_gpu(target.index, reads, total, drop_cache, report)
+        else:
+            _host_files.copy(list(reads), False, drop_cache, report)
     return tensors
 
 
@@ -70,28 +75,58 @@ def save_safetensors(
         on_host = [(ctypes.addressof(start), len(header), fd, 0), *by_device.pop(torch.device("cpu"), [])]
         by_device.setdefault(next(iter(by_device), torch.device("cpu")), []).extend(on_host)
         for device, copies in by_device.items():
-            _copy(device, copies, True, False, None)
+            _write(device, copies)
 
 
-def _copy(
-    device: torch.device, copies: list[FileCopy], write: bool, drop_cache: bool, progress: Progress | None
-) -> None:
-    if device.type == "cuda":
-        _devices.copy_files(device.index, copies, write, drop_cache, progress)
-    else:
-        _host_files.copy(copies, write, drop_cache, progress)
+def _read_to_gpu(gpu: int, reads: Iterator[FileCopy], total: int, drop_cache: bool, report: Progress | None) -> None:
+    def read(queue: Queue, batch: list[FileCopy], progress: Progress | None = None) -> None:
+        native.copy_files(queue, False, batch, drop_cache, progress)
+
+    with _devices.Copies(gpu, read) as copies:
+        if report and total:
+            report(0, total)
+        for copy in reads:
+            copies.add(copy, copy[1])
+        early = copies.early_bytes
+        copies.finish(functools.partial(read, progress=report and (lambda done, _: report(early + done, total))))
+        if report and total and early == total:
+            report(total, total)
 
 
-def _allocate(stored: Stored, device: torch.device) -> torch.Tensor:
-    _, _, name, dtype, shape = stored.entry
+def _write(device: torch.device, writes: list[FileCopy]) -> None:
+    if device.type == "cpu":
+        _host_files.copy(writes, True, False, None)
+        return
+    with _devices.Copies[FileCopy](
+        device.index, lambda queue, batch: native.copy_files(queue, True, batch, False, None)
+    ) as copies:
+        # As one batch, which lets the copier allocate the file in one step.
+        for write in writes:
+            copies.add(write, 0)
+        copies.finish()
+
+
+def _allocate(shards: list[Shard], device: torch.device, tensors: dict[str, torch.Tensor]) -> Iterator[FileCopy]:
+    """Adds each tensor to `tensors`, and gives the read that fills it."""
+    firsts: dict[Form, torch.Tensor] = {}
+    for path, fd, entries in shards:
+        for name, offset, size, form in entries:
+            # This takes two thirds of the time of `torch.empty`.
+            if (first := firsts.get(form)) is not None:
+                tensor = torch.empty_like(first)
+            else:
+                tensor = firsts[form] = _empty(f"tensor {name!r} of {path}", *form, device)
+            tensors[name] = tensor
+            yield tensor.data_ptr(), size, fd, offset
+
+
+def _empty(name: str, dtype: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     if dtype not in TORCH_DTYPES:
-        raise ValueError(f"tensor {name!r} of {stored.path} is {dtype}, which PyTorch {torch.__version__} lacks")
+        raise ValueError(f"{name} is {dtype}, which PyTorch {torch.__version__} lacks")
     if dtype == PACKED_IN_PAIRS:
         if shape[-1] % 2:
-            raise ValueError(
-                f"tensor {name!r} of {stored.path} has rows of {shape[-1]} values, and PyTorch needs pairs"
-            )
-        shape = [*shape[:-1], shape[-1] // 2]
+            raise ValueError(f"{name} has rows of {shape[-1]} values, and PyTorch needs pairs")
+        shape = (*shape[:-1], shape[-1] // 2)
     return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=device)
 
 

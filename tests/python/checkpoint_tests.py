@@ -43,8 +43,8 @@ def write_index(path: Path, encoding: str = "utf-8", **files: str) -> Path:
 
 
 def read(path: Any, keys: Any = None) -> dict[str, bytes]:
-    with _checkpoint.opened(path, keys, direct=False) as chosen:
-        return {stored.entry.name: os.pread(stored.fd, stored.entry.size, stored.entry.offset) for stored in chosen}
+    with _checkpoint.opened(path, keys, direct=False) as shards:
+        return {name: os.pread(fd, size, offset) for _, fd, entries in shards for name, offset, size, _ in entries}
 
 
 def test_a_file_shards_an_index_and_a_folder_give_the_same_tensors() -> None:
@@ -107,26 +107,28 @@ def test_a_damaged_file_is_refused_with_the_cause() -> None:
         for words, contents in (
             ("it has only 0 bytes", b""),
             ("its header ends at byte", good[:20]),
-            ("truncated: tensor 'a' ends at byte", good[:-1]),
+            ('truncated: tensor "a" ends at byte 2 of 1', good[:-1]),
             ("last 1 bytes belong to no tensor", good + b"3"),
             ("Git LFS pointer", b"version 1\noid sha256:0\n"),
             ("zip archive", b"PK\x03\x04\0\0\x08\x08"),
             ("above the format's limit", b"\xff" * 9),
-            ("not JSON", file_of(b"{", b"")),
-            ("not JSON", file_of(b'{"\xff": 1}', b"")),
-            ("not JSON", file_of(b"[" * 100_000, b"")),
-            ("not a JSON object", file_of([], b"")),
-            ("needs a dtype", file_of({"a": 1}, b"")),
-            ("unknown dtype 'F128'", file_of({"a": tensor(0, 2, dtype="F128")}, b"12")),
-            ("unknown dtype []", file_of({"a": tensor(0, 2, dtype=[])}, b"12")),
-            ("not sizes", file_of({"a": tensor(0, 2, [-1, -2])}, b"12")),
-            ("not sizes", file_of({"a": tensor(0, 2.0)}, b"12")),
-            ("not sizes", file_of({"a": tensor(0, 1, [True])}, b"1")),
-            ("not sizes", file_of({"a": tensor(0, 1, {})}, b"1")),
+            ("malformed: EOF", file_of(b"{", b"")),
+            ("malformed: trailing characters", file_of(b"{} {}", b"")),
+            ("malformed: invalid unicode", file_of(b'{"\xff": 1}', b"")),
+            ("malformed", file_of(b'{"__metadata__":' + b"[" * 100_000, b"")),
+            ("expected a JSON object", file_of([], b"")),
+            ('"a": invalid type: integer `1`, expected a dtype', file_of({"a": 1}, b"")),
+            ('"a": missing field `shape`', file_of({"a": {"dtype": "U8"}}, b"")),
+            ('unknown dtype "F128"', file_of({"a": tensor(0, 2, dtype="F128")}, b"12")),
+            ('"a": invalid value: integer `-1`', file_of({"a": tensor(0, 2, [-1, -2])}, b"12")),
+            ('"a": invalid type: floating point', file_of({"a": tensor(0, 2.0)}, b"12")),
+            ("is too large", file_of({"a": tensor(0, 0, [0, 1 << 62, 1 << 62])}, b"")),
+            ("has -2 bytes", file_of({"a": tensor(2, 0)}, b"12")),
             ("has 2 bytes, but F32 of shape [2] needs 64 bits", file_of({"a": tensor(0, 2, dtype="F32")}, b"12")),
             ("needs 12 bits", file_of({"a": tensor(0, 1, [3], "F4")}, b"1")),
-            ("'b' overlaps another", file_of({"a": tensor(0, 2), "b": tensor(1, 3)}, b"123")),
-            ("'a' follows a gap", file_of({"a": tensor(1, 3)}, b"123")),
+            ('"b" overlaps another', file_of({"a": tensor(0, 2), "b": tensor(1, 3)}, b"123")),
+            ('"a" follows a gap', file_of({"a": tensor(1, 3)}, b"123")),
+            ('"a" twice', file_of({"a": tensor(0, 2), "Z": tensor(2, 4)}, b"1234").replace(b"Z", b"a")),
         ):
             (path := folder / "bad.safetensors").write_bytes(contents)
             for part in words, f"{path} is not a valid safetensors file":

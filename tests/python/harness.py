@@ -29,6 +29,8 @@ def raises(kind: type[BaseException], words: str) -> Iterator[None]:
         yield
     except kind as error:
         assert words in str(error), error
+        # From Python 3.12 on the traceback is in a cycle, which would keep the locals of the failed call alive.
+        error.__traceback__ = None
     else:
         raise AssertionError(f"no {kind.__name__} was raised")
 

@@ -13,6 +13,7 @@ import time
 import unittest.mock
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pinned
 from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run
@@ -211,10 +212,8 @@ def test_statistics_and_trim_see_a_block_that_was_released_beside_a_capture() ->
 
 
 def test_a_cupy_buffer_waits_for_the_streams_of_its_allocation_and_of_its_drop() -> None:
-    cupy = sys.modules["cupy"] = unittest.mock.Mock(**{"cuda.ExternalStream": type(None)})
-    importlib.import_module("pinned.cupy").install()
-    cupy.cuda.PinnedMemoryPointer = lambda memory, offset: memory
-    allocate, streams = cupy.cuda.set_pinned_memory_allocator.call_args.args[0], (new_stream(), new_stream())
+    streams = new_stream(), new_stream()
+    allocate, cupy = fake_cupy(streams[0]), sys.modules["cupy"]
     for busy in streams:
         with held_up(busy.handle):
             cupy.cuda.get_current_stream.return_value.ptr = streams[0].handle
@@ -226,13 +225,42 @@ def test_a_cupy_buffer_waits_for_the_streams_of_its_allocation_and_of_its_drop()
         assert eventually(lambda: pinned.stats().cached_bytes == pinned.stats().held_bytes)
 
 
-def test_a_cupy_buffer_that_an_exception_drops_is_released() -> None:
+def fake_cupy(stream: Stream, **settings: int) -> Callable[[int], Any]:
+    """Installs the adapter, and returns the allocator that CuPy would call with `stream` current."""
     cupy = sys.modules["cupy"] = unittest.mock.Mock(**{"cuda.ExternalStream": type(None)})
-    importlib.import_module("pinned.cupy").install()
+    importlib.import_module("pinned.cupy").install(**settings)
     cupy.cuda.PinnedMemoryPointer = lambda memory, offset: memory
-    cupy.cuda.get_current_stream.return_value.ptr = new_stream().handle
+    cupy.cuda.get_current_stream.return_value.ptr = stream.handle
+    return cupy.cuda.set_pinned_memory_allocator.call_args.args[0]
+
+
+def test_small_cupy_buffers_share_an_event_and_still_wait_for_their_stream() -> None:
+    stream = new_stream()
+    allocate, events = fake_cupy(stream), lambda: _pool.driver().sim_count(b"cuEventRecord")
+    with held_up(stream.handle):
+        before = events()
+        assert len({allocate(4096).ptr for _ in range(40)}) == 40 and events() == before + 2
+        assert (pinned.stats().in_use_bytes, pinned.stats().pending_bytes) == (0, 40 * 4096)
+    assert eventually(lambda: pinned.stats().pending_bytes == 0)
+
+
+def test_small_cupy_buffers_come_back_at_the_limit_and_join_no_later_graph() -> None:
+    cuda, stream, graph = _pool.driver(), new_stream(), ctypes.c_void_p()
+    allocate = fake_cupy(stream, max_bytes=2 * MiB)
+    assert all(allocate(256 << 10).ptr for _ in range(40))
+    pinned.stats()
+    allocate(4096)
+    assert cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(stream.handle), 0) == 0
+    allocate(8192)
+    pinned.stats()
+    assert cuda.cuStreamEndCapture(ctypes.c_void_p(stream.handle), ctypes.byref(graph)) == 0
+    assert (pinned.stats().in_use_bytes, pinned.stats().graph_bytes) == (0, 8192)
+
+
+def test_a_cupy_buffer_that_an_exception_drops_is_released() -> None:
+    allocate = fake_cupy(new_stream())
     with raises(ZeroDivisionError, "zero"):
-        print(cupy.cuda.set_pinned_memory_allocator.call_args.args[0](MiB), 1 / pinned.trim())
+        print(allocate(MiB), 1 / pinned.trim())
     assert pinned.stats().in_use_bytes == 0
 
 

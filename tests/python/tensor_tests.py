@@ -36,7 +36,7 @@ def test_a_copy_follows_the_current_stream_of_its_framework() -> None:
                 assert not host.any()
             torch.cuda.synchronize()
             assert host.all()
-    for stream in torch_stream, cupy_stream, torch.Stream(), torch.cuda.ExternalStream(cupy_stream.ptr):
+    for stream in torch_stream, cupy_stream, torch.Stream("cuda"), torch.cuda.ExternalStream(cupy_stream.ptr):
         copier.upload(device, host, stream)
     for event in cupy.cuda.Event(), torch.cuda.Event():
         with raises(TypeError, "must be a CUDA stream"):
@@ -135,6 +135,8 @@ def test_jax_arrays_are_read_but_never_written() -> None:
 
 def test_a_registered_tensor_is_pinned_and_cannot_move() -> None:
     tensor = filled(7)
+    # Until then PyTorch calls nothing pinned.
+    torch.cuda.init()
     with pinned.register(tensor):
         assert tensor.is_pinned()
         with raises(RuntimeError, "not resizable"):
@@ -159,7 +161,7 @@ def test_nested_tensors_move_as_with_to() -> None:
     base, Pair = torch.randn(4, 6, 8, 10), collections.namedtuple("Pair", "left right")
     tensors = [base, base.permute(3, 1, 0, 2), base[::2, 1:], base[0, 0, 0].expand(5, 10), base[0, 0, 0, 0], base[:0]]
     tensors += [base.contiguous(memory_format=torch.channels_last), base.cfloat().conj(), base > 0, base.pin_memory()]
-    tensors += [torch.randn(5 * MiB), base.cuda()]
+    tensors += [torch.randn(20 * MiB), base.cuda(), torch.randn(20 * MiB, 2)[:, 0], torch.randn(5)]
     nested: Any = collections.OrderedDict(all=tensors, pair=Pair(base, (None, "text", base.to_sparse())))
     for move, device in (pinned.torch.to_device, "cuda"), (pinned.torch.to_host, "cpu"):
         moved = move(nested)

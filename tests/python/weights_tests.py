@@ -138,7 +138,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other() -> None:
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8 * MiB, 8 * MiB))
     for tensor in large:
-        with raises(Exception, "File too large" if tensor.is_cpu else "RLIMIT_FSIZE"):
+        with raises(Exception, "File too large"):
             save_safetensors({"a": tensor}, FILE)
     assert os.listdir(FOLDER) == [FILE.name]
     assert_same(load_safetensors(FILE), old)

@@ -1,5 +1,6 @@
 //! The allocator that CuPy calls for pinned memory. Whatever is rare is left to `pinned.cupy`.
 
+use crate::batches;
 use crate::driver::current_context;
 use crate::library::{self, OK};
 use crate::release::{self, Stream};
@@ -39,7 +40,7 @@ impl CupyAllocator {
 
 impl CupyAllocator {
     fn acquire(&self, py: Python<'_>, size: usize) -> PyResult<usize> {
-        release::release_held(py);
+        release::retry_held(py);
         let (pool, mut block) = (self.pool.load(Relaxed), 0);
         if pool != 0 && current_context() != 0 {
             // SAFETY: the package never destroys the pool.
@@ -81,16 +82,13 @@ impl CupyMemory {
 
 impl CupyMemory {
     fn release(&mut self, py: Python<'_>) -> PyResult<()> {
-        let mut streams = Vec::from_iter(self.first_stream.take());
         // A thread with no context has queued nothing.
         let context = current_context();
-        if context != 0 {
-            let last = current_stream(self.cuda.bind(py), context)?;
-            if !streams.iter().any(|first| (first.handle, first.context) == (last.handle, context)) {
-                streams.push(last);
-            }
+        let last = if context == 0 { None } else { Some(current_stream(self.cuda.bind(py), context)?) };
+        match (self.first_stream.take(), last) {
+            (Some(first), Some(last)) if first == last => batches::release(py, self.ptr, self.size, first),
+            (first, last) => release::release_block(py, self.ptr, first.into_iter().chain(last).collect()),
         }
-        release::release_block(py, self.ptr, streams);
         Ok(())
     }
 }

@@ -24,7 +24,8 @@ impl Ids {
             }
             return Ok(Self::Wide(values));
         }
-        let (address, count, stride, id_size, on_gpu, _owner): (usize, usize, isize, usize, bool, Bound<PyAny>) = ids.extract()?;
+        let (address, count, stride, id_size, on_gpu, _owner): (usize, usize, isize, usize, bool, Bound<PyAny>) =
+            ids.extract()?;
         if on_gpu {
             return Ok(Self::OnGpu { address, count, id_size });
         }

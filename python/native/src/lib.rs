@@ -3,6 +3,7 @@
 //! Handles and memory arrive as integers, which the package has taken from live objects and keeps alive for the call.
 //! Every call that can block releases the GIL. The mutexes are locked only with the GIL, so a `fork` finds them unlocked.
 
+mod batches;
 mod copies;
 mod cupy;
 mod dlpack;
@@ -14,6 +15,7 @@ mod keep_alive;
 mod library;
 mod queue;
 mod release;
+mod safetensors;
 
 use pyo3::prelude::*;
 
@@ -21,6 +23,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        batches::release_held,
         copies::{copy_batch, copy_blocks, copy_rows},
         cupy::CupyAllocator,
         dlpack::read_dlpack,
@@ -28,12 +31,14 @@ mod _native {
         files::copy_files,
         keep_alive::{is_pinned_by_others, kept_count, release_kept},
         library::bind,
-        release::{release_block, release_held, stop_releasing},
+        release::{release_block, stop_releasing},
+        safetensors::parse_safetensors,
     };
 
     /// Leaves the parent's blocks and arrays alone in a forked child.
     #[pyo3::pyfunction]
     fn forget_parent() {
+        crate::batches::forget_parent();
         crate::keep_alive::forget_parent();
         crate::release::forget_parent();
     }

@@ -70,7 +70,7 @@ functions! {
         pinned_alloc(size: usize, flags: u32, out: &mut usize) -> i32;
         pinned_pool_acquire(pool: usize, size: usize, out: &mut usize) -> i32;
         pinned_free(block: usize) -> i32;
-        pinned_free_after(block: usize, stream: usize) -> i32;
+        pinned_free_many_after(blocks: *const usize, count: usize, stream: usize) -> i32;
         pinned_record_use(block: usize, stream: usize) -> i32;
         pinned_wait(block: usize, timeout_us: u64) -> i32;
         pinned_describe(address: usize, out: &mut Descriptor) -> i32;

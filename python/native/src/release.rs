@@ -17,10 +17,16 @@ pub struct Stream {
     pub owner: Py<PyAny>,
 }
 
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        (self.handle, self.context) == (other.handle, other.context)
+    }
+}
+
 struct Released {
-    block: usize,
+    blocks: Vec<usize>,
     streams: Vec<Stream>,
-    /// How many of `streams`, from the first, the block does not wait for yet.
+    /// How many of `streams`, from the first, the blocks do not wait for yet.
     uncovered: usize,
 }
 
@@ -38,52 +44,67 @@ pub fn generation() -> usize {
 }
 
 impl Released {
-    /// Records what uses it can, and frees the block if that is all of them. If a recording fails, the library
+    /// Frees the blocks, or holds them if a stream cannot be covered now.
+    fn free_or_hold(mut self, py: Python<'_>, tie_to_graph: bool) {
+        py.detach(|| self.try_to_free(tie_to_graph));
+        if self.uncovered > 0 {
+            held().push(self);
+        }
+    }
+
+    /// Records what uses it can, and frees the blocks if that is all of them. If a recording fails, the library
     /// quarantines the block. In a capture, only the graph can be covered.
     fn try_to_free(&mut self, tie_to_graph: bool) {
-        let library = library::get();
-        if self.uncovered == 0 {
-            // SAFETY: the block is live, and its owner has given it up.
-            unsafe { (library.pinned_free)(self.block) };
-        }
         for index in (0..self.uncovered).rev() {
             let Stream { handle, context, .. } = self.streams[index];
             let Ok(_entered) = Entered::context(context) else { continue };
-            let (record, is_covered) = match driver::stream_state(handle) {
-                StreamState::Running if self.uncovered == 1 => (library.pinned_free_after, true),
-                StreamState::Running => (library.pinned_record_use, true),
-                StreamState::Capturing if tie_to_graph => (library.pinned_record_use, false),
-                StreamState::Capturing | StreamState::Unreachable => continue,
-            };
-            // SAFETY: the block is live until its last stream is covered, and the stream's owner is alive.
-            unsafe { record(self.block, handle) };
-            if is_covered {
-                self.uncovered -= 1;
-                self.streams.swap(index, self.uncovered);
+            match driver::stream_state(handle) {
+                StreamState::Running => {
+                    if self.uncovered == 1 {
+                        // SAFETY: the blocks are live until now, and so is the stream's owner.
+                        unsafe {
+                            (library::get().pinned_free_many_after)(self.blocks.as_ptr(), self.blocks.len(), handle)
+                        };
+                    } else {
+                        self.record_uses(handle);
+                    }
+                    self.uncovered -= 1;
+                    self.streams.swap(index, self.uncovered);
+                }
+                StreamState::Capturing if tie_to_graph => self.record_uses(handle),
+                StreamState::Capturing | StreamState::Unreachable => {}
             }
         }
     }
-}
 
-/// The block is reused after what is queued on `streams`.
-#[pyfunction]
-pub fn release_block(py: Python<'_>, block: usize, streams: Vec<Stream>) {
-    let mut released = Released { block, uncovered: streams.len(), streams };
-    py.detach(|| released.try_to_free(true));
-    if released.uncovered > 0 {
-        held().push(released);
+    fn record_uses(&self, stream: usize) {
+        for &block in &self.blocks {
+            // SAFETY: the block is live until its last stream is covered, and the stream's owner is alive.
+            unsafe { (library::get().pinned_record_use)(block, stream) };
+        }
     }
 }
 
-/// Tries again to release the blocks that are held.
+/// The block is reused after what is queued on `streams`, and after any graph that one of them is capturing.
 #[pyfunction]
-pub fn release_held(py: Python<'_>) {
-    let blocks = std::mem::take(&mut *held());
-    for mut released in blocks {
-        py.detach(|| released.try_to_free(false));
-        if released.uncovered > 0 {
-            held().push(released);
-        }
+pub fn release_block(py: Python<'_>, block: usize, streams: Vec<Stream>) {
+    if streams.is_empty() {
+        // SAFETY: the block is live, and its owner has given it up.
+        py.detach(|| unsafe { (library::get().pinned_free)(block) });
+    } else {
+        Released { blocks: vec![block], uncovered: streams.len(), streams }.free_or_hold(py, true);
+    }
+}
+
+/// Like `release_block`, for blocks that were given up before any capture that is open now.
+pub fn release_batch(py: Python<'_>, blocks: Vec<usize>, stream: Stream) {
+    Released { blocks, streams: vec![stream], uncovered: 1 }.free_or_hold(py, false);
+}
+
+pub fn retry_held(py: Python<'_>) {
+    let all = std::mem::take(&mut *held());
+    for released in all {
+        released.free_or_hold(py, false);
     }
 }
 
