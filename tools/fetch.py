@@ -7,13 +7,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ROOT / ".tools"
-TORCH_VERSION = "2.11.0"
+# The adapter is tested with the newest, and compiled against the oldest.
+TORCH_VERSIONS = {"newest": "2.16.0", "oldest": "2.11.0"}
 LLAMA_PACKAGE = "llama-cpp-python==0.3.38"
 
 
@@ -44,16 +46,21 @@ def install(folder: str, *arguments: str, keep: Callable[[Path], Path] = Path) -
 
 
 def torch_headers() -> None:
-    def headers_and_libc10(packages: Path) -> Path:
-        kept = packages / "kept"
-        (kept / "lib").mkdir(parents=True)
-        for part in "include", "lib/libc10.so":
-            (packages / "torch" / part).rename(kept / part)
-        return kept
-
-    options = "--no-deps", "--no-compile", "--no-cache-dir"
-    install(f"torch-{TORCH_VERSION}", *options, f"torch=={TORCH_VERSION}", keep=headers_and_libc10)
-    link(TOOLS / "torch", Path(f"torch-{TORCH_VERSION}"))
+    """Takes the headers and libc10.so out of each wheel. Installing one would unpack a gigabyte."""
+    for role, version in TORCH_VERSIONS.items():
+        folder = TOOLS / f"torch-{version}"
+        if not folder.is_dir():
+            print(f"Fetching torch=={version}", flush=True)
+            TOOLS.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=TOOLS) as scratch:
+                options = "--quiet", "--disable-pip-version-check", "--no-deps", "--no-cache-dir", "--dest", scratch
+                subprocess.check_call([*find_pip(), "download", *options, f"torch=={version}"])
+                [file] = Path(scratch).iterdir()
+                with zipfile.ZipFile(file) as wheel:
+                    wanted = "torch/include/", "torch/lib/libc10.so"
+                    wheel.extractall(scratch, [name for name in wheel.namelist() if name.startswith(wanted)])
+                Path(scratch, "torch").rename(folder)
+        link(TOOLS / f"torch-{role}", Path(folder.name))
 
 
 def nixl() -> None:

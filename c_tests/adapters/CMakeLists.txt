@@ -14,6 +14,16 @@ set_target_properties(torch_stand_in PROPERTIES
   OUTPUT_NAME torch_cpu LIBRARY_OUTPUT_DIRECTORY "${stand_in}/lib" TORCH_FOLDER "${stand_in}")
 target_include_directories(torch_stand_in SYSTEM PUBLIC "${torch_dir}/include")
 target_link_libraries(torch_stand_in PUBLIC "${torch_dir}/lib/libc10.so")
+target_compile_features(torch_stand_in PUBLIC cxx_std_20)
 
-add_test_program(torch_tests torch_ torch_allocator.cpp torch_streams.cpp)
+add_test_program(torch_tests torch_ torch_allocator.cpp torch_graph_pools.cpp torch_hooks.cpp torch_streams.cpp)
 target_link_libraries(torch_tests PRIVATE torch_stand_in)
+target_precompile_headers(torch_tests PRIVATE installed.hpp)
+
+# The adapter still compiles against the oldest PyTorch that it takes, as C++17.
+if(oldest_torch_dir)
+  add_library(torch_oldest OBJECT "${source_root}/python/pinned/_shim.cpp")
+  target_include_directories(torch_oldest SYSTEM PRIVATE "${oldest_torch_dir}/include")
+  target_link_libraries(torch_oldest PRIVATE pinned::pinned)
+  target_compile_options(torch_oldest PRIVATE -O0)
+endif()

@@ -13,6 +13,15 @@ inline at::HostAllocator &installed(const Configure<pinned_pool_config_t> &confi
   return *at::getHostAllocator(at::kCUDA);
 }
 
+template <class Error> bool throws(const std::function<void()> &call, const char *words) {
+  try {
+    call();
+  } catch (const Error &error) {
+    return std::strstr(error.what_without_backtrace(), words);
+  }
+  return false;
+}
+
 inline at::DataPtr filled(at::HostAllocator &allocator, size_t size, uint64_t seed) {
   at::DataPtr data = allocator.allocate(size);
   fill(data.get(), size, seed);

@@ -34,6 +34,8 @@ c10::Stream torch_stream(CUstream_st *handle, int gpu) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(at::kCUDA, gpu), reinterpret_cast<c10::StreamId>(handle));
 }
 
+c10::Stream current_stream() { return torch_stream(current); }
+
 void set_current_stream(CUstream_st *handle) { current = handle; }
 
 at::HostAllocator *at::getHostAllocator(at::DeviceType) { return chosen; }

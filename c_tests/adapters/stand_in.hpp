@@ -27,4 +27,5 @@ struct Replaced final : at::HostAllocator {
 
 Replaced &replaced();
 c10::Stream torch_stream(CUstream_st *handle, int gpu = 0);
+c10::Stream current_stream();
 void set_current_stream(CUstream_st *handle);

@@ -3,15 +3,6 @@
 
 #include <unistd.h>
 
-template <class Error> static bool throws(const std::function<void()> &call, const char *words) {
-  try {
-    call();
-  } catch (const Error &error) {
-    return std::strstr(error.what_without_backtrace(), words);
-  }
-  return false;
-}
-
 TEST(installing_twice_needs_the_same_settings, CUDA) {
   const auto limited = [](pinned_pool_config_t &config) { config.max_bytes = 64 * MiB; };
   at::HostAllocator *const first = &installed(limited);

@@ -1,36 +1,7 @@
 // The PyTorch adapter keeps a block for as long as a stream or a graph uses it.
-#include "installed.hpp"
+#include "graph.hpp"
 
 namespace {
-
-// A capture, announced as at::cuda::CUDAGraph does.
-struct Graph {
-  Graph(at::HostAllocator &allocator, cu::Stream stream) : allocator(allocator), stream(stream) {
-    set_current_stream(stream);
-    allocator.begin_allocate_to_pool(id, [](c10::Stream) { return true; });
-    CU(StreamBeginCapture(stream, cu::global_mode));
-  }
-  void end() {
-    CU(StreamEndCapture(stream, &graph));
-    allocator.end_allocate_to_pool(id);
-    set_current_stream(nullptr);
-  }
-  void replay() {
-    cu::Handle executable = nullptr;
-    CU(GraphInstantiateWithFlags(&executable, graph, 0));
-    CU(GraphLaunch(executable, stream));
-    CU(GraphExecDestroy(executable));
-  }
-  void destroy() {
-    CU(GraphDestroy(graph));
-    allocator.release_pool(id);
-  }
-
-  at::HostAllocator &allocator;
-  const cu::Stream stream;
-  const c10::MempoolId_t id{1, 0};
-  cu::Handle graph = nullptr;
-};
 
 at::DataPtr used_on(at::HostAllocator &allocator, cu::Stream stream, size_t size = MiB) {
   at::DataPtr data = allocator.allocate(size);

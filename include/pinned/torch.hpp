@@ -1,4 +1,5 @@
-// Serves PyTorch's pinned tensors from a pool. It needs PyTorch 2.11's headers and C++17, and no CUDA header.
+// Serves PyTorch's pinned tensors from a pool. It needs the headers of PyTorch 2.11 or later, the C++ standard that
+// they need, and no CUDA header.
 // SPDX-License-Identifier: MIT OR Apache-2.0
 //
 //   #include <pinned/torch.hpp>
@@ -7,8 +8,14 @@
 // That call is the whole interface. docs/pytorch.md says how the allocator behaves.
 #pragma once
 
+// First, so that its error comes before any that an old PyTorch causes.
+#include "torch/version.hpp"
+
 #include "torch/blocks.hpp"
+#include "torch/delegating.hpp"
+#include "torch/graph_pools.hpp"
 #include "torch/pool.hpp"
+#include "torch/snapshot.hpp"
 #include "torch/statistics.hpp"
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -20,7 +27,7 @@ namespace pinned::pytorch {
 namespace detail {
 
 // The only instance is never destroyed, since a static tensor may be freed after everything else.
-class Allocator final : public at::HostAllocator {
+class Allocator final : public Delegating {
 public:
   static void install(const pinned_pool_config_t &config) {
     if (instance_) {
@@ -48,15 +55,10 @@ public:
   at::DataPtr allocate(size_t size) override {
     if (size == 0) return {nullptr, nullptr, release, at::kCPU};
     enter();
+    if (thread_is_routed()) return replaced_.allocate(size);
     blocks_.release_held();
-    void *const block = pool_.acquire(size, [this] { return held_blocks_may_return(); });
-    statistics_.count_allocation();
-    at::DataPtr owned(block, block, release, at::kCPU);
-    blocks_.add(block);
-    // PyTorch keeps what is allocated in a capture for the graph, whose kernels may use it without record_event.
-    if (blocks_.captures.any_is_open())
-      if (const Stream stream = current_stream(); stream.handle) Blocks::tie_to_graph(block, stream);
-    return owned;
+    if (blocks_.captures.any_is_open() && current_stream_is_capturing()) return allocate_in_capture(size);
+    return hand_out(acquire(size), size, size, no_pool);
   }
 
   at::DeleterFnPtr raw_deleter() const override { return release; }
@@ -105,12 +107,27 @@ public:
     statistics_.reset_peaks();
   }
 
+#if PINNED_TORCH_HAS_HISTORY
+  std::vector<Snapshot::Segment> get_segments() override {
+    const Reading reading;
+    Snapshot snapshot;
+    blocks_.for_each([&](void *block, const Block &state) {
+      snapshot.add_block(block, state.capacity, state.size, state.graph_pool);
+    });
+    graph_pools_.for_each(
+        [&](const GraphPools::Spare &spare) { snapshot.add_block(spare.block, spare.capacity, 0, spare.pool); });
+    for (const pinned_descriptor_t &region : pool_.regions()) snapshot.add_rest_of(region);
+    return std::move(snapshot).joined_to(replaced_.get_segments());
+  }
+#endif
+
   // PyTorch calls these three before a capture, after it, and when the graph is destroyed. The allocator that we
-  // replaced needs them too, for graphs that are older than us or share a pool with one that is.
+  // replaced needs them too, for host pools, and for graphs that are older than us or share a pool with one that is.
   void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
     enter();
-    replaced_.begin_allocate_to_pool(id, std::move(filter));
-    blocks_.captures.begin(id, current_stream());
+    replaced_.begin_allocate_to_pool(id, filter);
+    graph_pools_.add_graph(id);
+    blocks_.captures.begin(id, current_stream(), std::move(filter));
   }
 
   void end_allocate_to_pool(c10::MempoolId_t id) override {
@@ -119,11 +136,59 @@ public:
     replaced_.end_allocate_to_pool(id);
   }
 
-  void release_pool(c10::MempoolId_t id) override { replaced_.release_pool(id); }
+  void release_pool(c10::MempoolId_t id) override {
+    // Without `used_` no graph was added, and taking the lock would not be safe beside a fork.
+    if (used_ && !forked_) graph_pools_.remove_graph(id);
+    replaced_.release_pool(id);
+  }
 
 private:
   explicit Allocator(const pinned_pool_config_t &config)
-      : replaced_(*at::getHostAllocator(at::kCUDA)), pool_(config), statistics_(pool_, replaced_) {}
+      : Delegating(*at::getHostAllocator(at::kCUDA)), pool_(config), statistics_(pool_, replaced_) {}
+
+  void *acquire(size_t size) {
+    return pool_.acquire(size, [this] { return held_blocks_may_return(); });
+  }
+
+  // The block is tied to the graph, whose kernels may use it without record_event.
+  at::DataPtr allocate_in_capture(size_t size) {
+    const PoolId pool = blocks_.captures.pool_of(current_torch_stream());
+    const GraphPools::Spare found = spare_or_new(pool, size);
+    Blocks::tie_to_graph(found.block, current_stream());
+    return hand_out(found.block, size, found.capacity, pool);
+  }
+
+  GraphPools::Spare spare_or_new(PoolId pool, size_t size) {
+    if (const auto spare = graph_pools_.take(pool, size)) return *spare;
+    if (const size_t capacity = graph_pools_.capacity_for(pool, size); capacity > size)
+      if (void *const block = pool_.try_acquire(capacity)) return {block, capacity, pool};
+    return {acquire(size), size, pool};
+  }
+
+  at::DataPtr hand_out(void *block, size_t size, size_t capacity, PoolId graph_pool) {
+    statistics_.count_allocation();
+    at::DataPtr owned(block, block, release, at::kCPU);
+    const bool is_traced = is_tracing();
+    blocks_.add(block, {size, capacity, graph_pool, is_traced, false, {}});
+    if (is_traced) trace_allocation(block, size);
+    return owned;
+  }
+
+  void take_back(void *block) {
+    statistics_.count_free();
+    Block state = blocks_.remove(block);
+    // Before the release, after which another thread may trace the same address.
+    if (state.is_traced) trace_free(block);
+    // A captured copy reads or writes its block at every replay, so no other tensor may have that one.
+    const bool is_spare = state.graph_pool != no_pool && !state.was_copied;
+    if (is_spare && graph_pools_.keep({block, state.capacity, state.graph_pool})) return;
+    blocks_.release(block, std::move(state.streams));
+  }
+
+  void release_what_is_unused() {
+    blocks_.release_held();
+    graph_pools_.release_unused();
+  }
 
   static void refuse_if_forked() {
     TORCH_CHECK(!forked_, "pinned: this process was forked after its parent used pinned memory, and CUDA does not "
@@ -141,7 +206,7 @@ private:
     Reading() {
       refuse_if_forked();
       ++readers_;
-      instance_->blocks_.release_held();
+      instance_->release_what_is_unused();
     }
     Reading(const Reading &) = delete;
     ~Reading() { --readers_; }
@@ -150,16 +215,14 @@ private:
   // Releases the held blocks that it can. The others return when a capture ends, which the capturing thread itself
   // cannot wait for.
   bool held_blocks_may_return() {
-    blocks_.release_held();
+    release_what_is_unused();
     if (!blocks_.holds_any()) return false;
     const Stream stream = current_stream();
     return !stream.handle || Visit(stream).state() == Visit::running;
   }
 
   static void release(void *block) {
-    if (!block || forked_) return;
-    instance_->statistics_.count_free();
-    instance_->blocks_.release(block);
+    if (block && !forked_) instance_->take_back(block);
   }
 
   static Stream stream_of(c10::Stream stream) {
@@ -169,15 +232,21 @@ private:
   }
 
   static const c10::impl::DeviceGuardImplInterface &cuda() { return *c10::impl::getDeviceGuardImpl(at::kCUDA); }
-  static Stream current_stream() { return stream_of(cuda().getStream(cuda().getDevice())); }
+  static c10::Stream current_torch_stream() { return cuda().getStream(cuda().getDevice()); }
+  static Stream current_stream() { return stream_of(current_torch_stream()); }
+
+  static bool current_stream_is_capturing() {
+    const Stream stream = current_stream();
+    return stream.handle && Visit(stream).state() == Visit::capturing;
+  }
 
   static inline Allocator *instance_ = nullptr;
   static inline std::atomic<bool> used_{false}, forked_{false};
   static inline std::atomic<int> readers_{0};
-  at::HostAllocator &replaced_;
   Pool pool_;
   Statistics statistics_;
   Blocks blocks_;
+  GraphPools graph_pools_;
 };
 
 } // namespace detail

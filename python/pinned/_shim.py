@@ -1,19 +1,71 @@
-"""Compiles _shim.cpp, once for each build of PyTorch and of this package. PyTorch's C++ has no stable ABI."""
+"""Compiles and calls _shim.cpp. PyTorch's C++ has no stable ABI, so each build of it gets a shim of its own."""
 
 import ctypes
 import fcntl
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import stat
 import subprocess
 from pathlib import Path
 
+import torch
+
+from . import _library
 from ._paths import LIBRARY, PACKAGE, get_include
 
 SOURCE = PACKAGE / "_shim.cpp"
+ADVICE = "`pinnedctl run -- python ...` needs no adapter, and works with any CUDA build of PyTorch"
+
+# The virtual functions of at::HostAllocator that the adapter overrides: always, and under each macro of version.hpp.
+HOOKS = {
+    "record_event",
+    "empty_cache",
+    "get_stats",
+    "reset_accumulated_stats",
+    "reset_peak_stats",
+    "begin_allocate_to_pool",
+    "end_allocate_to_pool",
+    "release_pool",
+}
+OPTIONAL_HOOKS = {
+    "PINNED_TORCH_HAS_HISTORY": {
+        "record_history",
+        "is_history_enabled",
+        "get_segments",
+        "get_traces",
+        "record_external_register",
+        "record_external_unregister",
+    },
+    "PINNED_TORCH_HAS_HOST_POOLS": {
+        "create_pool",
+        "retain_pool",
+        "is_host_mem_pool",
+        "get_pool_use_count",
+        "begin_allocate_current_thread_to_pool",
+        "end_allocate_current_thread_to_pool",
+    },
+}
+
+
+def install(settings: _library.Settings) -> None:
+    """Replaces PyTorch's host allocator, or raises RuntimeError and leaves it as it is."""
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 11):
+        raise refusal(f"needs PyTorch 2.11 or later, and this is {torch.__version__}")
+    if torch.version.cuda is None:
+        raise refusal(f"needs a CUDA build of PyTorch, which this {torch.__version__} is not")
+    torch_build = f"{torch.__version__} {torch.version.git_version}"
+    shim = load(Path(torch.__file__).parent, torch_build, torch.compiled_with_cxx11_abi())
+    shim.install.restype = ctypes.c_char_p
+    if failure := shim.install(*map(ctypes.c_size_t, settings)):
+        raise RuntimeError(failure.decode(errors="replace"))
+
+
+def refusal(reason: str, details: str = "") -> RuntimeError:
+    return RuntimeError(f"pinned.torch {reason}. {ADVICE}.{details}")
 
 
 def load(torch_folder: Path, torch_build: str, cxx11_abi: bool) -> ctypes.PyDLL:
@@ -28,13 +80,33 @@ def load(torch_folder: Path, torch_build: str, cxx11_abi: bool) -> ctypes.PyDLL:
     shim = cache() / f"torch-{digest.hexdigest()[:20]}.so"
     if not shim.exists():
         inputs = [f"-I{headers}", f"-I{torch_folder}/include", str(SOURCE), str(LIBRARY), f"-L{torch_folder}/lib"]
-        build(shim, [*compiler(), *flags, *inputs, "-ltorch_cpu", "-lc10", "-ldl", "-pthread"])
+        build(
+            shim, [*compiler(), *flags, *hook_macros(torch_folder), *inputs, "-ltorch_cpu", "-lc10", "-ldl", "-pthread"]
+        )
     check_owner(shim.parent, shim)
     try:
         # It keeps the interpreter's lock, so that no Python thread pins a tensor while the allocator is replaced.
         return ctypes.PyDLL(str(shim))
     except OSError as cause:
-        raise RuntimeError(f"pinned.torch cannot load its adapter: {cause}; delete {shim} to build it anew") from None
+        raise refusal(f"cannot load its adapter: {cause}; delete {shim} to build it anew") from None
+
+
+def hook_macros(torch_folder: Path) -> list[str]:
+    """Tells the adapter which hooks PyTorch has. One that it does not override would compile, and then do nothing."""
+    header = torch_folder / "include/ATen/core/CachingHostAllocator.h"
+    try:
+        code = re.sub(r"//[^\n]*|/\*.*?\*/", "", header.read_text("utf-8", "replace"), flags=re.DOTALL)
+    except OSError as cause:
+        raise refusal(f"needs PyTorch's C++ headers: {cause}") from None
+    interface = re.search(r"\bHostAllocator\s*:(?!:)[^;{]*\{(.*?)^\};", code, re.DOTALL | re.MULTILINE)
+    if not interface:
+        raise refusal(f"does not know PyTorch {torch.__version__}, which has no HostAllocator in {header}")
+    hooks = re.findall(r"\bvirtual\b[^;{~]*?(\w+)\s*\(", interface[1])
+    known = HOOKS.union(*OPTIONAL_HOOKS.values())
+    # A name that occurs twice has a new overload.
+    if unknown := sorted({hook for hook in hooks if hook not in known or hooks.count(hook) > 1}):
+        raise refusal(f"does not know these allocator hooks of PyTorch {torch.__version__}: {', '.join(unknown)}")
+    return [f"-D{macro}={not group.isdisjoint(hooks):d}" for macro, group in OPTIONAL_HOOKS.items()]
 
 
 def cache() -> Path:
@@ -63,9 +135,8 @@ def compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     tried = ", ".join(command[0] for command in candidates)
-    raise RuntimeError(
-        f"pinned.torch needs a C++ compiler once, to build its adapter, and found none (tried {tried}); "
-        "install g++, or set CXX"
+    raise refusal(
+        f"needs a C++ compiler once, to build its adapter, and found none (tried {tried}); install g++, or set CXX"
     )
 
 
@@ -88,9 +159,8 @@ def build(shim: Path, command: list[str]) -> None:
         try:
             result = subprocess.run([*command, "-o", partial], capture_output=True, errors="replace", check=False)
             if result.returncode != 0:
-                raise RuntimeError(
-                    f"pinned.torch could not build its adapter:\n{shlex.join(command)}\n{result.stderr[:4000]}"
-                )
+                details = f"\n{shlex.join(command)}\n{result.stderr[:4000]}"
+                raise refusal(f"could not build its adapter for PyTorch {torch.__version__}", details)
             partial.chmod(0o755)
             partial.replace(shim)
         finally:

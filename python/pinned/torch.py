@@ -1,10 +1,5 @@
 """PyTorch: moves, loads and saves models, and serves pinned tensors from a pool. docs/python.md says how it behaves."""
 
-import ctypes
-from pathlib import Path
-
-import torch
-
 from . import _library, _shim
 from ._moves import to_device, to_host
 from ._weights import load_safetensors, save_safetensors
@@ -26,12 +21,4 @@ def install(
     settings does nothing, and one with others raises RuntimeError.
     """
     settings = _library.settings(max_bytes, keep_bytes, initial_bytes, backing)
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
-        raise RuntimeError(f"pinned.torch needs PyTorch 2.11 or later, and this is {torch.__version__}")
-    if torch.version.cuda is None:
-        raise RuntimeError(f"pinned.torch needs a CUDA build of PyTorch, which this {torch.__version__} is not")
-    build = f"{torch.__version__} {torch.version.git_version}"
-    shim = _shim.load(Path(torch.__file__).parent, build, torch.compiled_with_cxx11_abi())
-    shim.install.restype = ctypes.c_char_p
-    if failure := shim.install(*map(ctypes.c_size_t, settings)):
-        raise RuntimeError(failure.decode(errors="replace"))
+    _shim.install(settings)

@@ -12,7 +12,7 @@ from typing import Any
 import pinned
 import pinned.torch
 import torch
-from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run
+from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run, skip
 from pinned import _library
 
 
@@ -211,6 +211,42 @@ def test_a_graph_keeps_the_tensors_that_it_copies() -> None:
     assert becomes_idle()
 
 
+def test_a_capture_reuses_a_temporary_that_no_copy_used() -> None:
+    pinned.torch.install()
+    target, graph, size = on_gpu(16 * MiB), torch.cuda.CUDAGraph(), 16 * MiB
+    with torch.cuda.graph(graph):
+        addresses = {filled(size, value).data_ptr() for value in range(50)}
+        assert len(addresses) == 1 and pinned.stats().held_bytes < 2 * size
+        copied = filled(size, 7)
+        assert copied.data_ptr() in addresses
+        target.copy_(copied, non_blocking=True)
+        del copied
+        assert filled(size, 99).data_ptr() not in addresses
+    graph.replay()
+    assert holds(target, 7)
+    del graph
+    assert becomes_idle()
+
+
+def test_a_temporary_stays_within_its_graph_pool() -> None:
+    def temporary_of(graph: Any, pool: Any) -> int:
+        with torch.cuda.graph(graph, pool=pool):
+            counter.add_(1)
+            return int(filled(MiB, 1).data_ptr())
+
+    pinned.torch.install()
+    counter, shared = on_gpu(1).add_(1), torch.cuda.graph_pool_handle()
+    graphs = [torch.cuda.CUDAGraph() for _ in range(3)]
+    address = temporary_of(graphs[0], shared)
+    assert temporary_of(graphs[1], None) != address
+    assert temporary_of(graphs[2], shared) == address
+    del graphs[0]
+    torch._C._host_emptyCache()
+    assert address not in [tensor.data_ptr() for tensor in overwrite_free_memory(MiB)]
+    graphs.clear()
+    assert becomes_idle()
+
+
 def test_a_free_during_a_capture_waits_for_an_earlier_copy() -> None:
     pinned.torch.install()
     target, counter, stream, graph = on_gpu(MiB), on_gpu(1).add_(1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -238,6 +274,7 @@ def test_memory_comes_back_after_a_failed_capture() -> None:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
         del source
+        filled(MiB, 1)
         assert ctypes.CDLL("libcuda.so.1").cuStreamSynchronize(ctypes.c_void_p(stream.cuda_stream)) != 0
         with raises(RuntimeError, "capture"):
             graph.capture_end()
@@ -269,6 +306,39 @@ def test_statistics_are_true_and_emptying_gives_memory_back() -> None:
     assert figure("allocated_bytes") == [0, 0, size, size]
     torch.cuda.reset_accumulated_host_memory_stats()
     assert not any(torch.cuda.host_memory_stats().values()), torch.cuda.host_memory_stats()
+
+
+def test_the_memory_history_shows_our_tensors() -> None:
+    if torch.__version__ < (2, 14):
+        skip("this PyTorch has no history of pinned memory")
+    pinned.torch.install()
+    torch.cuda.init()
+    torch.cuda.memory._record_memory_history(stacks="python", record_pinned_host_memory=True)
+    tensor = filled(MiB, 1)
+    address = tensor.data_ptr()
+    assert pinned.stats().in_use_bytes == MiB
+    [segment] = [found for found in torch.cuda.memory._snapshot()["host_segments"] if found["address"] == address]
+    assert segment["allocated_size"] == MiB
+    del tensor
+    traces = {entry["action"]: entry for entry in torch.cuda.memory._snapshot()["host_traces"]}
+    assert traces["alloc"]["addr"] == traces["free_completed"]["addr"] == address
+    assert "filled" in [frame["name"] for frame in traces["alloc"]["frames"]]
+
+
+def test_a_host_pool_keeps_its_memory_apart() -> None:
+    if not hasattr(torch.cuda, "HostMemPool"):
+        skip("this PyTorch has no host pools")
+    pinned.torch.install()
+    torch.cuda.init()
+    pool = torch.cuda.HostMemPool()
+    with torch.cuda.use_mem_pool(pool):
+        address = filled(MiB, 1).data_ptr()
+        assert pool.use_count() == 2 and pinned.stats().held_bytes == 0
+    assert filled(MiB, 1).data_ptr() != address
+    with torch.cuda.use_mem_pool(pool):
+        assert filled(MiB, 1).data_ptr() == address
+    del pool
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] == pinned.stats().held_bytes
 
 
 def test_a_full_pool_raises_out_of_memory_and_recovers() -> None:

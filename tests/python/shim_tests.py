@@ -10,7 +10,9 @@ import types
 from pathlib import Path
 from typing import Any
 
-from harness import raises, skip
+from harness import ROOT, raises, skip
+
+HEADER = "include/ATen/core/CachingHostAllocator.h"
 
 
 def adapter(version: str = "2.11.0+cu130", cuda: str | None = "13.0") -> Any:
@@ -95,8 +97,65 @@ def test_is_never_kept_in_the_working_directory() -> None:
         assert os.listdir() == ["home"]
 
 
+def is_refused(module: Any, words: str) -> None:
+    for part in words, "`pinnedctl run -- python ...`":
+        with raises(RuntimeError, part):
+            module.install()
+
+
+def with_header(folder: str, old: str, new: str) -> Any:
+    """The adapter, beside a PyTorch that has only its allocator's header, with one change."""
+    module = adapter(version="2.99.0a0+git1234")
+    text = Path(os.environ["STAND_IN"], HEADER).read_text()
+    assert old in text
+    Path(folder, HEADER).parent.mkdir(parents=True, exist_ok=True)
+    Path(folder, HEADER).write_text(text.replace(old, new))
+    sys.modules["torch"].__file__ = f"{folder}/__init__.py"
+    return module
+
+
 def test_refuses_a_pytorch_that_cannot_take_it() -> None:
-    with raises(RuntimeError, "2.11 or later, and this is 2.9.1"):
-        adapter(version="2.9.1").install()
-    with raises(RuntimeError, "needs a CUDA build"):
-        adapter(cuda=None).install()
+    is_refused(adapter(version="2.9.1"), "2.11 or later, and this is 2.9.1")
+    is_refused(adapter(cuda=None), "needs a CUDA build")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(XDG_CACHE_HOME=folder, CXX="false")
+        is_refused(adapter(version="3.0.0"), "could not build its adapter for PyTorch 3.0.0")
+        os.environ["CXX"] = "sh -c 'for last; do :; done; echo >\"$last\"'"
+        is_refused(adapter(), "cannot load its adapter")
+
+
+def test_refuses_allocator_hooks_that_it_does_not_know() -> None:
+    hook = "virtual void reset_peak_stats() = 0;"
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(XDG_CACHE_HOME=folder, CXX="false")
+        for added, words in (
+            ("virtual std::vector<int>\n  prefetch(int bytes) { return {}; }", "2.99.0a0+git1234: prefetch."),
+            ("virtual void empty_cache(int pool) {}", "2.99.0a0+git1234: empty_cache."),
+            ("// virtual void a();\n /* virtual void b(); */ virtual ~HostAllocator() = default;", "could not build"),
+        ):
+            is_refused(with_header(folder, hook, f"{hook}\n  {added}"), words)
+        is_refused(with_header(folder, " HostAllocator :", " Renamed :"), "has no HostAllocator")
+        Path(folder, HEADER).unlink()
+        is_refused(sys.modules["pinned.torch"], "needs PyTorch's C++ headers")
+
+
+def test_follows_the_hooks_of_the_header_and_not_its_version() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(XDG_CACHE_HOME=folder, CXX="false")
+        end = "virtual void reset_peak_stats() = 0;"
+        for hook, history, pools in ("get_traces", 1, 0), ("create_pool", 0, 1):
+            with raises(RuntimeError, f"-DPINNED_TORCH_HAS_HISTORY={history} -DPINNED_TORCH_HAS_HOST_POOLS={pools}"):
+                with_header(folder, end, f"virtual void {hook}();\n}};").install()
+
+
+def test_the_cpp_header_refuses_an_old_pytorch() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        version = Path(folder, "torch/headeronly/version.h")
+        version.parent.mkdir(parents=True)
+        version.write_text("#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR 10\n")
+        # Still older ones lack that file.
+        for includes in [f"-I{folder}"], []:
+            command = ["c++", "-E", f"-I{ROOT}/include", *includes, f"{ROOT}/python/pinned/_shim.cpp"]
+            errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+            first = next(line for line in errors.splitlines() if "error" in line)
+            assert "2.11 or later" in first and "pinnedctl run" in first, errors

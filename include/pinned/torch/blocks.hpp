@@ -8,24 +8,39 @@
 
 namespace pinned::pytorch::detail {
 
+using Streams = std::vector<Stream>;
+
+// What is known of a block while a tensor has it.
+struct Block {
+  size_t size = 0, capacity = 0;
+  // The pool of the capture that allocated it.
+  PoolId graph_pool = no_pool;
+  // Whether it is in the memory history.
+  bool is_traced = false;
+  // Whether PyTorch has named any stream for it. `streams` lacks those that were capturing.
+  bool was_copied = false;
+  Streams streams;
+};
+
 // PyTorch may name a stream before it queues the work, so an event is recorded only when the block is freed. The status
 // of a recording is ignored: if it fails, the library quarantines the block.
 class Blocks {
 public:
   Captures captures;
 
-  void add(void *block) {
+  void add(void *block, Block state) {
     Shard &shard = shard_of(block);
     const std::lock_guard lock(shard.mutex);
-    shard.blocks.try_emplace(block);
+    shard.blocks.try_emplace(block, std::move(state));
   }
 
   // Returns false if none of these blocks starts at `block`.
   bool use(void *block, Stream stream) {
-    if (!with_streams(block, [](Streams &) {})) return false;
+    if (!with_state(block, [](Block &state) { state.was_copied = true; })) return false;
     if (stream.is_local()) pinned_record_use(block, stream.handle);
     if (tie_to_graph(block, stream)) return true;
-    return with_streams(block, [&](Streams &streams) {
+    return with_state(block, [&](Block &state) {
+      Streams &streams = state.streams;
       if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
     });
   }
@@ -38,15 +53,15 @@ public:
     return true;
   }
 
-  void release(void *block) {
-    Freed freed{block, {}};
-    {
-      Shard &shard = shard_of(block);
-      const std::lock_guard lock(shard.mutex);
-      if (auto entry = shard.blocks.extract(block)) freed.streams = std::move(entry.mapped());
-    }
-    release_or_hold(std::move(freed));
+  Block remove(void *block) {
+    Shard &shard = shard_of(block);
+    const std::lock_guard lock(shard.mutex);
+    auto entry = shard.blocks.extract(block);
+    return entry ? std::move(entry.mapped()) : Block{};
   }
+
+  // Gives a block that was removed to the library, to be reused after what is queued on `streams`.
+  void release(void *block, Streams streams) { release_or_hold({block, std::move(streams)}); }
 
   // Tries again to release the blocks that were freed while no event could be recorded on one of their streams.
   void release_held() {
@@ -62,15 +77,21 @@ public:
 
   bool holds_any() const { return holds_any_; }
 
+  template <class Work> void for_each(const Work &work) {
+    for (Shard &shard : shards_) {
+      const std::lock_guard lock(shard.mutex);
+      for (const auto &[block, state] : shard.blocks) work(block, state);
+    }
+  }
+
 private:
-  using Streams = std::vector<Stream>;
   struct Freed {
     void *block;
     Streams streams;
   };
   struct alignas(64) Shard {
     std::mutex mutex;
-    std::unordered_map<void *, Streams> blocks;
+    std::unordered_map<void *, Block> blocks;
   };
   static constexpr int shard_bits = 8;
 
@@ -79,7 +100,7 @@ private:
     return shards_[reinterpret_cast<uintptr_t>(block) * 0x9E3779B97F4A7C15 >> (64 - shard_bits)];
   }
 
-  template <class Work> bool with_streams(void *block, const Work &work) {
+  template <class Work> bool with_state(void *block, const Work &work) {
     Shard &shard = shard_of(block);
     const std::lock_guard lock(shard.mutex);
     const auto found = shard.blocks.find(block);

@@ -10,6 +10,7 @@
 #include <pinned.h>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace pinned::pytorch::detail {
 
@@ -50,6 +51,25 @@ public:
     if (is_shortage(status)) status = acquire_at_limit(size, may_return, &block);
     check(status);
     return block;
+  }
+
+  // Returns NULL at the limit, and after any other failure.
+  void *try_acquire(size_t size) {
+    void *block = nullptr;
+    return pinned_pool_acquire(get(), size, &block) == PINNED_OK ? block : nullptr;
+  }
+
+  std::vector<pinned_descriptor_t> regions() const {
+    std::vector<pinned_descriptor_t> found;
+    pinned_pool_t *const pool = if_made();
+    if (!pool) return found;
+    size_t count = 0;
+    do {
+      found.resize(count);
+      check(pinned_pool_regions(pool, found.data(), found.size(), &count));
+    } while (count > found.size());
+    found.resize(count);
+    return found;
   }
 
   static void check(pinned_status_t status) {

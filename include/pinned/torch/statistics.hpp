@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pool.hpp"
+#include "version.hpp"
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <algorithm>
@@ -16,10 +17,11 @@ namespace pinned::pytorch::detail {
 // between readings.
 class Statistics {
 public:
-  // What `replaced` still holds is counted as held. Its active figures are left out: it does not lower them at a free.
-  Statistics(const Pool &pool, at::HostAllocator &replaced)
-      : pool_(pool), replaced_(replaced), totals_(replaced.get_stats()) {
-    totals_.active_requests = totals_.active_bytes = {};
+  // `replaced` counts too. It has the tensors that were pinned before, and those of host pools.
+  Statistics(const Pool &pool, at::HostAllocator &replaced) : pool_(pool), replaced_(replaced) {
+    const at::HostStats old = replaced.get_stats();
+    totals_.allocations = old.allocations, totals_.allocated_bytes = old.allocated_bytes;
+    totals_.bucket_allocation = old.bucket_allocation;
   }
 
   // The pool has no peak of its count of blocks, so one is kept here.
@@ -34,8 +36,14 @@ public:
 
   at::HostStats read() {
     const std::lock_guard lock(mutex_);
-    update(totals_.host_alloc_time);
-    return totals_;
+    const at::HostStats old = update(totals_.host_alloc_time);
+    at::HostStats sum = totals_;
+    sum.num_host_alloc += old.num_host_alloc, sum.num_host_free += old.num_host_free;
+    add(sum.host_alloc_time, old.host_alloc_time), add(sum.host_free_time, old.host_free_time);
+    // An older PyTorch may not lower its active figures at a free.
+    if (PINNED_TORCH_HAS_HOST_POOLS)
+      add(sum.active_requests, old.active_requests), add(sum.active_bytes, old.active_bytes);
+    return sum;
   }
 
   // Reads after memory was freed, so that the driver's time since the last reading counts as freeing.
@@ -49,6 +57,7 @@ public:
     update(totals_.host_alloc_time);
     for_each([](auto &figure) { figure.reset_accumulated(); });
     totals_.num_host_alloc = totals_.num_host_free = 0;
+    replaced_.reset_accumulated_stats();
   }
 
   void reset_peaks() {
@@ -56,6 +65,8 @@ public:
     update(totals_.host_alloc_time);
     if (pinned_pool_t *pool = pool_.if_made()) pinned_pool_reset_peaks(pool);
     peak_live_ = live_.load();
+    last_.peak_held_bytes = last_.held_bytes;
+    replaced_.reset_peak_stats();
     for_each([](auto &figure) { figure.reset_peak(); });
   }
 
@@ -63,6 +74,14 @@ private:
   template <class Work> void for_each(const Work &work) {
     work(totals_.active_requests), work(totals_.active_bytes), work(totals_.allocations), work(totals_.allocated_bytes);
     work(totals_.host_alloc_time), work(totals_.host_free_time);
+  }
+
+  static void add(at::Stat &sum, const at::Stat &part) {
+    sum.current += part.current, sum.peak += part.peak, sum.allocated += part.allocated, sum.freed += part.freed;
+  }
+
+  static void add(at::DurationStat &sum, const at::DurationStat &part) {
+    sum.total += part.total, sum.count += part.count;
   }
 
   // Moves a figure to `level`. It is known to have reached `peak`, and to have been raised by `added` on the way.
@@ -75,22 +94,26 @@ private:
     figure.peak = std::max(figure.peak, highest);
   }
 
-  void update(at::DurationStat &time) {
+  // Returns the statistics of the replaced allocator.
+  at::HostStats update(at::DurationStat &time) {
     pinned_stats_t now = PINNED_INIT(pinned_stats_t);
     if (pinned_pool_t *pool = pool_.if_made()) Pool::check(pinned_pool_stats(pool, &now));
-    const at::HostStats old = replaced_.get_stats();
-    const int64_t grown = now.misses - last_.misses, freed_before = totals_.allocated_bytes.freed;
+    at::HostStats old = replaced_.get_stats();
+    const int64_t grown = now.misses - last_.misses;
     const int64_t old_bytes = old.allocated_bytes.current;
     follow(totals_.active_requests, now.in_use_blocks, peak_live_, now.hits - last_.hits + grown);
     follow(totals_.active_bytes, now.held_bytes - now.cached_bytes, now.peak_in_use_bytes,
            now.served_bytes - last_.served_bytes);
     follow(totals_.allocations, now.in_use_blocks + now.free_blocks + old.allocations.current, peak_live_, 0);
-    follow(totals_.allocated_bytes, now.held_bytes + old_bytes, now.peak_held_bytes + old_bytes, 0);
-    const int64_t shrunk = totals_.allocated_bytes.freed > freed_before;
+    // The pool's highest level since the last reading. An older peak did not coincide with what host pools hold now.
+    const uint64_t highest = now.peak_held_bytes > last_.peak_held_bytes ? now.peak_held_bytes : now.held_bytes;
+    follow(totals_.allocated_bytes, now.held_bytes + old_bytes, highest + old_bytes, 0);
+    const int64_t shrunk = now.held_bytes < std::max(highest, last_.held_bytes);
     totals_.num_host_alloc += grown, totals_.host_alloc_time.count += grown;
     totals_.num_host_free += shrunk, totals_.host_free_time.count += shrunk;
     time.total += now.driver_ns / 1000 - last_.driver_ns / 1000;
     last_ = now;
+    return old;
   }
 
   const Pool &pool_;

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <c10/core/Stream.h>
 #include <chrono>
 #include <cstdint>
 #include <dlfcn.h>
+#include <functional>
 #include <mutex>
 #include <pinned.h>
 #include <thread>
@@ -100,23 +102,37 @@ private:
   bool pushed_, entered_;
 };
 
+// PyTorch's name for a pool, which graphs may share.
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+inline constexpr PoolId no_pool{0, 0};
+
 // The captures that PyTorch has announced. Any stream may join one at any moment, and an event that another thread
 // records at that moment invalidates it.
 class Captures {
 public:
-  using Id = std::pair<unsigned long long, unsigned long long>;
+  // Says whether a stream is part of a capture.
+  using Filter = std::function<bool(c10::Stream)>;
 
   // Called before the capture starts, and returns once no event is being recorded.
-  void begin(Id id, Stream stream) {
+  void begin(PoolId id, Stream stream, Filter filter) {
     {
       const std::lock_guard lock(mutex_);
-      open_.push_back({id, stream, Clock::now()});
+      open_.push_back({id, stream, std::move(filter), Clock::now()});
       any_ = true;
     }
     while (recording_ != 0) std::this_thread::yield();
   }
 
-  void end(Id id) {
+  // The pool of the capture that `stream` is part of, or `no_pool`. The newest is asked first, since the filter of a
+  // capture that failed may refer to a graph that is gone.
+  PoolId pool_of(c10::Stream stream) {
+    const std::lock_guard lock(mutex_);
+    for (auto capture = open_.rbegin(); capture != open_.rend(); ++capture)
+      if (capture->filter && capture->filter(stream)) return capture->id;
+    return no_pool;
+  }
+
+  void end(PoolId id) {
     forget([&](const Capture &capture) { return capture.id == id; });
   }
 
@@ -142,8 +158,9 @@ public:
 private:
   using Clock = std::chrono::steady_clock;
   struct Capture {
-    Id id;
+    PoolId id;
     Stream stream;
+    Filter filter;
     Clock::time_point announced;
   };
 
