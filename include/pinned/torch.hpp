@@ -169,14 +169,17 @@ private:
     statistics_.count_allocation();
     at::DataPtr owned(block, block, release, at::kCPU);
     const bool is_traced = is_tracing();
-    blocks_.add(block, {size, capacity, graph_pool, is_traced, false, {}});
+    blocks_.add(block, size, capacity, graph_pool, is_traced);
     if (is_traced) trace_allocation(block, size);
     return owned;
   }
 
   void take_back(void *block) {
     statistics_.count_free();
-    Block state = blocks_.remove(block);
+    const auto entry = blocks_.remove(block);
+    // Adding it failed, for lack of ordinary memory.
+    if (!entry) return blocks_.release(block, {});
+    Block &state = entry.mapped();
     // Before the release, after which another thread may trace the same address.
     if (state.is_traced) trace_free(block);
     // A captured copy reads or writes its block at every replay, so no other tensor may have that one.

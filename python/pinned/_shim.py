@@ -157,7 +157,8 @@ def build(shim: Path, command: list[str]) -> None:
         if shim.exists():
             return
         try:
-            result = subprocess.run([*command, "-o", partial], capture_output=True, errors="replace", check=False)
+            # Warnings about PyTorch's headers would crowd the error out of the message.
+            result = subprocess.run([*command, "-w", "-o", partial], capture_output=True, errors="replace", check=False)
             if result.returncode != 0:
                 details = f"\n{shlex.join(command)}\n{result.stderr[:4000]}"
                 raise refusal(f"could not build its adapter for PyTorch {torch.__version__}", details)

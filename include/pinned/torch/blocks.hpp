@@ -12,11 +12,14 @@ using Streams = std::vector<Stream>;
 
 // What is known of a block while a tensor has it.
 struct Block {
-  size_t size = 0, capacity = 0;
+  Block(size_t size, size_t capacity, PoolId graph_pool, bool is_traced)
+      : size(size), capacity(capacity), graph_pool(graph_pool), is_traced(is_traced) {}
+
+  size_t size, capacity;
   // The pool of the capture that allocated it.
-  PoolId graph_pool = no_pool;
+  PoolId graph_pool;
   // Whether it is in the memory history.
-  bool is_traced = false;
+  bool is_traced;
   // Whether PyTorch has named any stream for it. `streams` lacks those that were capturing.
   bool was_copied = false;
   Streams streams;
@@ -28,10 +31,11 @@ class Blocks {
 public:
   Captures captures;
 
-  void add(void *block, Block state) {
+  // Takes the arguments of Block's constructor.
+  template <class... Arguments> void add(void *block, Arguments... state) {
     Shard &shard = shard_of(block);
     const std::lock_guard lock(shard.mutex);
-    shard.blocks.try_emplace(block, std::move(state));
+    shard.blocks.try_emplace(block, state...);
   }
 
   // Returns false if none of these blocks starts at `block`.
@@ -53,15 +57,20 @@ public:
     return true;
   }
 
-  Block remove(void *block) {
+  // Returns the node of the map, which saves moving the block's state.
+  std::unordered_map<void *, Block>::node_type remove(void *block) {
     Shard &shard = shard_of(block);
     const std::lock_guard lock(shard.mutex);
-    auto entry = shard.blocks.extract(block);
-    return entry ? std::move(entry.mapped()) : Block{};
+    return shard.blocks.extract(block);
   }
 
   // Gives a block that was removed to the library, to be reused after what is queued on `streams`.
-  void release(void *block, Streams streams) { release_or_hold({block, std::move(streams)}); }
+  void release(void *block, Streams &&streams) {
+    if (streams.empty())
+      pinned_free(block);
+    else
+      release_or_hold({block, std::move(streams)});
+  }
 
   // Tries again to release the blocks that were freed while no event could be recorded on one of their streams.
   void release_held() {
@@ -109,7 +118,6 @@ private:
   }
 
   void release_or_hold(Freed freed) {
-    if (freed.streams.empty()) pinned_free(freed.block);
     // An event on a capturing stream would not cover the work that was queued before the capture.
     const auto record_last = [&] {
       const Stream stream = freed.streams.back();
