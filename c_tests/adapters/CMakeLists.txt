@@ -18,7 +18,8 @@ target_compile_features(torch_stand_in PUBLIC cxx_std_20)
 
 add_test_program(torch_tests torch_ torch_allocator.cpp torch_graph_pools.cpp torch_hooks.cpp torch_streams.cpp)
 target_link_libraries(torch_tests PRIVATE torch_stand_in)
-target_precompile_headers(torch_tests PRIVATE installed.hpp)
+# PyTorch's headers take longer to compile than the tests do.
+set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
 
 # The adapter still compiles against the oldest PyTorch that it takes, as C++17.
 if(oldest_torch_dir)

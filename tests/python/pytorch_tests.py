@@ -13,7 +13,7 @@ import pinned
 import pinned.torch
 import torch
 from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run, skip
-from pinned import _library
+from pinned import _paths
 
 
 def filled(size: int, value: int) -> Any:
@@ -368,7 +368,7 @@ def test_the_python_example_and_the_manual_run() -> None:
 
 def test_the_libtorch_example_runs() -> None:
     example = ROOT / "examples/torch"
-    packages = next(_library.LIBRARY.parent.glob("cmake/pinned")), Path(torch.utils.cmake_prefix_path)
+    packages = next(_paths.LIBRARY.parent.glob("cmake/pinned")), Path(torch.utils.cmake_prefix_path)
     with tempfile.TemporaryDirectory() as build:
         cmake, prefixes = os.environ["CMAKE"], ";".join(map(str, packages))
         # PyTorch's package file warns.

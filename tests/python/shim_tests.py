@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import ROOT, raises, skip
+from pinned import _library
 
 HEADER = "include/ATen/core/CachingHostAllocator.h"
 
@@ -21,7 +22,9 @@ def adapter(version: str = "2.11.0+cu130", cuda: str | None = "13.0") -> Any:
     torch = sys.modules.setdefault("torch", types.ModuleType("torch"))
     vars(torch).update(__file__=f"{folder}/__init__.py", __version__=version, compiled_with_cxx11_abi=lambda: True)
     vars(torch).update(version=types.SimpleNamespace(cuda=cuda, git_version="0"))
-    return importlib.import_module("pinned.torch")
+    # pinned.torch itself needs more of PyTorch than this stand-in has.
+    shim = importlib.import_module("pinned._shim")
+    return types.SimpleNamespace(install=lambda max_bytes=None: shim.install(_library.settings(max_bytes, None)))
 
 
 def test_is_built_once_for_each_pytorch_even_by_ranks_that_start_together() -> None:
@@ -134,9 +137,10 @@ def test_refuses_allocator_hooks_that_it_does_not_know() -> None:
             ("// virtual void a();\n /* virtual void b(); */ virtual ~HostAllocator() = default;", "could not build"),
         ):
             is_refused(with_header(folder, hook, f"{hook}\n  {added}"), words)
-        is_refused(with_header(folder, " HostAllocator :", " Renamed :"), "has no HostAllocator")
+        changed = with_header(folder, " HostAllocator :", " Renamed :")
+        is_refused(changed, "has no HostAllocator")
         Path(folder, HEADER).unlink()
-        is_refused(sys.modules["pinned.torch"], "needs PyTorch's C++ headers")
+        is_refused(changed, "needs PyTorch's C++ headers")
 
 
 def test_follows_the_hooks_of_the_header_and_not_its_version() -> None:
