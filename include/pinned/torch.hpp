@@ -5,7 +5,7 @@
 //   #include <pinned/torch.hpp>
 //   pinned::pytorch::install();
 //
-// That call is the whole interface. docs/pytorch.md says how the allocator behaves.
+// That call is the whole interface. docs/python.md says how the allocator behaves.
 #pragma once
 
 // First, so that its error comes before any that an old PyTorch causes.

@@ -8,11 +8,10 @@ cannot pin memory.
 """
 
 import ctypes
-import importlib
 import os
 from typing import TYPE_CHECKING
 
-from . import _library
+from . import _lazy, _library
 from ._library import Error
 from ._paths import get_cmake_dir, get_include
 from ._structs import CopierStats, Stats
@@ -36,24 +35,20 @@ __all__ = [
 ]
 __version__: str = _library.c.pinned_version_string().decode()
 
+# ruff: noqa: TC004 - the other branch gives these names at run time
 if TYPE_CHECKING:
     from ._copier import Copier
     from ._layout import Layout
     from ._memory import empty, record_use, zeros
     from ._registration import Registration, register
 else:
-    # These need the native module, which a free-threaded Python cannot load. The rest of the package works there.
-    _MODULES = {"Copier": "_copier", "Layout": "_layout", "Registration": "_registration", "register": "_registration"}
-    _MODULES |= dict.fromkeys(("empty", "record_use", "zeros"), "_memory")
-
-    def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'pinned' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"pinned.{_MODULES[name]}"), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    _lazy.export(
+        globals(),
+        _copier=("Copier",),
+        _layout=("Layout",),
+        _memory=("empty", "record_use", "zeros"),
+        _registration=("Registration", "register"),
+    )
 
 
 def stats() -> Stats:

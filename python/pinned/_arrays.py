@@ -10,6 +10,9 @@ from ._binding import native
 
 DLPACK_HOST, DLPACK_CUDA = (1, 3), (2, 13)
 
+# The starts of the memory of `empty` and `register`, which the library itself keeps until its copies have ended.
+tracked_bases: set[int] = set()
+
 
 class Array(NamedTuple):
     """`strides` are in bytes, and `gpu` is None on the host. The memory lives at least as long as `owner`."""
@@ -33,6 +36,13 @@ class Array(NamedTuple):
         """Whether it is in row-major order, with no gaps."""
         wanted = contiguous_strides(self.shape, self.itemsize)
         return 0 in self.shape or all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted))
+
+    def needs_keeping(self) -> bool:
+        """Whether a copy may use the memory after its call, with nothing but `owner` to stop its reuse."""
+        if self.gpu is not None:
+            return True
+        base = native.pinned_base(self.address)
+        return base is not None and base not in tracked_bases
 
     def check_writable(self) -> None:
         if self.read_only:

@@ -129,7 +129,7 @@ class Copier:
             return
         on = device.current_stream(self._device) if given is None else given
         kept = [] if _recorded_in_torch(on_gpu[1], device, stream) else [device.owner]
-        if native.is_pinned_by_others(host.address):
+        if host.needs_keeping():
             kept.append(host.owner)
         try:
             queue = handle.address, self._device, on, kept or None

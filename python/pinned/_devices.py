@@ -65,7 +65,7 @@ class Copies(Generic[Copy]):
         self._wait_for_early()
         self._run(submit or self._submit, self._copies)
 
-    def __enter__(self) -> "Copies[Copy]":  # noqa: PYI034 - Python 3.10 has no Self
+    def __enter__(self) -> "Copies[Copy]":
         return self
 
     def __exit__(self, *exception: object) -> None:

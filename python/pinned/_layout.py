@@ -48,8 +48,7 @@ class Layout:
         self._read_only = [next((array for array in end if array.read_only), None) for end in (on_host, on_gpu)]
         copier_handle, address = self._copier._open(), ctypes.c_void_p()
         _library.check(c.pinned_layout_create(copier_handle.address, ctypes.byref(config), ctypes.byref(address)))
-        kept = [array.owner for array in on_gpu]
-        kept += [array.owner for array in on_host if native.is_pinned_by_others(array.address)]
+        kept = [array.owner for array in on_host + on_gpu if array.needs_keeping()]
         handle = _library.Handle(address.value or 0, c.pinned_layout_destroy)
         self._resources = _Resources(handle, on_host + on_gpu, kept)
 

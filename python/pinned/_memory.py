@@ -73,10 +73,12 @@ class _Block:
         address = ctypes.c_void_p()
         _library.check(_library.c.pinned_alloc_with(size, ctypes.byref(options), ctypes.byref(address)))
         self._address = address.value or 0
+        _arrays.tracked_bases.add(self._address)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (self._address, False)}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing() or not self._address or self._process != os.getpid():
             return
+        _arrays.tracked_bases.discard(self._address)
         streams = {stream[:2]: stream for stream in self._first_streams + _streams.current(lasting=False)}
         native.release_block(self._address, list(streams.values()))

@@ -29,9 +29,10 @@ class Registration(Generic[T]):
         """
         address, self._address = self._address, 0
         if address and self._process == os.getpid():
-            status = _library.c.pinned_unregister(address)
-            if status:
+            _arrays.tracked_bases.discard(address)
+            if status := _library.c.pinned_unregister(address):
                 self._address = address
+                _arrays.tracked_bases.add(address)
                 _library.check(status)
         self._value = self._owner = None
 
@@ -72,6 +73,7 @@ def register(obj: T, *, block_size: int | None = None, read_only: bool = False) 
         return Registration(obj, 0, None)
     unregister_abandoned()
     _library.check(_library.c.pinned_register_with(array.address, array.nbytes, ctypes.byref(options)))
+    _arrays.tracked_bases.add(array.address)
     registration = Registration(obj, array.address, array.owner)
     if _arrays.is_tensor(obj):
         _forbid_resizing(array.owner)

@@ -1,10 +1,17 @@
 """PyTorch: moves, loads and saves models, and serves pinned tensors from a pool. docs/python.md says how it behaves."""
 
-from . import _library, _shim
-from ._moves import to_device, to_host
-from ._weights import load_safetensors, save_safetensors
+from typing import TYPE_CHECKING
+
+from . import _lazy, _library, _shim
 
 __all__ = ["install", "load_safetensors", "save_safetensors", "to_device", "to_host"]
+
+# ruff: noqa: TC004 - the other branch gives these names at run time
+if TYPE_CHECKING:
+    from ._moves import to_device, to_host
+    from ._weights import load_safetensors, save_safetensors
+else:
+    _lazy.export(globals(), _moves=("to_device", "to_host"), _weights=("load_safetensors", "save_safetensors"))
 
 
 def install(

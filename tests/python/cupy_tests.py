@@ -11,7 +11,7 @@ import cupyx
 import numpy
 import pinned
 import pinned.cupy
-from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run
+from harness import ROOT, MiB, eventually, held_up, on_new_thread, raises, run
 
 
 def filled(size: int, value: int) -> Any:
@@ -71,7 +71,7 @@ def upload_and_drop(stream: Any) -> Any:
 
 def test_a_dropped_buffer_waits_for_the_current_stream_as_it_does_not_in_cupy() -> None:
     streams = cupy.cuda.Stream.null, cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
-    assert holds(upload_and_drop(streams[2]), 99), "CuPy's own pool has become safe; docs/cupy.md says it is not"
+    assert holds(upload_and_drop(streams[2]), 99), "CuPy's own pool has become safe; docs/python.md says it is not"
     pinned.cupy.install()
     assert all(holds(upload_and_drop(stream), 7) for stream in streams) and becomes_idle()
 
@@ -164,6 +164,5 @@ def test_a_forked_child_reads_and_drops_a_buffer() -> None:
     assert os.waitpid(child, 0)[1] == 0 and holds(cupy.asarray(buffer), 7)
 
 
-def test_the_example_and_the_manual_run() -> None:
+def test_the_example_runs() -> None:
     assert "every batch came back intact" in run(sys.executable, ROOT / "examples/cupy/round_trip.py")
-    assert int(run(sys.executable, "-c", code_in("cupy.md", "python"))) > 0

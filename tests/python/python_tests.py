@@ -320,4 +320,4 @@ def test_the_libtorch_example_has_the_code_of_the_manual() -> None:
     example = ROOT / "examples/torch"
     for language, file in ("cpp", "feed.cpp"), ("cmake", "CMakeLists.txt"):
         lines = iter(line.strip() for line in (example / file).read_text().splitlines())
-        assert all(line.strip() in lines for line in code_in("pytorch.md", language).splitlines() if line)
+        assert all(line.strip() in lines for line in code_in("python.md", language).splitlines() if line)

@@ -12,7 +12,7 @@ from typing import Any
 import pinned
 import pinned.torch
 import torch
-from harness import ROOT, MiB, code_in, eventually, held_up, on_new_thread, raises, run, skip
+from harness import ROOT, MiB, eventually, held_up, on_new_thread, raises, run, skip
 from pinned import _paths
 
 
@@ -361,9 +361,8 @@ def test_exit_with_copies_in_flight_is_silent() -> None:
     assert run(sys.executable, "-c", code) == ""
 
 
-def test_the_python_example_and_the_manual_run() -> None:
+def test_the_python_example_runs() -> None:
     assert "every batch arrived intact" in run(sys.executable, ROOT / "examples/torch/feed.py")
-    assert int(run(sys.executable, "-c", code_in("pytorch.md", "python"))) > 0
 
 
 def test_the_libtorch_example_runs() -> None:

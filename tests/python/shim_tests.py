@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from harness import ROOT, raises, skip
-from pinned import _library
 
 HEADER = "include/ATen/core/CachingHostAllocator.h"
 
@@ -22,9 +21,7 @@ def adapter(version: str = "2.11.0+cu130", cuda: str | None = "13.0") -> Any:
     torch = sys.modules.setdefault("torch", types.ModuleType("torch"))
     vars(torch).update(__file__=f"{folder}/__init__.py", __version__=version, compiled_with_cxx11_abi=lambda: True)
     vars(torch).update(version=types.SimpleNamespace(cuda=cuda, git_version="0"))
-    # pinned.torch itself needs more of PyTorch than this stand-in has.
-    shim = importlib.import_module("pinned._shim")
-    return types.SimpleNamespace(install=lambda max_bytes=None: shim.install(_library.settings(max_bytes, None)))
+    return importlib.import_module("pinned.torch")
 
 
 def test_is_built_once_for_each_pytorch_even_by_ranks_that_start_together() -> None:

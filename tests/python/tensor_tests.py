@@ -4,6 +4,7 @@ import collections
 import copy
 import os
 import sys
+import tempfile
 from typing import Any
 
 import numpy
@@ -86,6 +87,16 @@ def test_dropped_pinned_memory_is_not_reused_under_either_kind_of_copy() -> None
                 make(9)
             stream.synchronize()
             assert (device == 7).all()
+
+
+def test_a_captured_copy_keeps_a_temporary_of_the_adapter() -> None:
+    pinned.torch.install()
+    copier, graph, devices = pinned.Copier(), torch.cuda.CUDAGraph(), [filled(0, device="cuda") for _ in range(2)]
+    with torch.cuda.graph(graph):
+        for value, device in enumerate(devices, 1):
+            copier.upload(device, filled(value, pin_memory=True))
+    graph.replay()
+    assert (devices[0] == 1).all() and (devices[1] == 2).all()
 
 
 def test_a_tensor_on_pytorchs_own_stream_is_freed_at_once() -> None:
@@ -216,9 +227,7 @@ def test_a_move_is_ordered_on_the_current_stream_and_refused_in_a_capture() -> N
 
 
 def test_the_manual_runs() -> None:
-    run(
-        sys.executable,
-        "-c",
-        "import os, tempfile; os.chdir((folder := tempfile.TemporaryDirectory()).name)\n"
-        + code_in("python.md", "python"),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        code = code_in("python.md", "python") + "print(pinned.stats().held_bytes)"
+        assert int(run(sys.executable, "-c", code)) > 0

@@ -1,4 +1,4 @@
-// Part of pinned/torch.hpp: a pool's statistics in PyTorch's terms. docs/pytorch.md says what each one means.
+// Part of pinned/torch.hpp: a pool's statistics in PyTorch's terms. docs/python.md says what each one means.
 // SPDX-License-Identifier: MIT OR Apache-2.0
 #pragma once
 

@@ -113,12 +113,16 @@ pub fn kept_count() -> usize {
     COUNT.load(Relaxed)
 }
 
-/// Returns whether a copy of this host memory outlasts its call, without the library being able to keep the memory.
+/// Returns the start of the library's block or registration at a host address, 0 if other code has pinned it, or None
+/// if it is pageable.
 #[pyfunction]
-pub fn is_pinned_by_others(address: usize) -> bool {
-    // SAFETY: the library only looks the address up.
-    driver::memory_at(address) != Memory::Pageable
-        && unsafe { (library::get().pinned_describe)(address, &mut Descriptor::default()) } != OK
+pub fn pinned_base(address: usize) -> Option<usize> {
+    (driver::memory_at(address) != Memory::Pageable).then(|| {
+        let mut found = Descriptor::default();
+        // SAFETY: the library only looks the address up. If that fails, the output stays 0.
+        unsafe { (library::get().pinned_describe)(address, &mut found) };
+        found.address
+    })
 }
 
 pub fn forget_parent() {

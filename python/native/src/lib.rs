@@ -29,7 +29,7 @@ mod _native {
         dlpack::read_dlpack,
         driver::{current_context, gpu_of, order_streams},
         files::copy_files,
-        keep_alive::{is_pinned_by_others, kept_count, release_kept},
+        keep_alive::{kept_count, pinned_base, release_kept},
         library::bind,
         release::{release_block, stop_releasing},
         safetensors::parse_safetensors,

@@ -56,7 +56,7 @@ pub struct FileOptions {
 #[repr(C)]
 #[derive(Default)]
 pub struct Descriptor {
-    address: usize,
+    pub address: usize,
     length: usize,
     device_id: u64,
     memory_type: u32,
