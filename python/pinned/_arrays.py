@@ -42,7 +42,14 @@ class Array(NamedTuple):
         if self.gpu is not None:
             return True
         base = native.pinned_base(self.address)
-        return base is not None and base not in tracked_bases
+        if base is None or base in tracked_bases:
+            return False
+        # The library follows its own blocks, and CuPy's must be dropped on the caller's stream. But PyTorch's adapter
+        # gives a capture's temporary to the next one without asking the library.
+        root = self.owner
+        while (parent := getattr(root, "base", None)) is not None:
+            root = parent
+        return base == 0 or type(root).__module__.startswith("torch")
 
     def check_writable(self) -> None:
         if self.read_only:
@@ -113,6 +120,8 @@ def check_plain_bytes(name: str, tensor: Any) -> None:
             f"{name} must be a plain tensor on the CPU or a GPU, not a meta, sparse, nested, quantized, "
             "distributed or lazily conjugated or negated one"
         )
+    if not tensor.data_ptr() and tensor.numel():
+        raise ValueError(f"{name} has no memory: its storage was freed")
 
 
 def _of_tensor(name: str, tensor: Any) -> Array:

@@ -1,9 +1,11 @@
 """The files of a checkpoint: finding the tensors in them, and replacing one safely."""
 
+import collections
 import contextlib
 import fcntl
 import json
 import os
+import re
 import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -37,8 +39,7 @@ def opened(path: PathLike | Iterable[PathLike], keys: Keys, direct: bool) -> Ite
     with contextlib.ExitStack() as descriptors:
         shards, found = [], dict[str, Path]()
         for file in files:
-            # Opening a FIFO would otherwise wait for a writer.
-            fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
+            fd = _open(file)
             descriptors.callback(os.close, fd)
             # Where several shards have a name, the index says which one counts.
             entries = [entry for entry in _safetensors.read_header(fd, file) if index.get(entry[0], file) is file]
@@ -51,6 +52,13 @@ def opened(path: PathLike | Iterable[PathLike], keys: Keys, direct: bool) -> Ite
         if names is not None:
             shards = [Shard(file, fd, [entry for entry in every if entry[0] in names]) for file, fd, every in shards]
         yield shards
+
+
+def _open(file: Path) -> int:
+    if file.is_symlink() and not file.exists():
+        raise FileNotFoundError(f"{file} is a link to {os.readlink(file)}, which is missing")
+    # Opening a FIFO would otherwise wait for a writer.
+    return os.open(file, os.O_RDONLY | os.O_NONBLOCK)
 
 
 def _add_names(found: dict[str, Path], file: Path, entries: list[Entry]) -> None:
@@ -79,6 +87,8 @@ def _check_complete(found: dict[str, Path], names: set[str] | None, index: dict[
 
 def _find_shards(path: PathLike | Iterable[PathLike]) -> tuple[list[Path], dict[str, Path]]:
     """Returns the files, and the file of each tensor that an index lists."""
+    if isinstance(path, bytes) or hasattr(path, "read"):
+        raise TypeError(f"path must be a path or a list of them, not {type(path).__name__}")
     if not isinstance(path, (str, os.PathLike)):
         if shards := list(dict.fromkeys(map(Path, path))):
             return shards, {}
@@ -86,16 +96,27 @@ def _find_shards(path: PathLike | Iterable[PathLike]) -> tuple[list[Path], dict[
     path = Path(path)
     if not path.is_dir():
         return _read_index(path) if path.suffix == ".json" else ([path], {})
-    if (path / USUAL_INDEX).exists():
-        return _read_index(path / USUAL_INDEX)
-    indexes = _visible(path, "*.safetensors.index*.json")
+    indexes = _visible(path, USUAL_INDEX) or _visible(path, "*.safetensors.index*.json")
     if len(indexes) > 1:
         raise ValueError(f"{path} has several indexes; name one of {', '.join(index.name for index in indexes)}")
     if indexes:
-        return _read_index(indexes[0])
+        shards, index = _read_index(indexes[0])
+        whole = path / indexes[0].name.removesuffix(".index.json")
+        if whole != indexes[0] and whole.exists() and whole not in shards:
+            raise ValueError(f"{path} has both {whole.name} and an index of other files; name the one to load")
+        return shards, index
     if shards := _visible(path, "*.safetensors"):
+        _check_numbering(shards)
         return shards, {}
     raise FileNotFoundError(f"{path} has no .safetensors file")
+
+
+def _check_numbering(shards: list[Path]) -> None:
+    """With no index, only their names show that a download is incomplete. They are numbered from 0 or from 1."""
+    names = filter(None, (re.fullmatch(r"(.*\D)?\d+(-of-(\d+).*)", shard.name) for shard in shards))
+    for (start, end, total), count in collections.Counter(name.groups("") for name in names).items():
+        if count < int(total):
+            raise FileNotFoundError(f"{shards[0].parent} has only {count} of the {int(total)} files {start}*{end}")
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:
@@ -109,7 +130,7 @@ def _read_index(path: Path) -> tuple[list[Path], dict[str, Path]]:
     except (ValueError, RecursionError) as cause:
         raise ValueError(f"{path} is not a valid index: it is not JSON: {cause}") from None
     files = index.get("weight_map") if isinstance(index, dict) else None
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+    if not files or not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{path} is not a valid index: it needs a weight_map from names to files")
     shards = {file: path.parent / os.path.normpath(file) for file in sorted(set(files.values()))}
     for file in shards:
@@ -121,10 +142,13 @@ def _read_index(path: Path) -> tuple[list[Path], dict[str, Path]]:
 
 @contextlib.contextmanager
 def replacing(path: PathLike, fsync: bool) -> Iterator[int]:
-    """Gives the descriptor of a new file, which takes the place of `path` only if the block succeeds."""
-    target = Path(os.path.realpath(path))
+    """Gives the descriptor of a new file, which takes the place of `path` only if the block succeeds.
+
+    A symbolic link is replaced, not followed: in a Hugging Face cache it leads to a file that other snapshots share.
+    """
+    target = Path(path).absolute()
     mode = target.stat().st_mode if target.exists() else None
-    if mode is not None and not stat.S_ISREG(mode):
+    if os.fspath(path).endswith("/") or (mode is not None and not stat.S_ISREG(mode)):
         raise OSError(f"{path} is not a regular file, so it cannot be replaced")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -141,8 +165,10 @@ def replacing(path: PathLike, fsync: bool) -> Iterator[int]:
             if fsync:
                 os.fsync(fd)
         partial.replace(target)
-    except BaseException:
+    except BaseException as cause:
         partial.unlink(missing_ok=True)
+        if isinstance(cause, OSError) and cause.errno:
+            cause.filename = os.fspath(path)
         raise
     if fsync:
         folder = os.open(target.parent, os.O_RDONLY)

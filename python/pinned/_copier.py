@@ -1,19 +1,19 @@
 """Copies between host memory or files and a GPU."""
 
 import ctypes
+import io
 import operator
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from . import _arrays, _library, _reaper, _rows, _streams, _structs
+from . import _arrays, _library, _progress, _reaper, _rows, _streams, _structs
 from ._arrays import Array
 from ._binding import native
 from ._library import c
+from ._progress import Progress
 from ._structs import CopierStats
-
-Progress = Callable[[int, int], object]
 
 
 class Copier:
@@ -73,13 +73,14 @@ class Copier:
         entries: Iterable[tuple[Any, Any, int]],
         stream: Any = None,
         *,
-        progress: Progress | None = None,
+        progress: bool | Progress | None = None,
         drop_cache: bool = False,
     ) -> None:
         """Fills arrays from files. Each entry is a contiguous array, an open file or its descriptor, and an offset.
 
-        Host arrays are filled when this returns, and GPU arrays in the order of `stream`. `progress(done, total)` gets
-        the bytes, and cancels by raising. `drop_cache` leaves no page cache behind.
+        Host arrays are filled when this returns, and GPU arrays in the order of `stream`. `progress` is True for a
+        bar, or a function of the bytes that are done and their total, which cancels by raising. `drop_cache`
+        leaves no page cache behind.
         """
         self._copy_files(entries, stream, progress, drop_cache, write=False)
 
@@ -88,7 +89,7 @@ class Copier:
         entries: Iterable[tuple[Any, Any, int]],
         stream: Any = None,
         *,
-        progress: Progress | None = None,
+        progress: bool | Progress | None = None,
         drop_cache: bool = False,
     ) -> None:
         """Like `read_files`, but writes the arrays as they are once `stream` gets there. It waits for that."""
@@ -111,7 +112,7 @@ class Copier:
 
     def _open(self) -> _library.Handle:
         """A call holds the result, so that another thread's `close` cannot destroy the copier under it."""
-        if (handle := self._handle) is None:
+        if (handle := self._handle) is None or not handle.is_open():
             raise ValueError("the copier is closed")
         return handle
 
@@ -138,12 +139,20 @@ class Copier:
             _reaper.wake()
 
     def _copy_files(
-        self, entries: Iterable[tuple[Any, Any, int]], stream: Any, progress: Progress | None, drop: bool, write: bool
+        self,
+        entries: Iterable[tuple[Any, Any, int]],
+        stream: Any,
+        progress: bool | Progress | None,
+        drop: bool,
+        write: bool,
     ) -> None:
         handle, given = self._open(), None if stream is None else _streams.handle_on(stream, self._device)
         # The list keeps the files open.
         entries, arrays, copies = list(entries), [], []
-        for index, (value, file, offset) in enumerate(entries):
+        for index, entry in enumerate(entries):
+            if not isinstance(entry, (tuple, list)) or len(entry) != 3:
+                raise TypeError(f"entries[{index}] must be a tuple of an array, a file and an offset")
+            value, file, offset = entry
             array = _arrays.describe(f"the array of entries[{index}]", value, given)
             if array.gpu is not None:
                 array.check_on_gpu(self._device)
@@ -159,7 +168,8 @@ class Copier:
         # A write has ended when the call returns.
         kept = [] if write else [array.owner for array in on_gpu]
         try:
-            native.copy_files((handle.address, self._device, on, kept or None), write, copies, drop, progress)
+            with _progress.reporting(progress, "Writing" if write else "Reading") as report:
+                native.copy_files((handle.address, self._device, on, kept or None), write, copies, drop, report)
         finally:
             _reaper.wake()
 
@@ -169,6 +179,8 @@ def _descriptor(file: Any) -> int:
         return _library.small_count("a descriptor", file, least=0)
     if not hasattr(file, "fileno"):
         raise TypeError(f"a file must be open, or a descriptor, not {type(file).__name__}")
+    if isinstance(file, io.BufferedIOBase) and not hasattr(file, "raw"):
+        raise TypeError(f"a file must be a plain one, not a {type(file).__name__}, whose descriptor has other bytes")
     # Python may hold bytes that were written to it.
     if hasattr(file, "flush"):
         file.flush()
@@ -187,12 +199,17 @@ def _recorded_in_torch(value: Any, array: Array, stream: Any) -> bool:
     return lasting is not None
 
 
+class _SharedCopier(Copier):
+    def close(self) -> None:
+        """Does nothing, since others use it. `pinned.trim` closes it."""
+
+
 _shared: dict[int, Copier] = {}
 
 
 def shared(gpu: int) -> Copier:
     """The copier of the calls that are given none. It lasts until a `trim`."""
-    return _shared.get(gpu) or _shared.setdefault(gpu, Copier(gpu))
+    return _shared.get(gpu) or _shared.setdefault(gpu, _SharedCopier(gpu))
 
 
 def _drop_unused() -> None:

@@ -1,12 +1,13 @@
 """PyTorch's devices, and long lists of copies on their current streams."""
 
-import concurrent.futures
+import functools
 from collections.abc import Callable
 from typing import Generic, TypeAlias, TypeVar
 
 import torch
 
 from . import _copier, _streams
+from ._tasks import Task
 
 Device: TypeAlias = torch.device | str | int
 Queue = tuple[int, int, int, None]
@@ -42,8 +43,7 @@ class Copies(Generic[Copy]):
                 raise RuntimeError("this call waits for its copies, so a graph cannot capture it; use a pinned.Copier")
         self._gpu, self._submit = gpu, submit
         self._stream, self._handle = torch.cuda.current_stream(gpu), _streams.of_torch(gpu)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1)
-        self._early: concurrent.futures.Future[None] | None = None
+        self._early: Task | None = None
         self._copies: list[Copy] = []
         self._bytes = 0
         self.early_bytes = 0
@@ -53,11 +53,11 @@ class Copies(Generic[Copy]):
         self._bytes += size
         if (
             self._bytes in EARLY_BYTES
-            and (self._early is None or self._early.done())
+            and (self._early is None or self._early.done)
             and self._handle != _streams.PER_THREAD
         ):
             self._wait_for_early()
-            self._early = self._thread.submit(self._run, self._submit, self._copies)
+            self._early = Task(functools.partial(self._run, self._submit, self._copies))
             self._copies, self._bytes, self.early_bytes = [], 0, self.early_bytes + self._bytes
 
     def finish(self, submit: Callable[[Queue, list[Copy]], None] | None = None) -> None:
@@ -69,17 +69,14 @@ class Copies(Generic[Copy]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # The caller's memory has to outlast the thread, even after a second interrupt.
         try:
-            self._thread.shutdown()
-        except BaseException:
-            self.__exit__()
-            raise
-        self._stream.synchronize()
+            self._wait_for_early()
+        finally:
+            self._stream.synchronize()
 
     def _wait_for_early(self) -> None:
         if self._early:
-            self._early.result()
+            self._early.wait()
 
     def _run(self, submit: Callable[[Queue, list[Copy]], None], copies: list[Copy]) -> None:
         if copies:

@@ -1,9 +1,12 @@
 """Reads and writes host memory without CUDA, so that work on the CPU alone neither needs a GPU nor starts one."""
 
-import concurrent.futures
+import collections
+import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+
+from ._tasks import Task
 
 PIECE = 32 << 20
 THREADS = 8
@@ -21,19 +24,34 @@ def copy(
         for address, size, fd, offset in copies
         for start in range(0, size, PIECE)
     ]
-    total, done = sum(piece[1] for piece in pieces), 0
-    if progress and total:
-        progress(0, total)
-    threads = concurrent.futures.ThreadPoolExecutor(THREADS)
-    try:
-        for size in threads.map(lambda group: _copy_group(group, write), _grouped(pieces)):
-            done += size
-            if progress:
-                progress(done, total)
-    finally:
-        threads.shutdown(cancel_futures=True)
+    groups, done = collections.deque(_grouped(pieces)), list[int]()
+    total = sum(piece[1] for piece in pieces)
+    report = progress if progress and total else lambda done, total: None
+
+    def work(after_each: Callable[[], object] = lambda: None) -> None:
+        try:
+            while group := _take(groups):
+                done.append(_copy_group(group, write))
+                after_each()
+        finally:
+            # After a failure, the other threads stop too.
+            groups.clear()
+
+    report(0, total)
+    with contextlib.ExitStack() as ends:
+        for _ in range(min(THREADS, len(groups)) - 1):
+            ends.callback(Task(work).wait)
+        work(lambda: report(sum(done), total))
+    report(total, total)
     for fd in {piece[2] for piece in pieces} if drop_cache else ():
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _take(groups: collections.deque[list[FileCopy]]) -> list[FileCopy]:
+    try:
+        return groups.popleft()
+    except IndexError:
+        return []
 
 
 def _grouped(pieces: list[FileCopy]) -> list[list[FileCopy]]:
@@ -55,6 +73,6 @@ def _copy_group(group: list[FileCopy], write: bool) -> int:
         while rest:
             count = (os.pwritev if write else os.preadv)(fd, [rest], offset)
             if not count:
-                raise OSError(f"the file ends at byte {offset}: it was truncated while it was read")
+                raise OSError(f"{os.readlink(f'/proc/self/fd/{fd}')} was truncated while it was read, at byte {offset}")
             rest, offset = rest[count:], offset + count
     return sum(piece[1] for piece in group)

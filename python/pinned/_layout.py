@@ -11,6 +11,11 @@ from ._binding import native
 from ._copier import Copier
 from ._library import c
 
+ADVICE = (
+    "The first dimension counts blocks, and a block's elements need the same order at both ends. "
+    "List keys and values that lie apart as kv[0] and kv[1]"
+)
+
 
 class _Resources(NamedTuple):
     """A call holds these, so that another thread's `close` cannot destroy the layout under it."""
@@ -88,7 +93,7 @@ class Layout:
             self.close()
 
     def _copy(self, host_ids: Any, device_ids: Any, stream: Any, planes: range | None, upload: bool) -> None:
-        if (resources := self._resources) is None:
+        if (resources := self._resources) is None or not resources.handle.is_open():
             raise ValueError("the layout is closed")
         if (read_only := self._read_only[upload]) is not None:
             read_only.check_writable()
@@ -150,12 +155,14 @@ def _plane(host: Array, device: Array, gpu: int) -> _structs.Plane:
     device.check_on_gpu(gpu)
     ends = host, device
     blocks = [end._replace(name=f"a block of {end.name}", shape=end.shape[1:], strides=end.strides[1:]) for end in ends]
-    rows = _rows.match(*blocks)
+    try:
+        rows = _rows.match(*blocks)
+    except ValueError as cause:
+        raise ValueError(f"{cause}. {ADVICE}") from None
     if rows.height > 1:
-        raise ValueError(
-            f"the blocks of {host.name} or of {device.name} have gaps; list each contiguous part, "
-            "such as the keys and the values, as an array of its own"
-        )
+        raise ValueError(f"the blocks of {host.name} or of {device.name} have gaps. {ADVICE}")
+    if rows.width and native.pinned_base(host.address) is None:
+        raise ValueError(f"{host.name} is not pinned; make it with pinned.empty, or keep the result of pinned.register")
     for end in ends:
         if end.shape[0] > 1 and end.strides[0] < rows.width:
             raise ValueError(f"the blocks of {end.name} overlap or run backwards: their stride is {end.strides[0]}")

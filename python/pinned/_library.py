@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_size_t, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ._paths import LIBRARY
 from ._structs import CopierStats, RawCopierStats, RawStats, Stats
@@ -22,6 +22,17 @@ GPU_ORDINAL = 1
 KEEP_NONE = 1
 # Those that CUDA pins, by the names that PINNED_BACKING takes.
 BACKINGS = {"auto": 0, "mapped": 1 << 24, "registered": 2 << 24, "host-alloc": 3 << 24}
+
+# What the library's messages mean in Python.
+PYTHON_NAMES = {
+    "pinned_alloc": "pinned.empty",
+    "pinned_register": "pinned.register",
+    "pinned_trim": "pinned.trim",
+    "PINNED_READ_ONLY": "read_only=True",
+    "PINNED_NO_KERNEL": "kernel=False",
+    "copies[": "entries[",
+    "; if the ids are int32_t, set id_size to 4": "",
+}
 
 
 class Error(RuntimeError):
@@ -60,6 +71,8 @@ def status_name(status: int) -> str:
 
 
 def make_error(status: int, message: str, cuda_error: int) -> Error:
+    for in_c, in_python in PYTHON_NAMES.items():
+        message = message.replace(in_c, in_python)
     error = Error(message)
     error.status, error.cuda_error = status_name(status), cuda_error
     return error
@@ -81,9 +94,20 @@ class Handle:
     def __init__(self, address: int, destroy: Callable[[int], object]) -> None:
         self.address, self._destroy, self._process = address, destroy, os.getpid()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a copier or a layout cannot be copied or pickled")
+
+    def is_open(self) -> bool:
+        if self._process != os.getpid():
+            # It fails, and says why.
+            read_stats(None)
+        return bool(self.address)
+
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing() and self._process == os.getpid():
-            self._destroy(self.address)
+            # In a cycle of garbage, the destructors of other objects may still reach this one.
+            address, self.address = self.address, 0
+            self._destroy(address)
 
 
 def byte_count(name: str, value: int, least: int = 0) -> int:

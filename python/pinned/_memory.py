@@ -50,7 +50,10 @@ def _allocate(shape: Any, dtype: "DTypeLike", block_size: int | None, flags: int
     item = numpy.dtype(dtype)
     if item.hasobject:
         raise TypeError("pinned memory cannot hold Python objects")
-    sizes = tuple(map(operator.index, shape if numpy.iterable(shape) else [shape]))
+    try:
+        sizes = tuple(map(operator.index, shape if numpy.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a sequence of them, not {shape!r}") from None
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     options = _structs.AllocOptions(flags=flags | _library.INHERIT)
@@ -80,5 +83,7 @@ class _Block:
         if is_finalizing() or not self._address or self._process != os.getpid():
             return
         _arrays.tracked_bases.discard(self._address)
-        streams = {stream[:2]: stream for stream in self._first_streams + _streams.current(lasting=False)}
+        # An array that was made before CUDA started, or on a thread that only fills it, is copied by another thread.
+        first = self._first_streams or [_streams.Stream(0, context, None) for context in native.active_contexts()]
+        streams = {stream[:2]: stream for stream in first + _streams.current(lasting=False)}
         native.release_block(self._address, list(streams.values()))

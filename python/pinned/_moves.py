@@ -30,7 +30,7 @@ def to_device(x: T, device: Device = "cuda") -> T:
             return tensor.to(target)
         if key not in moved:
             moved[key] = tensor.to(target)
-        elif tensor.requires_grad and torch.is_grad_enabled() and moved[key].grad_fn is None:
+        if tensor.requires_grad and torch.is_grad_enabled() and not moved[key].requires_grad:
             moved[key] = _Moved.apply(tensor, [moved[key]])
         return moved[key]
 

@@ -81,7 +81,7 @@ def _explain_length(start: bytes, length: int, file_size: int) -> str:
     for magic, kind in IMPOSTORS.items():
         if start.startswith(magic):
             return f"it is {kind}"
-    return f"its header's length is {length} bytes, above the format's limit of {MAX_HEADER}"
+    return f"it starts with {start!r}, which as the length of a header is above the format's limit of {MAX_HEADER}"
 
 
 def make_header(

@@ -1,18 +1,17 @@
 """Loads and saves PyTorch's tensors as safetensors files."""
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from . import _arrays, _checkpoint, _devices, _host_files, _safetensors
+from . import _arrays, _checkpoint, _devices, _host_files, _progress, _safetensors
 from ._binding import native
 from ._checkpoint import Keys, PathLike, Shard
-from ._copier import Progress
 from ._devices import Device, Queue
 from ._host_files import FileCopy
+from ._progress import Progress
 from ._safetensors import Form
 
 TORCH_DTYPES = {name: getattr(torch, ours) for name, (_, ours) in _safetensors.DTYPES.items() if hasattr(torch, ours)}
@@ -40,7 +39,10 @@ def load_safetensors(
     """
     target = _devices.resolve(device)
     tensors: dict[str, torch.Tensor] = {}
-    with _checkpoint.opened(path, keys, direct and target.type == "cuda") as shards, _reporting(progress) as report:
+    with (
+        _checkpoint.opened(path, keys, direct and target.type == "cuda") as shards,
+        _progress.reporting(progress, "Loading") as report,
+    ):
         reads = _allocate(shards, target, tensors)
         if target.type == "cuda":
             total = sum(entry[2] for shard in shards for entry in shard.entries)
@@ -148,19 +150,3 @@ def _format_of(name: str, tensor: torch.Tensor) -> tuple[str, str, Sequence[int]
     if dtype == PACKED_IN_PAIRS:
         shape = [*shape[:-1], 2 * shape[-1]] if shape else [2]
     return name, dtype, shape
-
-
-@contextlib.contextmanager
-def _reporting(progress: bool | Progress) -> Iterator[Progress | None]:
-    if callable(progress) or not progress:
-        yield progress if callable(progress) else None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc="Loading", unit="B", unit_scale=True) as bar:
-
-        def report(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield report

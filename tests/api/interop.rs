@@ -261,7 +261,8 @@ fn buffers_are_released_together() -> Outcome {
     Buffer::release_many_after(second, &stream)?;
     assert_eq!((pool.stats()?.pending_bytes, pool.stats()?.in_use_bytes), (2 * MIB, 0));
     drop(hold);
-    assert_fails(Buffer::release_many_after(buffers(), &other_context().new_stream()?), Unsupported, "quarantine");
+    let unusable = other_context().new_stream()?;
+    assert_fails(Buffer::release_many_after(buffers(), &unusable), Unsupported, "quarantine");
     assert_eq!(pool.stats()?.quarantined_bytes, 2 * MIB);
     Ok(())
 }

@@ -5,12 +5,16 @@ import ctypes
 import json
 import os
 import random
+import signal
+import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import raises
+from harness import raises, run
 from pinned import _checkpoint, _host_files, _safetensors
 
 
@@ -101,6 +105,26 @@ def test_a_bad_index_or_folder_is_refused_with_the_cause() -> None:
             read(folder / "fifo")
 
 
+def test_a_folder_that_would_give_missing_or_stale_tensors_is_refused() -> None:
+    with in_a_folder() as folder:
+        write(folder / "model-00001-of-00002.safetensors", a=b"a")
+        with raises(FileNotFoundError, "only 1 of the 2 files model-*-of-00002.safetensors"):
+            read(folder)
+        (folder / "model-00002-of-00002.safetensors").symlink_to("blob")
+        with raises(FileNotFoundError, "is a link to blob, which is missing"):
+            read(folder)
+        write(folder / "blob", b=b"b")
+        assert read(folder) == {"a": b"a", "b": b"b"}
+        write(folder / "model.safetensors", a=b"new")
+        index = write_index(folder / "model.safetensors.index.json", a="model-00001-of-00002.safetensors")
+        with raises(ValueError, "has both model.safetensors and an index"):
+            read(folder)
+        write_index(index, a="model.safetensors")
+        assert read(folder) == {"a": b"new"}
+        with raises(ValueError, "needs a weight_map"):
+            read(write_index(index))
+
+
 def test_a_damaged_file_is_refused_with_the_cause() -> None:
     good = file_of({"a": tensor(0, 2)}, b"12")
     with in_a_folder() as folder:
@@ -174,7 +198,9 @@ def test_a_file_is_replaced_whole_or_not_at_all() -> None:
         assert path.read_bytes() == b"old" and len(os.listdir(folder)) == 2
         with _checkpoint.replacing(link, fsync=True) as fd:
             os.write(fd, b"new")
-        assert (path.read_bytes(), path.stat().st_mode & 0o777, link.is_symlink()) == (b"new", 0o640, True)
+        assert (link.read_bytes(), link.stat().st_mode & 0o777, path.read_bytes()) == (b"new", 0o640, b"old")
+        with raises(OSError, "not a regular file"), _checkpoint.replacing(f"{folder}/new/", fsync=False):
+            pass
         with raises(FileNotFoundError, "absent/a"), _checkpoint.replacing(folder / "absent/a", fsync=False):
             pass
         with raises(OSError, "not a regular file"), _checkpoint.replacing(folder, fsync=False):
@@ -193,3 +219,39 @@ def test_host_memory_is_written_and_read_in_pieces() -> None:
         assert back.raw == data and (reports[0], reports[-1]) == ((0, len(data)), (len(data),) * 2)
         with raises(OSError, "truncated while it was read"):
             _host_files.copy([(ctypes.addressof(back), len(data), fd, 4)], False, False, None)
+
+
+def test_interrupts_end_a_read_only_once_its_threads_have() -> None:
+    running, started = [], []
+
+    def slow_read(fd: int, buffers: list[memoryview], offset: int) -> int:
+        started.append(offset)
+        if threading.get_ident() != threading.main_thread().ident:
+            running.append(offset)
+            for _ in range(3):
+                time.sleep(0.1)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+            running.remove(offset)
+        else:
+            time.sleep(10)
+        return 1
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _host_files.PIECE, _host_files.THREADS, os.preadv, memory = 1, 2, slow_read, ctypes.create_string_buffer(9)
+    with raises(KeyboardInterrupt, ""):
+        _host_files.copy([(ctypes.addressof(memory), 9, 0, 0)], False, False, None)
+    assert not running and len(started) == 2
+
+
+def test_host_memory_is_written_at_exit() -> None:
+    code = """if True:
+        import atexit, ctypes, os, sys
+        from pinned import _host_files
+        _host_files.PIECE, memory = 1, ctypes.create_string_buffer(b"saved")
+        fd = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT)
+        atexit.register(_host_files.copy, [(ctypes.addressof(memory), 5, fd, 0)], True, False, None)
+    """
+    with in_a_folder() as folder:
+        run(sys.executable, "-c", code, folder / "file")
+        assert (folder / "file").read_bytes() == b"saved"

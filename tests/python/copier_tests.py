@@ -1,7 +1,10 @@
 """`Copier` and `register` with buffers and bare GPU memory. They need no framework, not even NumPy."""
 
 import array
+import copy
 import ctypes
+import gc
+import gzip
 import mmap
 import os
 import random
@@ -84,6 +87,8 @@ def test_a_copier_takes_settings_and_gives_its_memory_back() -> None:
         copier.upload(GpuArray(1), b"a")
     pinned.Copier()
     assert pinned.stats().in_use_bytes == 0
+    with raises(TypeError, "cannot be copied"):
+        copy.deepcopy(pinned.Copier())
     with raises(ValueError, "threads must be from 1"):
         pinned.Copier(threads=1 << 32)
     with raises(TypeError, "device must be an integer"):
@@ -119,6 +124,31 @@ def test_the_stream_of_the_array_interface_is_used_or_waited_for() -> None:
             assert not any(back)
         synchronize()
         assert bytes(back) == noise(MiB)
+
+
+def test_the_stream_of_the_array_interface_ruins_no_capture() -> None:
+    copier, graph, device = pinned.Copier(), Graph(stream := new_stream()), GpuArray(3, stream=new_stream())
+    host = host_alloc(b"abc")
+    with graph.capturing():
+        copier.upload(device, host, stream)
+    graph.replay()
+    assert device.read() == b"abc"
+
+
+def test_a_destructor_in_a_cycle_finds_its_copier_working_or_closed() -> None:
+    class Engine:
+        def __del__(self) -> None:
+            try:
+                outcomes.append(self.copier.stats().gpu)
+            except ValueError as error:
+                outcomes.append(str(error))
+
+    copier, outcomes = pinned.Copier(), []
+    engine = Engine()
+    engine.copier, engine.cycle = copier, engine
+    del engine, copier
+    gc.collect()
+    assert outcomes in ([0], ["the copier is closed"])
 
 
 def test_dropped_arrays_live_until_their_copy_has_ended() -> None:
@@ -200,12 +230,16 @@ def test_files_are_written_and_read_with_progress() -> None:
         assert reports[0] == (0, len(data) + 7) and reports[-1] == (len(data) + 7,) * 2
         with raises(ZeroDivisionError, "zero"):
             copier.read_files([(device, file, 0)], progress=lambda done, total: total / done)
-        with raises(pinned.Error, "copies[0]"):
+        with raises(pinned.Error, "entries[0]"):
             copier.read_files([(device, file, 8)])
         with raises(ValueError, "entries[1] is read-only"):
             copier.read_files([(host, file, 0), (b"abc", file, 0)])
         with raises(ValueError, "the offset of entries[0] must be from 0"):
             copier.read_files([(host, file, -1)])
+        with raises(TypeError, "not a GzipFile"):
+            copier.read_files([(host, gzip.GzipFile(fileobj=file), 0)])
+        with raises(TypeError, "entries[0] must be a tuple"):
+            copier.read_files((host, file, 0))
         with raises(TypeError, "a file must be open"):
             copier.read_files([(host, "name", 0)])
 
@@ -283,7 +317,7 @@ def test_a_forked_child_drops_everything_and_gets_errors() -> None:
         copier.upload(device, host := host_alloc(b"a"), stream)
         if (child := os.fork()) == 0:
             with raises(pinned.Error, "fork"):
-                copier.stats()
+                copier.upload(device, b"a")
             del copier, registration, host
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
@@ -299,8 +333,20 @@ def test_exit_with_copies_in_flight_on_daemon_threads_is_silent() -> None:
             while True:
                 copier.upload(device, host)
                 copier.download(bytearray(1 << 20), device)
-        for _ in range(3):
-            threading.Thread(target=copy, daemon=True).start()
+        def read():
+            with open(gpu_arrays.__file__) as file:
+                copier.read_files([(bytearray(1), file, 0)], progress=lambda *_: Slow().__del__())
+        class Slow(gpu_arrays.GpuArray):
+            def __init__(self): super().__init__(1 << 20)
+            def __del__(self, sleep=time.sleep):
+                for _ in range(40): sleep(0.01)
+        copier.upload(Slow(), host)
+        # One thread is in a destructor and another in a callback, while this keeps the interpreter finalizing.
+        last = Slow()
+        time.sleep(0.05)
+        for work in copy, copy, read:
+            threading.Thread(target=work, daemon=True).start()
         time.sleep(0.1)
+        import sys; sys.modules["last"] = last; del last
     """
     assert run(sys.executable, "-c", code, PYTHONPATH=f"{os.environ['PYTHONPATH']}:{Path(__file__).parent}") == ""

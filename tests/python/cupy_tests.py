@@ -89,6 +89,22 @@ def test_a_buffer_waits_for_the_stream_that_it_was_taken_on() -> None:
         assert holds(target, 7) and becomes_idle()
 
 
+def test_a_buffer_that_a_copier_used_still_waits_for_the_stream_of_its_drop() -> None:
+    pinned.cupy.install()
+    copier, buffer, side = pinned.Copier(), filled(MiB, 7), cupy.cuda.Stream(non_blocking=True)
+    first, second = cupy.empty(MiB, "uint8"), cupy.empty(MiB, "uint8")
+    overwrite_free_memory()
+    with held_up(side.ptr):
+        copier.upload(first, buffer)
+        with side:
+            second.set(buffer)
+            del buffer
+        cupy.cuda.Stream.null.synchronize()
+        pinned.stats()
+        overwrite_free_memory()
+    assert holds(first, 7) and holds(second, 7)
+
+
 def test_record_use_covers_any_other_stream() -> None:
     pinned.cupy.install()
     source, stream = cupy.asarray(numpy.full(MiB // 2, 7, "uint8")), cupy.cuda.Stream(non_blocking=True)

@@ -64,6 +64,7 @@ def test_bad_ids_move_nothing() -> None:
         (pinned.Error, "host_ids[1]", [0, 8], [0, 1]),
         (ValueError, "host_ids has 2 ids, but device_ids has 1", [0, 1], [0]),
         (TypeError, "device_ids[0] must be an integer", [0], [0.0]),
+        (TypeError, "not True", [True], [0]),
         (TypeError, "host_ids[0] must be an integer of 64 bits", [1 << 64], [0]),
         (TypeError, "must be int32 or int64, not float64", numpy.zeros(1), [0]),
         (ValueError, "must have one dimension", numpy.zeros((1, 1), "i8"), [0]),
@@ -93,7 +94,7 @@ def test_arrays_that_make_no_layout_are_refused() -> None:
         (ValueError, "have gaps", [pinned.zeros((4, 2, 9), "f4")[..., :8]], [device]),
         (ValueError, "overlap or run backwards", [host[::-1]], [device]),
         (ValueError, "overlap or run backwards", [overlapping], [device]),
-        (pinned.Error, "pinned", [host.copy()], [device]),
+        (ValueError, "host[0] is not pinned", [host.copy()], [device]),
     ):
         with raises(kind, words):
             pinned.Layout(hosts, devices)
@@ -150,6 +151,7 @@ def test_a_registration_outlasts_its_layout() -> None:
 
 def test_a_trim_closes_the_shared_copier_unless_a_layout_has_it() -> None:
     host, _, layout = new_cache()
+    layout.copier.close()
     pinned.trim()
     assert new_cache()[2].copier is layout.copier
     del host, layout

@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 import pinned
 from gpu_arrays import GpuArray, cuda, new_stream, synchronize
-from harness import MiB, eventually, held_up, raises, run
+from harness import MiB, eventually, held_up, on_new_thread, raises, run
 
 
 def test_arrays_have_the_shape_and_type_that_numpy_gives() -> None:
@@ -74,6 +74,19 @@ def test_other_codes_copy_is_covered_on_the_current_stream_or_by_record_use() ->
         assert device.read() == bytes([7]) * MiB
     with raises(pinned.Error, "in no block"):
         pinned.record_use(numpy.zeros(8), stream)
+
+
+def test_an_array_that_only_threads_without_cuda_own_waits_for_the_default_stream() -> None:
+    device, hosts = GpuArray(MiB), []
+    for size in MiB, 256 * MiB:
+        on_new_thread(lambda size=size: hosts.append(pinned.empty(size, "u1")))
+        with held_up(0):
+            assert (
+                cuda().cuMemcpyHtoDAsync_v2(*map(ctypes.c_void_p, (device.address, hosts[0].ctypes.data, MiB, 0))) == 0
+            )
+            on_new_thread(hosts.clear)
+            assert pinned.stats().pending_bytes == size
+        synchronize()
 
 
 def random_view(chance: random.Random, shape: list[int], order: list[int]) -> tuple[Any, Any]:

@@ -208,6 +208,7 @@ def test_gradients_flow_back_through_a_move() -> None:
     first, second = pinned.torch.to_device([leaf, leaf], "cuda")
     pinned.torch.to_host(first * 2 + second).sum().backward()
     assert leaf.grad.equal(torch.full((3,), 3.0))
+    assert all(each is leaf for each in pinned.torch.to_host([leaf, leaf]))
     with torch.inference_mode():
         assert not pinned.torch.to_device(leaf, "cuda").requires_grad
 

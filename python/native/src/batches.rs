@@ -26,9 +26,8 @@ fn batches() -> MutexGuard<'static, Vec<Batch>> {
 ///
 /// Only a release on the same stream ends a batch, so no event is recorded on a stream that the caller has not used.
 pub fn release(py: Python<'_>, block: usize, size: usize, stream: Stream) {
-    let may_wait = size <= MAX_BLOCK
-        && stream.handle != PER_THREAD
-        && matches!(driver::stream_state(stream.handle), StreamState::Running);
+    let may_wait =
+        size <= MAX_BLOCK && stream.handle != PER_THREAD && driver::stream_state(stream.handle) == StreamState::Running;
     let mut batches = batches();
     match batches.iter().position(|batch| batch.stream == stream) {
         Some(index) if may_wait => {

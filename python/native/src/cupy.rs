@@ -2,6 +2,7 @@
 
 use crate::batches;
 use crate::driver::current_context;
+use crate::exit;
 use crate::library::{self, OK};
 use crate::release::{self, Stream};
 use pyo3::intern;
@@ -48,7 +49,7 @@ impl CupyAllocator {
                 return Ok(block);
             }
         }
-        let (pool, block) = self.acquire_slowly.bind(py).call1((size,))?.extract()?;
+        let (pool, block) = exit::guarded(|| self.acquire_slowly.bind(py).call1((size,)))?.extract()?;
         self.pool.store(pool, Relaxed);
         Ok(block)
     }
@@ -102,7 +103,7 @@ impl Drop for CupyMemory {
             // The block may be dropped by an exception that is on its way up.
             let raised = PyErr::take(py);
             // Without its last stream the block cannot be reused safely, so it stays in use.
-            if let Err(error) = self.release(py) {
+            if let Err(error) = exit::guarded(|| self.release(py)) {
                 error.write_unraisable(py, None);
             }
             if let Some(error) = raised {

@@ -14,6 +14,7 @@ functions! {
         cuCtxPushCurrent_v2(context: usize) -> i32;
         cuCtxPopCurrent_v2(context: &mut usize) -> i32;
         cuDevicePrimaryCtxRetain(context: &mut usize, gpu: i32) -> i32;
+        cuDevicePrimaryCtxGetState(gpu: i32, flags: &mut u32, active: &mut i32) -> i32;
         cuThreadExchangeStreamCaptureMode(mode: &mut i32) -> i32;
         cuStreamIsCapturing(stream: usize, status: &mut i32) -> i32;
         cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> i32;
@@ -47,6 +48,38 @@ pub fn current_context() -> usize {
     context
 }
 
+/// It is never released, which would reset it.
+fn primary_context(gpu: u8) -> Result<usize, Failure> {
+    static PRIMARY: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; 256];
+    let mut context = PRIMARY[usize::from(gpu)].load(Relaxed);
+    if context == 0 {
+        // SAFETY: the call only writes its output.
+        let code = call(|cuda| unsafe { (cuda.cuDevicePrimaryCtxRetain)(&mut context, gpu.into()) });
+        check("get the GPU's primary context", code)?;
+        PRIMARY[usize::from(gpu)].store(context, Relaxed);
+    }
+    Ok(context)
+}
+
+/// Returns the primary contexts that the process uses. It starts none.
+#[pyfunction]
+pub fn active_contexts(py: Python<'_>) -> Vec<usize> {
+    py.detach(|| {
+        let mut contexts = Vec::new();
+        for gpu in 0..=u8::MAX {
+            let mut active = 0;
+            // SAFETY: the call only writes its outputs. It fails after the last GPU.
+            if call(|cuda| unsafe { (cuda.cuDevicePrimaryCtxGetState)(gpu.into(), &mut 0, &mut active) }) != 0 {
+                break;
+            }
+            if active != 0 {
+                contexts.extend(primary_context(gpu).ok());
+            }
+        }
+        contexts
+    })
+}
+
 /// A context that is current while this lives. A default stream's handle means nothing without one.
 pub struct Entered {
     pushed: bool,
@@ -64,20 +97,12 @@ impl Entered {
 
     /// Stays in the thread's context if that is on `gpu`, and otherwise enters the GPU's primary context.
     pub fn gpu(gpu: u8) -> Result<Self, Failure> {
-        static PRIMARY: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; 256];
         let mut current = -1;
         // SAFETY: the call only writes its output.
         if call(|cuda| unsafe { (cuda.cuCtxGetDevice)(&mut current) }) == 0 && current == i32::from(gpu) {
             return Ok(Self { pushed: false });
         }
-        let mut context = PRIMARY[usize::from(gpu)].load(Relaxed);
-        if context == 0 {
-            // SAFETY: the call only writes its output. The context is never released, which would reset it.
-            let code = call(|cuda| unsafe { (cuda.cuDevicePrimaryCtxRetain)(&mut context, gpu.into()) });
-            check("get the GPU's primary context", code)?;
-            PRIMARY[usize::from(gpu)].store(context, Relaxed);
-        }
-        Self::context(context)
+        Self::context(primary_context(gpu)?)
     }
 }
 
@@ -103,6 +128,7 @@ pub fn relaxed(work: impl FnOnce()) {
     }
 }
 
+#[derive(PartialEq)]
 pub enum StreamState {
     Running,
     Capturing,
@@ -156,13 +182,17 @@ pub fn gpu_of(address: usize) -> Option<i32> {
     }
 }
 
-/// Makes later work on `waiting` wait for what is queued on `first`.
+/// Makes later work on `waiting` wait for what is queued on `first`. A graph cannot wait for work outside it, and runs
+/// whenever it is launched, so nothing is done for one.
 #[pyfunction]
 pub fn order_streams(py: Python<'_>, gpu: u8, first: usize, waiting: usize) -> PyResult<()> {
     const DISABLE_TIMING: u32 = 2;
     const ACTION: &str = "wait for the array's stream";
     Ok(py.detach(|| {
         let (_entered, mut event) = (Entered::gpu(gpu)?, 0);
+        if stream_state(waiting) == StreamState::Capturing && stream_state(first) != StreamState::Capturing {
+            return Ok(());
+        }
         // SAFETY: both streams are alive, and the event is used only between its creation and its destruction.
         unsafe {
             check(ACTION, call(|cuda| (cuda.cuEventCreate)(&mut event, DISABLE_TIMING)))?;

@@ -1,5 +1,6 @@
 //! Copies between files and memory, which report progress to Python and can be interrupted.
 
+use crate::exit;
 use crate::library::{self, DROP_CACHE, FileCopy, FileOptions};
 use crate::queue::Queue;
 use pyo3::prelude::*;
@@ -24,8 +25,10 @@ unsafe extern "C" fn report(done: u64, total: u64, data: *mut c_void) -> i32 {
     }
     // At exit a daemon thread cannot attach, and carries on.
     let outcome = Python::try_attach(|py| {
-        py.check_signals()?;
-        progress.callback.as_ref().map_or(Ok(()), |callback| callback.call1(py, (done, total)).map(drop))
+        exit::guarded(|| {
+            py.check_signals()?;
+            progress.callback.as_ref().map_or(Ok(()), |callback| callback.call1(py, (done, total)).map(drop))
+        })
     });
     progress.next_report = Instant::now() + REPORT_INTERVAL;
     if let Some(Err(error)) = outcome {

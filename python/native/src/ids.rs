@@ -2,7 +2,7 @@
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyBool, PyList};
 
 pub enum Ids {
     Wide(Vec<i64>),
@@ -16,7 +16,8 @@ impl Ids {
         if let Ok(list) = ids.cast::<PyList>() {
             let mut values = Vec::with_capacity(list.len());
             for id in list {
-                let Ok(value) = id.extract() else {
+                // A list of bools is a mask.
+                let (Ok(value), false) = (id.extract(), id.is_exact_instance_of::<PyBool>()) else {
                     let message = format!("{name}[{}] must be an integer of 64 bits, not {id:?}", values.len());
                     return Err(PyTypeError::new_err(message));
                 };

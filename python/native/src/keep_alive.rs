@@ -4,6 +4,7 @@
 //! that captures it, as it does for its own memory.
 
 use crate::driver::{self, Memory};
+use crate::exit;
 use crate::library::{self, Descriptor, ERR_TIMEOUT, Failure, OK, PAGEABLE_AT_LIMIT};
 use pyo3::prelude::*;
 use std::collections::VecDeque;
@@ -90,7 +91,7 @@ impl Sweep {
         kept().extend(self.waiting);
         if !self.finished.is_empty() {
             // An owner may call cudaFree.
-            driver::relaxed(|| drop(self.finished));
+            driver::relaxed(|| exit::guarded(|| drop(self.finished)));
         }
     }
 }

@@ -8,6 +8,7 @@ mod copies;
 mod cupy;
 mod dlpack;
 mod driver;
+mod exit;
 mod files;
 mod functions;
 mod ids;
@@ -27,7 +28,7 @@ mod _native {
         copies::{copy_batch, copy_blocks, copy_rows},
         cupy::CupyAllocator,
         dlpack::read_dlpack,
-        driver::{current_context, gpu_of, order_streams},
+        driver::{active_contexts, current_context, gpu_of, order_streams},
         files::copy_files,
         keep_alive::{kept_count, pinned_base, release_kept},
         library::bind,

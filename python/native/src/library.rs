@@ -1,5 +1,6 @@
 //! The part of `pinned.h` that this module uses.
 
+use crate::exit;
 use crate::functions::functions;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
@@ -137,7 +138,7 @@ impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         Python::attach(|py| {
             let make_error = MAKE_ERROR.get().expect("the package calls bind first").bind(py);
-            match make_error.call1((failure.status, failure.message, failure.cuda_error)) {
+            match exit::guarded(|| make_error.call1((failure.status, failure.message, failure.cuda_error))) {
                 Ok(error) => PyErr::from_value(error),
                 Err(error) => error,
             }
