@@ -27,7 +27,8 @@ def with_instanttensor(files: list[str], backend: str, concurrency: int | None =
         return dict(opened.tensors())
 
 
-def with_fastsafetensors(files: list[str], bounce_kib: int, block: int) -> Tensors:
+def with_fastsafetensors(files: list[str], block: int, bounce_kib: int = 16 << 10, direct: bool = False) -> Tensors:
+    os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(direct))
     loader = fastsafetensors.SafeTensorsFileLoader(None, "cuda:0", bbuf_size_kb=bounce_kib, nogds=True)
     loader.add_filenames({0: files})
     buffers = loader.copy_files_to_device(max_copy_block_size=block)
@@ -50,19 +51,17 @@ def settings(cached: bool) -> dict[str, Loader]:
     ways["safetensors: mmap"] = partial(with_safetensors, backend="mmap")
     ways["safetensors: pread"] = partial(with_safetensors, backend="pread")
     ways["InstantTensor: URING_BUFFERED"] = partial(with_instanttensor, backend="URING_BUFFERED")
-    ways["fastsafetensors: default"] = partial(with_fastsafetensors, bounce_kib=16 << 10, block=16 << 30)
-    ways["fastsafetensors: 64 MiB blocks"] = partial(with_fastsafetensors, bounce_kib=16 << 10, block=64 << 20)
+    ways["fastsafetensors: buffered"] = partial(with_fastsafetensors, block=16 << 30)
     ways["Run:ai: sync_buffered"] = partial(with_run_ai, strategy="sync_buffered")
     if cached:
         ways["InstantTensor: MMAP"] = partial(with_instanttensor, backend="MMAP")
         ways["InstantTensor: MMAP, 16 threads"] = partial(with_instanttensor, backend="MMAP", concurrency=16)
-        ways["fastsafetensors: 64 MiB blocks and bounce"] = partial(
-            with_fastsafetensors, bounce_kib=64 << 10, block=64 << 20
-        )
+        ways["fastsafetensors: small blocks"] = partial(with_fastsafetensors, block=64 << 20)
+        ways["fastsafetensors: large bounce"] = partial(with_fastsafetensors, block=64 << 20, bounce_kib=64 << 10)
         ways["Run:ai: io_uring_buffered"] = partial(with_run_ai, strategy="io_uring_buffered")
     else:
         ways["pinned: direct"] = partial(pinned.torch.load_safetensors, device="cuda", direct=True)
         ways["InstantTensor: URING"] = partial(with_instanttensor, backend="URING")
-        ways["InstantTensor: AIO"] = partial(with_instanttensor, backend="AIO")
+        ways["fastsafetensors: direct"] = partial(with_fastsafetensors, block=16 << 30, direct=True)
         ways["Run:ai: io_uring_direct"] = partial(with_run_ai, strategy="io_uring_direct")
     return ways

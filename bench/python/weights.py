@@ -39,6 +39,14 @@ def evict(files: list[str]) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def fill_the_cache(files: list[str]) -> None:
+    buffer = bytearray(16 << 20)
+    for file in files:
+        with open(file, "rb", buffering=0) as opened:
+            while opened.readinto(buffer):
+                pass
+
+
 @contextlib.contextmanager
 def sharded(model: Tensors) -> Iterator[list[str]]:
     """Gives files of about equal size, which are on the disk and in the page cache."""
@@ -85,7 +93,9 @@ def load(model: Tensors, files: list[str], cached: bool, rounds: int) -> dict[st
     ways: dict[str, Callable[[], Tensors | None]] = {}
     for name, loader in loaders.settings(cached).items():
         ways[name] = partial(loader, files)
-    if not cached:
+    if cached:
+        fill_the_cache(files)
+    else:
         for threads, mebibytes in (4, 16), (16, 4):
             ways[f"The disk: {threads} threads"] = partial(read_directly, files, threads, mebibytes << 20)
     prepare = empty_the_allocators if cached else partial(evict, files)
@@ -127,7 +137,8 @@ def main() -> None:
     for title, make in ("6.7 GiB", timing.large_model), ("10,000 tensors", timing.small_tensors):
         model = make()
         with sharded(model) as files:
-            for row in "cached", "uncached":
+            # In this order, since InstantTensor leaves the files mapped, and so in the page cache.
+            for row in "uncached", "cached":
                 if row in rows:
                     report(f"Loading {title}, {row}", model, load(model, files, row == "cached", rounds))
         if "save" in rows:

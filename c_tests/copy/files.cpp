@@ -61,7 +61,7 @@ TEST(a_buffered_file_that_is_not_cached_is_read_in_order_by_one_thread_at_a_time
   upload(fd, EAGAIN);
   CHECK(out_of_order == 0 && longest == 4 * MiB);
   // A cached file is divided among the threads, and so is one whose file system cannot tell.
-  for (int error : {0, EOPNOTSUPP}) upload(fd, error), CHECK(samples > 0 && longest == MiB);
+  for (int error : {0, EOPNOTSUPP}) upload(fd, error), CHECK(samples > 0 && longest == 128 * KiB);
   upload(file_of(contents, O_RDONLY | O_DIRECT), EAGAIN);
   CHECK_EQ(samples, 0);
 }

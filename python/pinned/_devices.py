@@ -14,7 +14,7 @@ Queue = tuple[int, int, int, None]
 Copy = TypeVar("Copy")
 
 # The bytes of a batch that starts early. A smaller one would not pay, and a larger one could delay an interrupt.
-EARLY_BYTES = range(64 << 20, 2 << 30)
+EARLY_BYTES = range(192 << 20, 2 << 30)
 
 
 def resolve(device: Device) -> torch.device:

@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 
+from ._grouping import grouped
 from ._tasks import Task
 
 PIECE = 32 << 20
@@ -24,7 +25,8 @@ def copy(
         for address, size, fd, offset in copies
         for start in range(0, size, PIECE)
     ]
-    groups, done = collections.deque(_grouped(pieces)), list[int]()
+    # A task for each small tensor would cost more than its read.
+    groups, done = collections.deque(grouped(pieces, lambda piece: piece[1], PIECE)), list[int]()
     total = sum(piece[1] for piece in pieces)
     report = progress if progress and total else lambda done, total: None
 
@@ -52,19 +54,6 @@ def _take(groups: collections.deque[list[FileCopy]]) -> list[FileCopy]:
         return groups.popleft()
     except IndexError:
         return []
-
-
-def _grouped(pieces: list[FileCopy]) -> list[list[FileCopy]]:
-    """A task for each small tensor would cost more than its read."""
-    groups: list[list[FileCopy]] = []
-    room = 0
-    for piece in pieces:
-        if room <= 0:
-            groups.append([])
-            room = PIECE
-        groups[-1].append(piece)
-        room -= piece[1]
-    return groups
 
 
 def _copy_group(group: list[FileCopy], write: bool) -> int:

@@ -1,4 +1,4 @@
-"""Moves PyTorch's tensors between the host and a GPU, all in one batch."""
+"""Moves PyTorch's tensors between the host and a GPU, in large batches."""
 
 import contextlib
 import copy
@@ -9,9 +9,12 @@ import torch
 
 from . import _arrays, _devices
 from ._binding import native
-from ._devices import Device
+from ._devices import Device, Queue
+from ._grouping import grouped
 
 T = TypeVar("T")
+
+BATCH_BYTES = 256 << 20
 
 
 def to_device(x: T, device: Device = "cuda") -> T:
@@ -52,7 +55,7 @@ def _copy_across(tensors: list[torch.Tensor], target: torch.device) -> dict[int,
         for tensor in tensors:
             gpu = tensor.get_device() if tensor.is_cuda else target.index
             if gpu not in by_gpu:
-                by_gpu[gpu] = ends.enter_context(_devices.Copies(gpu, native.copy_batch))
+                by_gpu[gpu] = ends.enter_context(_devices.Copies(gpu, _submit))
             result = results[id(tensor)] = torch.empty_like(tensor, device=target)
             # The result has other strides only if the tensor has gaps, or overlaps itself.
             if result.stride() != tensor.stride():
@@ -62,6 +65,12 @@ def _copy_across(tensors: list[torch.Tensor], target: torch.device) -> dict[int,
         for copies in by_gpu.values():
             copies.finish()
     return results
+
+
+def _submit(queue: Queue, copies: list[tuple[int, int, int]]) -> None:
+    """A copier times a call with each kind of stores before it picks one, so no call should have the whole model."""
+    for batch in grouped(copies, lambda copy: copy[2], BATCH_BYTES):
+        native.copy_batch(queue, batch)
 
 
 def _crosses_the_link(tensor: torch.Tensor, target: torch.device) -> bool:

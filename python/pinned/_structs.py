@@ -3,13 +3,13 @@
 import ctypes
 import dataclasses
 from ctypes import c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, ClassVar
 
 
 class Extensible(ctypes.Structure):
     """A struct that starts with its size."""
 
-    _fields_: Any = (("struct_size", c_size_t),)
+    _fields_: ClassVar[Any] = (("struct_size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(ctypes.sizeof(self), **fields)

@@ -172,7 +172,7 @@ def test_nested_tensors_move_as_with_to() -> None:
     base, Pair = torch.randn(4, 6, 8, 10), collections.namedtuple("Pair", "left right")
     tensors = [base, base.permute(3, 1, 0, 2), base[::2, 1:], base[0, 0, 0].expand(5, 10), base[0, 0, 0, 0], base[:0]]
     tensors += [base.contiguous(memory_format=torch.channels_last), base.cfloat().conj(), base > 0, base.pin_memory()]
-    tensors += [torch.randn(20 * MiB), base.cuda(), torch.randn(20 * MiB, 2)[:, 0], torch.randn(5)]
+    tensors += [torch.randn(50 * MiB), base.cuda(), torch.randn(20 * MiB, 2)[:, 0], torch.randn(5)]
     nested: Any = collections.OrderedDict(all=tensors, pair=Pair(base, (None, "text", base.to_sparse())))
     for move, device in (pinned.torch.to_device, "cuda"), (pinned.torch.to_host, "cpu"):
         moved = move(nested)

@@ -19,6 +19,9 @@ const COLD_LANES: usize = 4;
 const LANES_PER_WORKER: usize = 2;
 /// The kernel's read-ahead needs this many bytes to reach its full window.
 const MIN_COLD_LANE: usize = 16 * MIB;
+/// The size of one read of a cached file. A piece goes to the GPU only when its last read ends, and the caller queues it
+/// only between reads of its own. So longer reads leave threads without staging, and the link idle.
+const CACHED_READ: usize = 128 * KIB;
 /// A window is three times as fast as `pwrite`, so from this many files on a thread for each is faster.
 const MIN_FILES_WITHOUT_WINDOWS: usize = 4;
 /// From this many bytes on, it pays to allocate a file's blocks before writing them.
@@ -72,7 +75,7 @@ impl Lanes {
         let lane = |segments: Vec<_>, limit, part| Lane { segments: segments.into(), limit, part };
         // Two threads that wrote to one huge page of a window would wait for each other's faults.
         let part = match plan.access() {
-            FileAccess::Read => 1 << (bytes_of(&parallel) / (workers + 1)).clamp(128 * KIB, MIB).ilog2(),
+            FileAccess::Read => CACHED_READ,
             FileAccess::Write => HUGE_PAGE,
         };
         let parallel_workers = workers.min(bytes_of(&parallel) / part);
