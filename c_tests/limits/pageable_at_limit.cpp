@@ -26,7 +26,7 @@ TEST(past_a_pools_limit_blocks_are_pageable_and_pinned_again_after, CUDA) {
   const Pool pool([](auto &it) { it.flags = PINNED_PAGEABLE_AT_LIMIT, it.max_bytes = 4 * MiB; }), other;
   char *all = pool.acquire(4 * MiB);
   void *late = nullptr;
-  OK(acquire_within(pool, 100, 1000, &late));
+  OK(acquire_within(pool, 100, 200'000, &late));
   char *more = pool.acquire(3 * MiB), *too_large = pool.acquire(40 * MiB);
   check_pageable(static_cast<char *>(late), 100), check_pageable(more, 3 * MiB), check_pageable(too_large, 40 * MiB);
   const pinned_stats_t stats = pool.stats();

@@ -76,7 +76,9 @@ def test_a_process_without_cuda_gets_no_other_library_no_thread_and_no_output() 
 
     command = ["cat", "/proc/self/maps", "/proc/self/status"]
     alone, preloaded = succeed(command), with_summary(command)
-    assert libraries(preloaded.stdout) - libraries(alone.stdout) == {"libpinned_preload.so"}
+    added = libraries(preloaded.stdout) - libraries(alone.stdout)
+    # These two are parts of the C library, which were separate before glibc 2.34.
+    assert {name for name in added if not name.startswith(("libdl", "libpthread"))} == {"libpinned_preload.so"}
     assert "Threads:\t1\n" in preloaded.stdout and not preloaded.stderr
 
 

@@ -18,10 +18,10 @@ const LATE_V2: [(&str, i32); 6] = [
 /// Returns a function that this library exports.
 unsafe fn export(symbol: String) -> Option<*mut c_void> {
     let this = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-    // The C library's own `dlsym`, since a preloaded one would wrap the result.
-    let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+    // The C library's own `dlsym`, since a preloaded one would wrap the result. Before glibc 2.34 it is in libdl.
+    let libdl = libc::dlopen(c"libdl.so.2".as_ptr(), libc::RTLD_LAZY);
     let dlsym: unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void =
-        std::mem::transmute(libc::dlsym(libc, c"dlsym".as_ptr()));
+        std::mem::transmute(libc::dlsym(libdl, c"dlsym".as_ptr()));
     let found = dlsym(this, CString::new(symbol).ok()?.as_ptr());
     libc::dlerror();
     (!found.is_null()).then_some(found)
