@@ -364,3 +364,12 @@ TEST(nothing_is_taken_over_where_it_could_not_be_exact, SIMS) {
     });
   }
 }
+
+TEST(a_lookup_keeps_the_scope_of_its_caller, SIM) {
+  // After this program comes the preload library. After that library would come the C library.
+  Dl_info found;
+  CHECK(dladdr(dlsym(RTLD_NEXT, "dlsym"), &found));
+  CHECK(std::strstr(found.dli_fname, "libpinned_preload.so"));
+  CHECK(!dlsym(RTLD_DEFAULT, "no_such_symbol"));
+  CHECK(std::strstr(dlerror(), "no_such_symbol"));
+}

@@ -37,14 +37,24 @@ unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
     naked_asm!(
+        ".cfi_startproc",
         "stp x29, x30, [sp, -32]!",
+        ".cfi_def_cfa_offset 32",
+        ".cfi_offset x29, -32",
+        ".cfi_offset x30, -24",
+        "mov x29, sp",
         "stp x0, x1, [sp, 16]",
         "mov x2, x30",
         "bl {choose}",
         "mov x16, x0",
         "ldp x0, x1, [sp, 16]",
         "ldp x29, x30, [sp], 32",
+        ".cfi_def_cfa_offset 0",
+        ".cfi_restore x29",
+        ".cfi_restore x30",
+        // With branch protection, a jump may land on a function's entry only through x16 or x17.
         "br x16",
+        ".cfi_endproc",
         choose = sym choose,
     )
 }
