@@ -4,6 +4,7 @@ pub mod bench;
 pub mod doctor;
 pub mod dump;
 mod kinds;
+mod preload_library;
 pub mod report;
 pub mod run;
 mod text;

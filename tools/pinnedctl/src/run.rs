@@ -2,22 +2,15 @@
 //!
 //! It replaces its own process, so signals, the exit status, the terminal and the process id are the program's own.
 
-use anyhow::{Context, Result, bail};
+use crate::preload_library;
+use anyhow::{Result, bail};
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
-const LIBRARY: &str = "libpinned_preload.so";
-/// The folder of the libraries, from that of this program. CMake sets it.
-const LIBRARY_DIR: &str = match option_env!("PINNED_BIN_TO_LIB") {
-    Some(path) => path,
-    None => "../lib",
-};
 
 /// The exit statuses of `env` and `nice`, which a program rarely has itself.
 const FAILED: u8 = 125;
@@ -69,7 +62,7 @@ fn check_variables(overridden: &[(&str, &str)]) -> Result<()> {
 }
 
 fn add_preload(command: &mut Command) -> Result<()> {
-    let library = find_library()?;
+    let library = preload_library::find()?;
     let contains = |bytes: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| bytes.contains(byte));
     if contains(b":$") || (contains(b" ") && contains(b";")) {
         bail!("the dynamic loader would split or expand the path {library:?}; move the package to a plainer one");
@@ -77,22 +70,13 @@ fn add_preload(command: &mut Command) -> Result<()> {
     // `LD_PRELOAD` is split at spaces, and the search path is not.
     if let (true, Some(folder)) = (contains(b" "), library.parent()) {
         prepend(command, "LD_LIBRARY_PATH", folder.as_os_str());
-        prepend(command, "LD_PRELOAD", LIBRARY.as_ref());
+        prepend(command, "LD_PRELOAD", preload_library::NAME.as_ref());
     } else {
         prepend(command, "LD_PRELOAD", library.as_os_str());
     }
     // Otherwise a program with gcc's AddressSanitizer refuses to start behind any preloaded library.
     prepend(command, "ASAN_OPTIONS", "verify_asan_link_order=0".as_ref());
     Ok(())
-}
-
-fn find_library() -> Result<PathBuf> {
-    let find = |path: PathBuf| {
-        path.canonicalize().with_context(|| format!("cannot find {path:?}, which is installed with pinnedctl"))
-    };
-    let folder = env::current_exe().context("cannot find pinnedctl's own file")?.with_file_name(LIBRARY_DIR);
-    let library = find(folder.join(LIBRARY))?;
-    find(library.with_file_name("libpinned.so.0")).map(|_| library)
 }
 
 /// Ours goes first: a library before it that wraps `dlsym` could hide lookups from it.
