@@ -14,13 +14,19 @@ include(cmake/cargo.cmake)
 pinned_read_version(pinned_version)
 project(pinned VERSION ${pinned_version} DESCRIPTION "CUDA page-locked host memory: allocation and pools" LANGUAGES C)
 
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" pinned_is_top_level)
+option(PINNED_INSTALL "Install the header, the static library and the package files too" ${pinned_is_top_level})
+option(PINNED_PYTHON "Install the Python package with those" ON)
+option(PINNED_WHEEL "Install in the layout of the wheel. pyproject.toml sets it" OFF)
+set(PINNED_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
+set(PINNED_ZIG "" CACHE FILEPATH "The zig that links for glibc 2.28. Without it, what is built needs this machine's glibc")
+
+if(PINNED_WHEEL)
+  include(cmake/wheel.cmake)
+endif()
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/pinned-targets.cmake)
-
-string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" pinned_is_top_level)
-option(PINNED_INSTALL "Install the header, the static library and the package files too" ${pinned_is_top_level})
-set(PINNED_CARGO_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
 
 set(pinned_built "${PROJECT_BINARY_DIR}/from-cargo")
 set(pinned_lib "${PROJECT_BINARY_DIR}/lib")
@@ -29,7 +35,7 @@ if(CMAKE_GENERATOR MATCHES Ninja)
 endif()
 
 # Cargo knows what is out of date, so it always runs. Leaving out the rlib lets it optimise across crates.
-pinned_cargo_command(pinned_cargo rustc --lib --release --crate-type cdylib,staticlib --features c-library
+pinned_cargo_command(pinned_cargo rustc --lib --release --crate-type cdylib,staticlib --features c-library SHIPPED
   COPY libpinned.so "${pinned_built}/libpinned.so" libpinned.a "${pinned_built}/libpinned.a")
 add_custom_target(pinned_build ALL
   COMMAND ${pinned_cargo}
@@ -55,14 +61,23 @@ if(PINNED_INSTALL)
   configure_file(cmake/pinned.pc.in pinned.pc @ONLY)
 
   install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-  install(FILES "${pinned_lib}/libpinned.so" "${pinned_lib}/libpinned.a" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  install(FILES "${pinned_lib}/libpinned.a" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
   install(FILES "${PROJECT_BINARY_DIR}/pinned-config.cmake" "${PROJECT_BINARY_DIR}/pinned-config-version.cmake"
     cmake/pinned-targets.cmake DESTINATION "${pinned_package_dir}")
   install(FILES "${PROJECT_BINARY_DIR}/pinned.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
-  install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
+  if(PINNED_WHEEL)
+    # A wheel cannot hold a link, and a second copy would have pools of its own. This is a linker script.
+    file(CONFIGURE OUTPUT libpinned.so CONTENT "INPUT(libpinned.so.0)\n")
+    install(FILES "${PROJECT_BINARY_DIR}/libpinned.so" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  else()
+    install(FILES "${pinned_lib}/libpinned.so" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+    install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/pinned")
+  endif()
   include(tools/pinnedctl/install.cmake)
   include(preload/install.cmake)
-  include(python/install.cmake)
+  if(PINNED_PYTHON)
+    include(python/install.cmake)
+  endif()
 endif()
 
 if(PINNED_DEVELOPER)

@@ -15,7 +15,7 @@ build = cmake --preset $1 $(foreach name,$(SETTINGS),-DPINNED_$(name)='$($(name)
 	cmake --build --preset $1 --target $2
 run_tests = ctest --preset $1 --parallel $(JOBS) $(if $(TESTS),-R '$(TESTS)',--no-tests=error)
 
-.PHONY: $(TARGETS) $(CHECKERS) test test-all c-test framework-test cmake clean
+.PHONY: $(TARGETS) $(CHECKERS) test test-all c-test framework-test slow-package-test aarch64 cmake clean
 .NOTPARALLEL:
 
 $(TARGETS): cmake
@@ -34,7 +34,16 @@ framework-test: cmake
 	@$(call build,default,all-tests)
 	$(call run_tests,frameworks)
 
+slow-package-test: cmake
+	@$(call build,default,slow-package-tests)
+	$(call run_tests,slow-packages)
+
 $(CHECKERS): cmake
+	@$(call build,$@,tests)
+	$(call run_tests,$@)
+
+aarch64: cmake
+	@python3 tools/fetch.py rust-aarch64
 	@$(call build,$@,tests)
 	$(call run_tests,$@)
 

@@ -16,12 +16,19 @@ if(NOT PINNED_JOBS)
   cmake_host_system_information(RESULT PINNED_JOBS QUERY NUMBER_OF_LOGICAL_CORES)
 endif()
 
-# All presets share this folder's prefix, sim and rust, which are what a machine without Rust needs.
+# All presets for this machine share this folder's prefix, sim and rust, which are what a machine without Rust needs.
 set(out "${PROJECT_SOURCE_DIR}/build")
+if(CMAKE_CROSSCOMPILING)
+  set(out "${PROJECT_BINARY_DIR}")
+  set(toolchain "-DCMAKE_TOOLCHAIN_FILE=${CMAKE_TOOLCHAIN_FILE}")
+endif()
 set(prefix "${out}/prefix")
 set(tools "${PROJECT_SOURCE_DIR}/.tools")
 set(fetch python3 "${PROJECT_SOURCE_DIR}/tools/fetch.py")
 set(release "pinned-${pinned_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR}")
+set(archive "${out}/dist/${release}.tar.gz")
+set(sdist "${out}/dist/libpinned-${pinned_VERSION}.tar.gz")
+set(wheel "${out}/dist/libpinned-${pinned_VERSION}-cp310-abi3-manylinux_2_28_${CMAKE_SYSTEM_PROCESSOR}.whl")
 
 # Adds a target whose commands run in the source folder, with their output shown as it comes.
 function(add_task name)
@@ -32,7 +39,7 @@ endfunction()
 function(project_commands result source binary target)
   set(${result}
     COMMAND "${CMAKE_COMMAND}" -S ${source} -B "${binary}" "-DCMAKE_PREFIX_PATH=${prefix}" -DCMAKE_BUILD_TYPE=Release
-            --log-level=NOTICE ${ARGN} > /dev/null
+            --log-level=NOTICE ${toolchain} ${ARGN} > /dev/null
     COMMAND "${CMAKE_COMMAND}" --build "${binary}" --target ${target} --parallel ${PINNED_JOBS} PARENT_SCOPE)
 endfunction()
 
@@ -50,7 +57,7 @@ endfunction()
 
 # What needs Rust or the network.
 if(PINNED_PREBUILT)
-  foreach(name package sim rust-programs nixl rmm safetensors torch-headers)
+  foreach(name package sim rust-programs conan numpy pip nixl rmm safetensors torch-headers)
     add_custom_target(${name})
   endforeach()
 else()
@@ -58,6 +65,11 @@ else()
   find_program(rustc rustc HINTS "${cargo_dir}" REQUIRED)
   execute_process(COMMAND "${rustc}" --print host-tuple
     OUTPUT_VARIABLE rust_host OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+  if(PINNED_ZIG STREQUAL "${tools}/zig/ziglang/zig")
+    add_task(zig COMMAND ${fetch} zig)
+    add_dependencies(pinned_build zig)
+  endif()
 
   # The package is installed in one place and used from another, which shows that it is relocatable.
   add_task(package
@@ -74,7 +86,7 @@ else()
   add_task(rust-programs COMMAND ${command} COMMAND "${CMAKE_STRIP}" "${out}/rust/api" "${out}/rust/copies")
   add_task(rust-test COMMAND "${PINNED_CARGO}" test --locked)
 
-  foreach(name nixl rmm safetensors torch-headers)
+  foreach(name conan numpy pip nixl rmm safetensors torch-headers)
     add_task(${name} COMMAND ${fetch} ${name})
   endforeach()
   include(cmake/lint.cmake)
@@ -84,6 +96,17 @@ add_task(stage-nixl COMMAND ${fetch} stage-nixl)
 add_task(stage-rmm COMMAND ${fetch} stage-rmm)
 
 add_task(dist COMMAND "${CMAKE_COMMAND}" "-DPREFIX=${prefix}" "-DNAME=${release}" "-DTO=${out}/dist" -P cmake/archive.cmake)
+
+if(NOT PINNED_PREBUILT AND NOT CMAKE_CROSSCOMPILING)
+  # With the package's own settings, cargo has nothing to do, and the wheel gets the files that the tests have run.
+  add_task(wheel COMMAND ${fetch} zig wheel-tools
+    COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS "PYTHONPATH=${tools}/wheel-tools:${tools}/zig"
+            "CMAKE_EXECUTABLE=${CMAKE_COMMAND}" "CMAKE_GENERATOR=${CMAKE_GENERATOR}"
+            python3 -m build --no-isolation --sdist --wheel --outdir "${out}/dist" "-Cbuild-dir=${out}/wheel"
+            "-Ccmake.define.PINNED_CARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" > /dev/null)
+  add_dependencies(wheel package)
+  add_dependencies(dist wheel)
+endif()
 
 project_commands(commands examples "${out}/examples" all)
 add_task(demo ${commands} COMMAND "${out}/examples/demo")
@@ -105,16 +128,24 @@ if(PINNED_CHECKER)
   include(cmake/checkers.cmake)
 else()
   set(tests_dir "${out}/tests")
-  set(options "-DSIM_DIR=${out}/sim" "-DRUST_DIR=${out}/rust" "-DARCHIVE=${out}/dist/${release}.tar.gz"
-    "-DCARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" "-DTOOLS_DIR=${tools}" "-DPREBUILT=${PINNED_PREBUILT}")
+  set(options "-DSIM_DIR=${out}/sim" "-DRUST_DIR=${out}/rust" "-DARCHIVE=${archive}" "-DWHEEL=${wheel}" "-DSDIST=${sdist}"
+    "-DCARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" "-DZIG=${PINNED_ZIG}" "-DTOOLS_DIR=${tools}"
+    "-DPREBUILT=${PINNED_PREBUILT}" -DSLOW_PACKAGES=OFF)
 
   project_commands(commands tests "${tests_dir}" all ${options} -DFRAMEWORKS=OFF)
   add_task(tests ${commands})
-  add_dependencies(tests dist sim rust-programs)
+  add_dependencies(tests dist sim)
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_dependencies(tests rust-programs numpy pip)
+  endif()
 
   project_commands(commands tests "${tests_dir}" all ${options} -DFRAMEWORKS=ON)
   add_task(all-tests ${commands})
-  add_dependencies(all-tests dist sim rust-programs nixl rmm safetensors torch-headers)
+  add_dependencies(all-tests dist sim rust-programs numpy pip nixl rmm safetensors torch-headers)
+
+  project_commands(commands tests "${tests_dir}" all ${options} -DFRAMEWORKS=OFF -DSLOW_PACKAGES=ON)
+  add_task(slow-package-tests ${commands})
+  add_dependencies(slow-package-tests dist sim rust-programs numpy pip conan)
 
   set(seconds "$<IF:$<BOOL:${PINNED_DURATION}>,${PINNED_DURATION},300>")
   project_commands(commands tests "${tests_dir}" soak ${options})

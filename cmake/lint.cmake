@@ -46,6 +46,8 @@ else()
   set(ruff_format_mode --check)
 endif()
 
+set(mypy "${CMAKE_COMMAND}" -E env "PYTHONPATH=${tools}/python-lint"
+  python3 -m mypy --strict --ignore-missing-imports --cache-dir "${out}/mypy")
 add_task(lint
   COMMAND ${fetch} clang-format python-lint
   COMMAND "${PINNED_CARGO}" fmt --all --check
@@ -55,6 +57,7 @@ add_task(lint
   COMMAND "${tools}/clang-format/clang_format/data/bin/clang-format" ${clang_format_mode} ${c_files}
   COMMAND "${tools}/python-lint/bin/ruff" check --no-cache .
   COMMAND "${tools}/python-lint/bin/ruff" format --no-cache ${ruff_format_mode} .
-  COMMAND "${CMAKE_COMMAND}" -E env "PYTHONPATH=${tools}/python-lint"
-          python3 -m mypy --strict --ignore-missing-imports --cache-dir "${out}/mypy" ${python_files})
+  COMMAND ${mypy} ${python_files}
+  # The recipe has the same module name as its consumer in tests/package.
+  COMMAND ${mypy} conanfile.py)
 add_dependencies(lint check-ptx check-chart lint-fuzzers)

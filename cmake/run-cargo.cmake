@@ -4,6 +4,9 @@
 cmake_minimum_required(VERSION 3.20)
 separate_arguments(arguments UNIX_COMMAND "${ARGUMENTS}")
 separate_arguments(artifacts UNIX_COMMAND "${ARTIFACTS}")
+if(LINKER)
+  list(APPEND arguments -- "-Clinker=${LINKER}")
+endif()
 
 # It runs in the source folder, where it finds .cargo/config.toml.
 execute_process(

@@ -3,7 +3,9 @@
 # Cargo's archive exposes the whole Rust runtime, which collides with that of any other Rust library in the program. Ours
 # is one object in which only the shared library's exports are global.
 
-file(SHA256 "${FROM}/libpinned.a" wanted)
+file(SHA256 "${FROM}/libpinned.a" static_sum)
+file(SHA256 "${FROM}/libpinned.so" shared_sum)
+set(wanted "${static_sum} ${shared_sum}")
 if(EXISTS "${TO}/staged" AND EXISTS "${TO}/libpinned.a" AND EXISTS "${TO}/libpinned.so.0")
   file(READ "${TO}/staged" staged)
   if(staged STREQUAL wanted)

@@ -126,14 +126,37 @@ def stage_rmm() -> None:
     stage(TOOLS, [path for path in files if not {"cub", "thrust"} & set(path.relative_to(TOOLS).parts)], "cccl")
 
 
+def conda_forge(folder: Path, *packages: str) -> list[str]:
+    """Returns the command that installs packages in a new folder."""
+    options = "--quiet", "--yes", "--prefix", str(folder), "--override-channels", "--channel", "conda-forge"
+    return ["micromamba", "create", *options, *packages]
+
+
+def rust_aarch64() -> None:
+    """Makes TOOLS/rust-aarch64 a Rust that builds for aarch64: this machine's, or one that micromamba fetches."""
+    target, folder = "aarch64-unknown-linux-gnu", TOOLS / "rust-aarch64"
+    if (folder / "lib/rustlib" / target).is_dir():
+        return
+    TOOLS.mkdir(exist_ok=True)
+    sysroot = Path(output_of("rustc", "--print=sysroot"))
+    if (sysroot / "lib/rustlib" / target).is_dir():
+        link(folder, sysroot)
+    elif shutil.which("micromamba"):
+        print("Fetching Rust for aarch64 with micromamba", flush=True)
+        subprocess.check_call(conda_forge(folder, "rust=1.94", f"rust-std-{target}=1.94"))
+    elif shutil.which("rustup"):
+        subprocess.check_call(["rustup", "target", "add", target])
+        link(folder, sysroot)
+    else:
+        sys.exit(f"This needs Rust's library for aarch64: rustup target add {target}")
+
+
 def rust_src() -> Path:
     """Returns the folder with the source of rustc's standard library, which micromamba or rustup fetches if need be."""
     version = output_of("rustc", "--version").split()[1]
     fetched = TOOLS / f"rust-src-{version}"
     folders = [root / "lib/rustlib/src/rust/library" for root in (Path(output_of("rustc", "--print=sysroot")), fetched)]
-    micromamba = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(fetched), "--override-channels"]
-    micromamba += ["--channel", "conda-forge", f"rust-src={version}"]
-    for command in micromamba, ["rustup", "component", "add", "rust-src"]:
+    for command in conda_forge(fetched, f"rust-src={version}"), ["rustup", "component", "add", "rust-src"]:
         if not any(map(Path.is_dir, folders)) and shutil.which(command[0]):
             print(f"Fetching rust-src {version} with {command[0]}", flush=True)
             subprocess.call(command)
@@ -149,10 +172,18 @@ RECIPES: dict[str, Callable[[], None]] = {
     # The oldest NVRTC with wheels for both architectures, so that drivers from CUDA 11.8 on can load its PTX.
     "nvrtc": partial(install, "nvrtc", "nvidia-cuda-nvrtc-cu11==11.8.89"),
     "safetensors": partial(install, "safetensors", "safetensors==0.8.*", "numpy"),
+    # pyproject.toml asks for the same zig, and `make dist` fails if they differ.
+    "zig": partial(install, "zig", "--no-compile", "ziglang==0.15.2"),
+    "wheel-tools": partial(install, "wheel-tools", "build==1.*", "scikit-build-core==1.*"),
+    "numpy": partial(install, "numpy", "numpy"),
+    # The machine's own may be too old to install into another environment.
+    "pip": partial(install, "pip", "pip>=22.3"),
+    "conan": partial(install, "conan", "conan==2.*"),
     "torch-headers": torch_headers,
     "llama-cpp": llama_cpp,
     "nixl": nixl,
     "rmm": rmm,
+    "rust-aarch64": rust_aarch64,
     "stage-nixl": stage_nixl,
     "stage-rmm": stage_rmm,
 }

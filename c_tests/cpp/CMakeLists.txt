@@ -10,7 +10,7 @@ set_source_files_properties(no_exceptions.cpp PROPERTIES COMPILE_OPTIONS "-fno-e
 # Nothing is inlined, so a function with one name in both halves would be shared.
 target_compile_options(cpp_mixed PRIVATE -O0)
 
-if(NOT CHECKER)
+if(NOT CHECKER AND NOT emulator)
   add_shell_checks(compiles.sh PREFIX cpp_
     ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER}" "INCLUDE=${include_dir}" "LIBRARY=$<TARGET_FILE:pinned::pinned>")
 endif()

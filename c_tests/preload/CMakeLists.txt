@@ -1,5 +1,9 @@
 # Tests that run under the preload library, and the programs that tests/preload runs with and without it.
 set(test_environment "LD_PRELOAD=${preload_library}")
+if(emulator)
+  # qemu itself must not get the library.
+  set(test_environment "QEMU_SET_ENV=${test_environment}")
+endif()
 add_test_program(takeovers preload_ takeovers.cpp)
 
 add_executable(random_calls random_calls.cpp)

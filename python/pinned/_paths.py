@@ -3,12 +3,17 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
-LIBRARY = PACKAGE.parents[1] / "libpinned.so.0"
+try:
+    # The installation writes this file. The libraries are inside the package in a wheel, and above it otherwise.
+    _TO_LIBRARIES, _TO_HEADERS = (PACKAGE / "folders.txt").read_text(encoding="utf-8").splitlines()
+except FileNotFoundError:
+    raise ImportError(f"{PACKAGE} is only the source of pinned; install it with pip or CMake") from None
+LIBRARY = (PACKAGE / _TO_LIBRARIES).resolve() / "libpinned.so.0"
 
 
 def get_include() -> str:
     """The folder of pinned.h and pinned.hpp, for an extension that links the library of this package."""
-    return str((PACKAGE / (PACKAGE / "headers.txt").read_text().strip()).resolve())
+    return str((PACKAGE / _TO_HEADERS).resolve())
 
 
 def get_cmake_dir() -> str:

@@ -25,10 +25,14 @@ check_cargo_runs_no_nvcc_and_keeps_a_chosen_version() {
 # Copies the build's files, with empty crates in place of ours. Those build in a moment.
 copy_the_build() {
   (cd "$SOURCE" && cp -r --parents .cargo CMakeLists.txt CMakePresets.json LICENSE-* Makefile cmake python \
-    preload/install.cmake tools/pinnedctl/install.cmake tools/fuzz/CMakeLists.txt "$scratch")
-  mkdir -p include src preload/src tools/sim/src tools/pinnedctl/src tests examples
+    preload/install.cmake tools/pinnedctl/install.cmake tools/fetch.py tools/fuzz/CMakeLists.txt "$scratch")
+  ln -s "$TOOLS" .tools
+  mkdir target
+  ln -s "$ZIG_GLOBAL_CACHE_DIR" target/zig
+  rm -r python/native
+  mkdir -p include src preload/src python/native/src tools/sim/src tools/pinnedctl/src tests examples
   cat >Cargo.toml <<END
-workspace.members = ["preload", "tools/pinnedctl", "tools/sim"]
+workspace.members = ["preload", "python/native", "tools/pinnedctl", "tools/sim"]
 profile = { sim.inherits = "release", tool.inherits = "release" }
 
 [package]
@@ -44,7 +48,9 @@ END
         lib = { name = "cuda_sim", crate-type = ["cdylib"] }' >tools/sim/Cargo.toml
   echo 'package = { name = "pinned-preload", edition = "2021" }
         lib.crate-type = ["cdylib"]' >preload/Cargo.toml
-  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee src/lib.rs preload/src/lib.rs >tools/sim/src/lib.rs
+  echo 'package = { name = "pinned-python", edition = "2021" }
+        lib.crate-type = ["cdylib"]' >python/native/Cargo.toml
+  echo '#[no_mangle] pub extern "C" fn pinned_nothing() {}' | tee {.,preload,python/native}/src/lib.rs >tools/sim/src/lib.rs
   echo 'fn main() {}' | tee tools/pinnedctl/src/main.rs >examples/copies.rs
   touch tests/api.rs
   cargo generate-lockfile --offline
@@ -53,7 +59,7 @@ END
 everything_is_staged() {
   PATH=$(dirname "$CMAKE"):$PATH make package sim rust-programs
   test -d "target/$(rust_host)/release"
-  for library in prefix/lib*/libpinned{.so.0,.a,_preload.so} sim/{old,modern}/libcuda.so.1; do
+  for library in prefix/lib*/libpinned{.so.0,.a,_preload.so} prefix/lib*/python/pinned/_native.abi3.so sim/{old,modern}/libcuda.so.1; do
     nm build/$library | grep 'T pinned_nothing'
   done
   for program in prefix/bin/pinnedctl rust/api rust/copies; do "build/$program"; done

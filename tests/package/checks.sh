@@ -61,9 +61,10 @@ check_the_archive_keeps_the_report_at_exit() {
   PINNED_CHECK=1 ./leak 2>&1 | grep 'leak at exit'
 }
 
+# With the package's own settings, cargo has nothing to do. shipping.sh builds with the default ones.
 check_add_subdirectory_builds_it() {
   need cargo
-  "$CMAKE" -S "$here/embedded" -B build -DSOURCE="$SOURCE" -DPINNED_CARGO_TARGET_DIR="$CARGO_TARGET_DIR"
+  "$CMAKE" -S "$here/embedded" -B build -DSOURCE="$SOURCE" -DPINNED_CARGO_TARGET_DIR="$CARGO_TARGET_DIR" -DPINNED_ZIG="$ZIG"
   "$CMAKE" --build build
   build/uses_pinned
   build/uses_static

@@ -34,7 +34,7 @@ function(add_test_program program prefix)
   target_link_libraries(${program} PRIVATE support)
   # So that the library calls the system calls of support/system.cpp.
   set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
-  add_tests(LIST $<TARGET_FILE:${program}> --list PREFIX ${prefix}
+  add_tests(LIST ${emulator} $<TARGET_FILE:${program}> --list PREFIX ${prefix}
     COMMAND ${launcher} $<TARGET_FILE:${program}> <MACHINE> <NAME> ENVIRONMENT ${test_environment}
     PROPERTIES FAIL_REGULAR_EXPRESSION "${failing_output}")
 endfunction()
