@@ -32,8 +32,8 @@ def find_pip() -> list[str | Path]:
     return [TOOLS / "venv/bin/pip"]
 
 
-def install(folder: str, *arguments: str, keep: Callable[[Path], Path] = Path) -> None:
-    """Installs packages as TOOLS/folder, or nothing if it fails. `keep` returns the part of them that is wanted."""
+def install(folder: str, *arguments: str) -> None:
+    """Installs packages as TOOLS/folder, or nothing if it fails."""
     if (TOOLS / folder).is_dir():
         return
     print("Fetching", *(argument for argument in arguments if not argument.startswith("-")), flush=True)
@@ -42,7 +42,7 @@ def install(folder: str, *arguments: str, keep: Callable[[Path], Path] = Path) -
         target = Path(scratch, "packages")
         command = [*find_pip(), "install", "--quiet", "--disable-pip-version-check", "--target", target, *arguments]
         subprocess.check_call(command, env={**os.environ, "PIP_ROOT_USER_ACTION": "ignore"})
-        keep(target).rename(TOOLS / folder)
+        target.rename(TOOLS / folder)
 
 
 def torch_headers() -> None:

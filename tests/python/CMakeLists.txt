@@ -27,10 +27,12 @@ if(FRAMEWORKS)
   foreach(prefix pytorch cupy tensor weights)
     add_python_tests(${prefix} gpu)
   endforeach()
-  # The fetched safetensors brings NumPy. The frameworks above have their own.
-  if(safetensors_dir)
-    set(numpy_path ":${safetensors_dir}")
-  endif()
-  add_python_tests(numpy sim gpu)
-  add_python_tests(layout sim gpu)
 endif()
+
+# The frameworks above have their own NumPy.
+set(label "")
+if(NOT PREBUILT)
+  set(numpy_path ":${TOOLS_DIR}/numpy")
+endif()
+add_python_tests(numpy sim gpu)
+add_python_tests(layout sim gpu)
