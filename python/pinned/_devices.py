@@ -57,13 +57,19 @@ class Copies(Generic[Copy]):
             and self._handle != _streams.PER_THREAD
         ):
             self._wait_for_early()
-            self._early = Task(functools.partial(self._run, self._submit, self._copies))
+            self._early = Task(functools.partial(self.run, self._submit, self._copies))
             self._copies, self._bytes, self.early_bytes = [], 0, self.early_bytes + self._bytes
 
     def finish(self, submit: Callable[[Queue, list[Copy]], None] | None = None) -> None:
         """Makes the remaining copies on this thread, by another `submit` if one is given."""
         self._wait_for_early()
-        self._run(submit or self._submit, self._copies)
+        self.run(submit or self._submit, self._copies)
+
+    def run(self, submit: Callable[[Queue, list[Copy]], None], copies: list[Copy]) -> None:
+        """Makes these copies on this thread."""
+        if copies:
+            copier = _copier.shared(self._gpu)
+            submit((copier._open().address, self._gpu, self._handle, None), copies)
 
     def __enter__(self) -> "Copies[Copy]":
         return self
@@ -77,8 +83,3 @@ class Copies(Generic[Copy]):
     def _wait_for_early(self) -> None:
         if self._early:
             self._early.wait()
-
-    def _run(self, submit: Callable[[Queue, list[Copy]], None], copies: list[Copy]) -> None:
-        if copies:
-            copier = _copier.shared(self._gpu)
-            submit((copier._open().address, self._gpu, self._handle, None), copies)

@@ -1,8 +1,9 @@
 """Moves PyTorch's tensors between the host and a GPU, in large batches."""
 
+import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from ._grouping import grouped
 T = TypeVar("T")
 
 BATCH_BYTES = 256 << 20
+# A shallow copy of any other mapping might share its items with the original.
+DICTS = dict, collections.UserDict
 
 
 def to_device(x: T, device: Device = "cuda") -> T:
@@ -101,8 +104,8 @@ def _tensors_in(value: object, top: bool = False) -> Iterator[torch.Tensor]:
             if parameter.grad is not None:
                 yield parameter.grad
         yield from value.buffers()
-    elif isinstance(value, (MutableMapping, list, tuple)):
-        for item in value.values() if isinstance(value, MutableMapping) else value:
+    elif isinstance(value, (*DICTS, list, tuple)):
+        for item in value.values() if isinstance(value, DICTS) else value:
             yield from _tensors_in(item)
     elif top:
         raise TypeError(f"x must be a tensor, a module, or lists, tuples and dicts of them, not {type(value).__name__}")
@@ -114,10 +117,10 @@ def _rebuilt(value: Any, result_of: Callable[[torch.Tensor], torch.Tensor]) -> A
     if isinstance(value, torch.nn.Module):
         # This is how `to` reaches the parameters, and what modules override to take part.
         return value._apply(result_of)
-    if isinstance(value, (MutableMapping, list)):
+    if isinstance(value, (*DICTS, list)):
         # A copy keeps the type and the attributes, such as the metadata of a state dict.
         result = copy.copy(value)
-        for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
+        for key, item in value.items() if isinstance(value, DICTS) else enumerate(value):
             result[key] = _rebuilt(item, result_of)
         return result
     if isinstance(value, tuple):

@@ -96,16 +96,14 @@ def _read_to_gpu(gpu: int, reads: Iterator[FileCopy], total: int, drop_cache: bo
 
 
 def _write(device: torch.device, writes: list[FileCopy]) -> None:
+    def write(queue: Queue, batch: list[FileCopy]) -> None:
+        native.copy_files(queue, True, batch, False, None)
+
     if device.type == "cpu":
         _host_files.copy(writes, True, False, None)
         return
-    with _devices.Copies[FileCopy](
-        device.index, lambda queue, batch: native.copy_files(queue, True, batch, False, None)
-    ) as copies:
-        # As one batch, which lets the copier allocate the file in one step.
-        for write in writes:
-            copies.add(write, 0)
-        copies.finish()
+    with _devices.Copies[FileCopy](device.index, write) as copies:
+        copies.run(write, writes)
 
 
 def _allocate(shards: list[Shard], device: torch.device, tensors: dict[str, torch.Tensor]) -> Iterator[FileCopy]:

@@ -183,6 +183,8 @@ def test_nested_tensors_move_as_with_to() -> None:
         assert type(moved) is type(nested) and moved["pair"].left is moved["all"][0]
         assert moved["pair"].right[:2] == (None, "text") and moved["pair"].right[2].device.type == device
         nested = moved
+    batch = collections.UserDict(ids=base)
+    assert pinned.torch.to_device(batch)["ids"].is_cuda and batch["ids"] is base
     assert pinned.torch.to_device(base, 0).equal(base.cuda()) and not base.is_cuda
     with raises(TypeError, "not ndarray"):
         pinned.torch.to_device(base.numpy(), "cuda")
