@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ._grouping import grouped
+from ._progress import Progress
 from ._tasks import Task
 
 PIECE = 32 << 20
@@ -16,9 +17,7 @@ THREADS = 8
 FileCopy = tuple[int, int, int, int]
 
 
-def copy(
-    copies: Sequence[FileCopy], write: bool, drop_cache: bool, progress: Callable[[int, int], object] | None
-) -> None:
+def copy(copies: Sequence[FileCopy], write: bool, drop_cache: bool, progress: Progress | None) -> None:
     """Nothing touches the memory once this has returned or raised."""
     pieces = [
         (address + start, min(PIECE, size - start), fd, offset + start)

@@ -178,12 +178,6 @@ pub(super) unsafe fn on_stream(
     })
 }
 
-pub(super) fn check_list<T>(copies: *const T, count: usize) -> Result<()> {
-    ensure!(!copies.is_null() || count == 0, InvalidArgument, "copies is NULL, but count is {count}");
-    ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
-    Ok(())
-}
-
 /// Creates a copier with its threads, staging memory and kernel. The caller owns it until `pinned_copier_destroy`, and
 /// any number of threads may share it. `config` may be NULL. It needs a GPU. After a device reset, create a new one.
 ///
@@ -339,7 +333,7 @@ pub unsafe extern "C" fn pinned_copy_batch(
     // copy.
     unsafe {
         on_stream(copier, stream, |copier, stream| {
-            check_list(copies, count)?;
+            guard::check_array("copies", copies, count)?;
             let copy = |index| {
                 let pinned_copy_t { dst, src, size } = copies.add(index).read();
                 [dst as usize, src as usize, size]

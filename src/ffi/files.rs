@@ -2,9 +2,10 @@
 
 use super::callbacks::pinned_progress_callback_t;
 use super::constants::PINNED_DROP_CACHE;
-use super::copier::{check_list, on_stream, pinned_copier_t};
+use super::copier::{on_stream, pinned_copier_t};
 use super::extensible::{self, impl_extensible};
 use super::flags::Flags;
+use super::guard;
 use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
 use crate::base::error::ensure;
@@ -56,7 +57,7 @@ unsafe fn copy_files(
     // SAFETY: passed on to the caller.
     unsafe {
         on_stream(copier, stream, |copier, stream| {
-            check_list(copies, count)?;
+            guard::check_array("copies", copies, count)?;
             let options = extensible::read(options)?;
             ensure!(options.reserved == 0, InvalidArgument, "options.reserved is {}; it must be 0", options.reserved);
             let drop_cache = Flags::exactly(options.flags, PINNED_DROP_CACHE, "files")?.has(PINNED_DROP_CACHE);

@@ -134,6 +134,13 @@ pub unsafe fn list<T: Copy>(
     status
 }
 
+/// Checks an input array, which the header calls `name`.
+pub fn check_array<T>(name: &str, array: *const T, count: usize) -> Result<()> {
+    ensure!(!array.is_null() || count == 0, InvalidArgument, "{name} is NULL, but count is {count}");
+    ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+    Ok(())
+}
+
 /// Writes `value` to `out`, unless that is NULL.
 ///
 /// # Safety

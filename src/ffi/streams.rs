@@ -3,7 +3,7 @@
 use super::guard;
 use super::pool::{open, pinned_pool_t};
 use super::status::{PINNED_OK, pinned_status_t};
-use crate::base::error::{Result, ensure};
+use crate::base::error::Result;
 use crate::driver::{self, Stream};
 use crate::fence::Deadline;
 use crate::process::release::{After, release, release_many};
@@ -86,8 +86,7 @@ pub unsafe extern "C" fn pinned_free_many_after(
     stream: pinned_stream_t,
 ) -> pinned_status_t {
     guard::give_back(|| {
-        ensure!(!ptrs.is_null() || count == 0, InvalidArgument, "ptrs is NULL, but count is {count}");
-        ensure!(count <= u32::MAX as usize, InvalidArgument, "count is {count}; check how it was computed");
+        guard::check_array("ptrs", ptrs, count)?;
         // SAFETY: the array has `count` elements.
         let addresses = (0..count).map(|index| unsafe { ptrs.add(index).read() } as usize);
         // SAFETY: the caller's stream is live.
