@@ -24,6 +24,8 @@ class _Resources(NamedTuple):
     arrays: list[Array]
     # The owners of the memory that the library cannot keep alive by itself.
     kept: list[object]
+    # An array that cannot be written, if there is one: on the host, and on the GPU.
+    read_only: list[Array | None]
 
 
 class Layout:
@@ -50,12 +52,12 @@ class Layout:
 
         self._copier, self._gpu, self._plane_count = copier or _copier.shared(gpu), gpu, len(planes)
         self._streams = {array.current_stream for array in on_gpu}
-        self._read_only = [next((array for array in end if array.read_only), None) for end in (on_host, on_gpu)]
+        read_only = [next((array for array in end if array.read_only), None) for end in (on_host, on_gpu)]
         copier_handle, address = self._copier._open(), ctypes.c_void_p()
         _library.check(c.pinned_layout_create(copier_handle.address, ctypes.byref(config), ctypes.byref(address)))
         kept = [array.owner for array in on_host + on_gpu if array.needs_keeping()]
         handle = _library.Handle(address.value or 0, c.pinned_layout_destroy)
-        self._resources = _Resources(handle, on_host + on_gpu, kept)
+        self._resources = _Resources(handle, on_host + on_gpu, kept, read_only)
 
     @property
     def copier(self) -> Copier:
@@ -95,7 +97,7 @@ class Layout:
     def _copy(self, host_ids: Any, device_ids: Any, stream: Any, planes: range | None, upload: bool) -> None:
         if (resources := self._resources) is None or not resources.handle.is_open():
             raise ValueError("the layout is closed")
-        if (read_only := self._read_only[upload]) is not None:
+        if (read_only := resources.read_only[upload]) is not None:
             read_only.check_writable()
         on = _streams.agreed(self._streams, self._gpu) if stream is None else _streams.handle_on(stream, self._gpu)
         # Until the layout is closed, only ids can be kept needlessly, and the next copy drops those.

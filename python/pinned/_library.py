@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import operator
 import os
+import re
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_size_t, c_void_p
@@ -33,6 +34,8 @@ PYTHON_NAMES = {
     "copies[": "entries[",
     "; if the ids are int32_t, set id_size to 4": "",
 }
+# Quoted text is the user's own, such as a path, and stays as it is.
+C_NAMES_OR_QUOTED = re.compile("|".join([r'"(?:\\.|[^"\\])*"', *map(re.escape, PYTHON_NAMES)]))
 
 
 class Error(RuntimeError):
@@ -71,9 +74,7 @@ def status_name(status: int) -> str:
 
 
 def make_error(status: int, message: str, cuda_error: int) -> Error:
-    for in_c, in_python in PYTHON_NAMES.items():
-        message = message.replace(in_c, in_python)
-    error = Error(message)
+    error = Error(C_NAMES_OR_QUOTED.sub(lambda found: PYTHON_NAMES.get(found[0], found[0]), message))
     error.status, error.cuda_error = status_name(status), cuda_error
     return error
 

@@ -104,6 +104,9 @@ def test_arrays_that_make_no_layout_are_refused() -> None:
         layout.upload([0], [0])
         with raises(ValueError, "host[0] is read-only"):
             layout.download([0], [0])
+    alive = weakref.ref(as_bytes)
+    del as_bytes
+    assert alive() is None
     with raises(ValueError, "the layout is closed"):
         layout.upload([0], [0])
 

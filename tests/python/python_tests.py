@@ -91,6 +91,8 @@ def test_dump_writes_json_or_says_why_not() -> None:
         assert '"test"' in json.dumps(json.loads(Path(folder, "größe.json").read_text()))
         with raises(pinned.Error, "missing"):
             pinned.dump(f"{folder}/missing/dump.json")
+        with raises(pinned.Error, "/pinned_trim/"):
+            pinned.dump(f"{folder}/pinned_trim/dump.json")
         with raises(ValueError, "null character"):
             pinned.dump(f"{folder}/a\0b")
 
