@@ -7,7 +7,7 @@ find_package(pinned REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(bench main.cpp rows.cpp busy.cpp growth.cpp region.cpp copies.cpp files.cpp scatter.cpp blocks.cpp)
-target_sources(bench PRIVATE strided.cpp shared.cpp checkpoint.cpp)
+target_sources(bench PRIVATE strided.cpp shared.cpp checkpoint.cpp serving.cpp)
 target_compile_definitions(bench PRIVATE BENCH_SOURCE="${PROJECT_SOURCE_DIR}")
 target_include_directories(bench PRIVATE ../examples)
 target_link_libraries(bench PRIVATE pinned::pinned Threads::Threads ${CMAKE_DL_LIBS})

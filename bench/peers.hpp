@@ -3,6 +3,7 @@
 
 #include "measure.hpp"
 
+#include <functional>
 #include <pinned.h>
 
 inline void check(pinned_status_t status) {
@@ -18,9 +19,10 @@ struct RawBlocks {
 
 class PinnedPool : public RawBlocks {
 public:
-  explicit PinnedPool(size_t max_bytes = 0, uint32_t flags = 0) {
+  PinnedPool() : PinnedPool([](pinned_pool_config_t &) {}) {}
+  explicit PinnedPool(const std::function<void(pinned_pool_config_t &)> &configure) {
     pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
-    config.max_bytes = max_bytes, config.flags = flags;
+    configure(config);
     check(pinned_pool_create(&config, &pool_));
   }
   ~PinnedPool() { check(pinned_pool_destroy(pool_)); }
@@ -32,6 +34,7 @@ public:
   void put(Block block) { check(pinned_pool_release(pool_, block)); }
   Block get(size_t size, cu::Stream) { return get(size); }
   void put(Block block, cu::Stream stream) { check(pinned_pool_release_after(pool_, block, stream)); }
+  void put_many(Block *blocks, size_t count, cu::Stream stream) { check(pinned_free_many_after(blocks, count, stream)); }
   Block get_waiting(size_t size) {
     pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
     options.timeout_us = PINNED_WAIT_FOREVER;
@@ -54,7 +57,11 @@ private:
 
 // What the adapters make.
 struct DeviceMapPool : PinnedPool {
-  DeviceMapPool() : PinnedPool(0, PINNED_DEVICE_MAP | PINNED_INHERIT) {}
+  DeviceMapPool() : PinnedPool([](auto &it) { it.flags = PINNED_DEVICE_MAP | PINNED_INHERIT; }) {}
+};
+
+struct SparePool : PinnedPool {
+  SparePool() : PinnedPool([](auto &it) { it.spare_bytes = 64 * MiB; }) {}
 };
 
 struct PinnedAlloc : RawBlocks {

@@ -1,6 +1,5 @@
 #include "rows.hpp"
 #include "peers.hpp"
-#include "serving.hpp"
 #include "torch_peer.hpp"
 #include "workloads.hpp"
 
@@ -36,8 +35,6 @@ void large() {
   }
 }
 
-const char *const background_threads = "pinned_use_background_threads:True";
-
 void on_streams() {
   const auto pool = warm_pairs<PinnedPool, true>(), alloc = warm_pairs<PinnedAlloc, true>(),
              driver = warm_pairs<DriverPool, true>();
@@ -50,25 +47,6 @@ void on_streams() {
     std::printf(" pool %5.0f  pinned_alloc %5.0f  PyTorch %6.0f (%4.1fx)  driver's pool %6.0f (%4.1fx)\n", pool[i],
                 alloc[i], torch, torch / slower, driver[i], driver[i] / slower);
   }
-}
-
-void serving() {
-  auto print = [](const char *name, const std::vector<double> &it) {
-    std::printf("  %-19s acquire %.2f / %.0f / %.0f us  %.1f s  %.0f wrong words  peak held %.0f, %.0f  resident %.0f, "
-                "%.0f MiB\n",
-                name, it[median_us], it[p99_us], it[worst_us], it[total_s], it[wrong_words], it[held_early],
-                it[held_late], it[rss_early], it[rss_late]);
-  };
-  std::puts("Serving a million blocks: median / 99th percentile / worst; memory after a fifth, and near the end");
-  for (size_t cap : {GiB, size_t{0}}) {
-    PinnedPool pool(cap);
-    print(cap ? "pool, 1 GiB cap" : "pool, no cap", serve(pool, serving_blocks));
-    const pinned_stats_t stats = pool.stats();
-    std::printf("  %-19s %.0f waited, %.0f grew the pool, %.1f s in the driver\n", "", double(stats.waits),
-                double(stats.misses), double(stats.driver_ns) / 1e9);
-  }
-  print("PyTorch, no cap", measure_torch("serving", serving_figures));
-  print("  with its thread", measure_torch("serving", serving_figures, background_threads));
 }
 
 void cross_thread() {
@@ -157,8 +135,12 @@ const std::vector<std::pair<const char *, void (*)()>> rows = {
     {"copy", copies},
     {"crowd", crowd},
     {"stream", on_streams},
+    {"unbound", unbound_threads},
+    {"step", blocks_of_a_step},
     {"busy", busy_streams},
     {"serving", serving},
+    {"spare", growing_with_a_spare},
+    {"reserve", reserving_beside_acquires},
     {"pageable", pageable_gibibyte},
     {"sizes", every_size},
     {"strided", strided_rows},

@@ -24,3 +24,8 @@ void pinning_a_model();
 void growth();
 void device_pointers();
 void busy_streams();
+void unbound_threads();
+void blocks_of_a_step();
+void serving();
+void growing_with_a_spare();
+void reserving_beside_acquires();

@@ -60,6 +60,7 @@ enum ServingFigure {
   median_us,
   p99_us,
   worst_us,
+  release_us,
   total_s,
   wrong_words,
   held_early,
@@ -75,7 +76,7 @@ template <class Allocator> std::vector<double> serve(Allocator &allocator, size_
   constexpr size_t threads = 32, step = 32;
   constexpr unsigned sleeping_without_timing = 3;
   CheckKernel kernel;
-  std::vector<double> figures(serving_figures), latencies(blocks / threads * threads);
+  std::vector<double> figures(serving_figures), latencies(blocks / threads * threads), releases(latencies);
   const size_t each = latencies.size() / threads;
   std::vector<cu::DevicePointer> buffers(threads);
   for (auto &buffer : buffers) CU(MemAlloc(&buffer, 64 * MiB));
@@ -95,7 +96,7 @@ template <class Allocator> std::vector<double> serve(Allocator &allocator, size_
         auto *host = static_cast<uint64_t *>(Allocator::address(block));
         for (uint64_t word = 0; word < words; word++) host[word] = first + word;
         CU(MemcpyHtoDAsync(buffers[thread], host, words * 8, stream));
-        allocator.put(std::move(block), stream);
+        releases[thread * each + i] = 1e6 * seconds([&] { allocator.put(std::move(block), stream); });
         kernel.launch(buffers[thread], words, first, stream);
         if (i % step == step - 1) CU(EventRecord(step_done, stream)), CU(EventSynchronize(step_done));
         if (thread == 0 && (i == each / 5 || i == each - each / 20)) {
@@ -108,7 +109,7 @@ template <class Allocator> std::vector<double> serve(Allocator &allocator, size_
   });
   for (auto buffer : buffers) CU(MemFree(buffer));
   figures[median_us] = quantile(latencies, 0.5), figures[p99_us] = quantile(latencies, 0.99),
-  figures[worst_us] = quantile(latencies, 1);
+  figures[worst_us] = quantile(latencies, 1), figures[release_us] = quantile(releases, 0.5);
   figures[wrong_words] = double(kernel.wrong());
   return figures;
 }

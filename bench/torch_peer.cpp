@@ -28,6 +28,9 @@ public:
     allocator_->record_event(block.get(), block.get_context(), c10::cuda::getStreamFromExternal(stream, 0).unwrap());
     block.clear();
   }
+  void put_many(Block *blocks, size_t count, cu::Stream stream) {
+    for (size_t i = 0; i < count; i++) put(std::move(blocks[i]), stream);
+  }
   void trim() { allocator_->empty_cache(); }
   // It gives nothing back unasked, so what it holds at the end is its peak.
   size_t peak_held() { return allocator_->get_stats().allocated_bytes.current; }
@@ -46,6 +49,8 @@ std::vector<double> measure_torch_here(const std::string &row) {
   if (row == "model") return model_pinning_times<Torch>();
   if (row == "warm") return warm_pairs<Torch>();
   if (row == "stream") return warm_pairs<Torch, true>();
+  if (row == "unbound") return {unbound_pair<Torch>()};
+  if (row == "step") return {step_block<Torch>(1), step_block<Torch>(8)};
   if (row == "serving") {
     Torch torch;
     return serve(torch, serving_blocks);

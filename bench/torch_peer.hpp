@@ -10,4 +10,5 @@ std::vector<double> measure_torch_here(const std::string &row);
 // The same in a new process, with these PYTORCH_CUDA_ALLOC_CONF settings. Without PyTorch every figure is NaN.
 std::vector<double> measure_torch(const std::string &row, size_t figures, const std::string &settings = "");
 
+constexpr char background_threads[] = "pinned_use_background_threads:True";
 constexpr const char *registering_torch = "pinned_use_cuda_host_register:True,pinned_num_register_threads:16";

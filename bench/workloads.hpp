@@ -11,30 +11,52 @@
 
 constexpr size_t warm_sizes[] = {256, 4 * KiB, 64 * KiB, MiB};
 
-// Nanoseconds for an acquire and a release, as the mean of `threads` threads that each have a core. Size 0 mixes 256 B
-// to 1 MiB. With `on_stream`, each thread releases on an idle stream of its own.
-template <class Allocator, bool on_stream = false> double warm_pair(size_t size, int threads) {
-  Allocator allocator;
-  std::array<size_t, 64> sizes;
-  for (size_t i = 0; i < sizes.size(); i++) sizes[i] = size ? size : size_t{256} << (i * 5 % 13);
+enum class Cores { bound, unbound };
+
+// Nanoseconds for each call of work(i, stream), as the mean of threads that each have an idle stream.
+template <class Work> double cost_on_threads(int threads, Cores cores, double warm_up_seconds, Work &&work) {
   return median_of(5, [&] {
     std::vector<double> costs(threads);
     on_threads(threads, [&](int thread, auto start) {
       const Stream stream;
-      auto pair = [&](size_t i) {
-        if constexpr (on_stream)
-          allocator.put(allocator.get(sizes[i % sizes.size()], stream), stream);
-        else
-          allocator.put(allocator.get(sizes[i % sizes.size()]));
-      };
-      take_core(thread);
+      auto call = [&](size_t i) { work(i, stream); };
+      if (cores == Cores::bound) take_core(thread);
       start();
-      time_each(on_stream ? 0.06 : 0.02, pair);
-      costs[thread] = time_each(0.08, pair);
+      time_each(warm_up_seconds, call);
+      costs[thread] = time_each(0.08, call);
       stream.wait();
     });
     return std::accumulate(costs.begin(), costs.end(), 0.0) / threads;
   });
+}
+
+// Nanoseconds for an acquire and a release. Size 0 mixes 256 B to 1 MiB.
+template <class Allocator, bool on_stream = false>
+double warm_pair(size_t size, int threads, Cores cores = Cores::bound) {
+  Allocator allocator;
+  std::array<size_t, 64> sizes;
+  for (size_t i = 0; i < sizes.size(); i++) sizes[i] = size ? size : size_t{256} << (i * 5 % 13);
+  return cost_on_threads(threads, cores, on_stream ? 0.06 : 0.02, [&](size_t i, [[maybe_unused]] cu::Stream stream) {
+    if constexpr (on_stream)
+      allocator.put(allocator.get(sizes[i % sizes.size()], stream), stream);
+    else
+      allocator.put(allocator.get(sizes[i % sizes.size()]));
+  });
+}
+
+// The pair on a stream at 4 KiB, on eight threads that the system places.
+template <class Allocator> double unbound_pair() { return warm_pair<Allocator, true>(4 * KiB, 8, Cores::unbound); }
+
+// Nanoseconds for each block of a step that acquires 16 blocks of 256 B to 32 KiB, and releases them on a stream.
+template <class Allocator> double step_block(int threads) {
+  constexpr size_t count = 16;
+  Allocator allocator;
+  auto step = [&](size_t, cu::Stream stream) {
+    typename Allocator::Block blocks[count];
+    for (size_t i = 0; i < count; i++) blocks[i] = allocator.get(size_t{256} << i % 8);
+    allocator.put_many(blocks, count, stream);
+  };
+  return cost_on_threads(threads, Cores::unbound, 0.06, step) / count;
 }
 
 // The pair at each of warm_sizes and then mixed, on one thread and then on eight.

@@ -599,6 +599,18 @@ typedef struct pinned_pool_config_t {
    * later `pinned_trim`.
    */
   void *region_data;
+  /**
+   * Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`, and collects the blocks
+   * that the GPU has finished with. An acquire then calls the driver only if no idle range can hold it. Blocks in
+   * threads' caches do not count as idle, and `keep_bytes` frees none of the spare. A request may get a cached block
+   * that is up to 256 KiB longer.
+   *
+   * The thread starts to pin when the pool is created; `initial_bytes` makes the creation wait for that much. After
+   * a trim, an invalidate or a shortage of memory, it adds nothing until the pool is used again. It runs the region
+   * and log callbacks for its own growths, and ends when the pool is closed. For CONTEXTS above it counts as a call
+   * under way, except from a synchronize and a trim until the pool's next use. Default: no thread.
+   */
+  size_t spare_bytes;
 } pinned_pool_config_t;
 
 /**
@@ -1304,6 +1316,10 @@ pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
  * Grows the pool until it holds `bytes`, counting what is in use. After that only a trim shrinks it below `bytes`;
  * `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
  * the last 2 MiB.
+ *
+ * It commits the memory in steps, so other threads can acquire from the first step while the rest is pinned. There is
+ * only one step where the memory has to be one region: with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`, and for
+ * registered or host-alloc memory in a pool of mixed sizes. After a failure it frees the steps that are still idle.
  *
  * Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
  *

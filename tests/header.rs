@@ -93,6 +93,7 @@ fn c_lays_the_structs_out_as_rust_does() {
         pinned_pool_config_t {
             struct_size initial_bytes max_bytes keep_bytes block_size initial_blocks max_blocks name flags backing
             gpu_kind gpu numa_kind numa_node huge_pages threads progress progress_data region_callback region_data
+            spare_bytes
         }
         pinned_alloc_options_t {
             struct_size alignment block_size flags backing gpu_kind gpu numa_kind numa_node huge_pages threads progress

@@ -102,6 +102,7 @@ class PoolConfig(Extensible):
         *_PINNING,
         ("region_callback", c_void_p),
         ("region_data", c_void_p),
+        ("spare_bytes", c_size_t),
     )
 
 

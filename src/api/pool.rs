@@ -73,7 +73,8 @@ impl Pool {
         Acquire::new(self.0.clone(), size)
     }
 
-    /// Grows the pool until it holds `bytes`, counting what is in use.
+    /// Grows the pool until it holds `bytes`, counting what is in use. Other threads can acquire from the first part
+    /// while the rest is pinned.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         call(|| pool::reserve(self.core(), bytes))
     }
@@ -171,6 +172,12 @@ impl PoolBuilder {
     /// running kernels anyway. 0 keeps nothing.
     pub fn keep_bytes(self, bytes: usize) -> Self {
         Self { config: Config { keep: Keep::Bytes(bytes), ..self.config }, ..self }
+    }
+
+    /// Starts a thread that keeps this much idle, and collects what the GPU has finished with, so that acquires do not
+    /// call the driver.
+    pub fn spare_bytes(self, spare_bytes: usize) -> Self {
+        Self { config: Config { spare_bytes, ..self.config }, ..self }
     }
 
     /// Makes a fixed-slot pool, in which any request up to this many bytes takes one slot.

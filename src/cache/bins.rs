@@ -8,6 +8,8 @@ use crate::heap::class;
 
 /// A cached block serves a request that it exceeds by less than this.
 const MOST_WASTE: usize = 256 * KIB;
+/// How many classes above a request's own [`Bins::take_or_longer`] searches.
+const LONGER_CLASSES: usize = 2;
 
 #[inline(always)]
 fn serves(block: &Block, size: usize) -> bool {
@@ -39,19 +41,25 @@ impl Bins {
     /// Takes the newest block of `size`'s class, if it serves that size.
     #[inline(always)]
     pub fn take(&mut self, size: usize) -> Option<Block> {
-        self.take_if(size, |block| serves(block, size))
+        self.take_if(class::of(size), |block| serves(block, size))
+    }
+
+    /// The same, but it also looks in the next classes. Their blocks are as well aligned.
+    pub fn take_or_longer(&mut self, size: usize) -> Option<Block> {
+        let mut classes = (class::of(size)..class::COUNT).take(1 + LONGER_CLASSES);
+        classes.find_map(|class| self.take_if(class, |block| serves(block, size)))
     }
 
     /// Passes to `evict` the newest blocks of `size`'s class, until one serves that size.
     pub fn evict_misfits(&mut self, size: usize, mut evict: impl FnMut(Block)) {
-        while let Some(misfit) = self.take_if(size, |block| !serves(block, size)) {
+        while let Some(misfit) = self.take_if(class::of(size), |block| !serves(block, size)) {
             evict(misfit);
         }
     }
 
     #[inline(always)]
-    fn take_if(&mut self, size: usize, wanted: impl FnOnce(&mut Block) -> bool) -> Option<Block> {
-        let block = self.bins[class::of(size)].pop_if(wanted)?;
+    fn take_if(&mut self, class: usize, wanted: impl FnOnce(&mut Block) -> bool) -> Option<Block> {
+        let block = self.bins[class].pop_if(wanted)?;
         self.bytes -= block.len();
         Some(block)
     }
@@ -87,6 +95,21 @@ impl Bins {
             Err(block) if self.reserve(block.len()) => self.put_within_capacity(block),
             outcome => outcome,
         }
+    }
+
+    /// Adds a cacheable block. If bytes are the limit, blocks of higher classes make way, the longest first, since each
+    /// takes the room of several others. They go to `evict`, and so does the block if it still does not fit.
+    #[inline]
+    pub fn put_evicting_longer(&mut self, block: Block, mut evict: impl FnMut(Block)) {
+        let Err(block) = self.put(block) else { return };
+        for class in (class::of(block.len()) + 1..class::COUNT).rev() {
+            while self.bytes + block.len() > self.max_bytes
+                && let Some(longer) = self.take_if(class, |_| true)
+            {
+                evict(longer);
+            }
+        }
+        self.put(block).unwrap_or_else(evict);
     }
 
     /// Makes room for `len` bytes. It evicts the older half of that bin, or of every bin if bytes are the limit.
@@ -132,6 +155,23 @@ mod tests {
         assert!(bins.take(4 * MIB + 4 * KIB).is_none() && bins.take(5 * MIB + 4 * KIB).is_none());
         assert_eq!(bins.take(5 * MIB - 4 * KIB).map(|block| block.len()), Some(5 * MIB));
         assert_eq!(bins.bytes(), 0);
+    }
+
+    #[test]
+    fn a_block_of_the_next_two_classes_serves_only_on_request() {
+        let mut bins = Bins::new(64 * MIB, 8);
+        assert!(bins.put(block(96 * KIB)).is_ok());
+        assert!(bins.take(64 * KIB).is_none() && bins.take_or_longer(56 * KIB).is_none());
+        assert_eq!(bins.take_or_longer(64 * KIB).map(|block| block.len()), Some(96 * KIB));
+    }
+
+    #[test]
+    fn long_blocks_make_way_for_a_short_one_but_not_the_reverse() {
+        let (mut bins, mut evicted) = (Bins::new(MIB, 8), Vec::new());
+        for len in [256, 768, 4, 1024] {
+            bins.put_evicting_longer(block(len * KIB), |block| evicted.push(block.len() / KIB));
+        }
+        assert_eq!((evicted, bins.bytes()), (vec![768, 1024], 260 * KIB));
     }
 
     #[test]

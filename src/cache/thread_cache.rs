@@ -11,12 +11,10 @@ use std::sync::Arc;
 /// The most blocks of one class that a thread keeps.
 pub const MAX_PER_BIN: usize = 128;
 
-/// The driver is polled once this many blocks are pending, so that one query answers for all of them.
-const POLL_AT: usize = 64;
 const MAX_PENDING: usize = 1024;
 /// The most streams that one acquire polls.
 const STREAMS_PER_POLL: usize = 2;
-/// After a poll that found nothing done, one cache miss goes without a poll for every so many pending blocks.
+/// After a poll that found nothing done, one poll is skipped for every so many pending blocks.
 const BACKOFF_DIVISOR: usize = 8;
 const MAX_BACKOFF: usize = 16;
 
@@ -34,7 +32,7 @@ pub struct ThreadCache {
     pending: ReclaimQueue<Block>,
     pending_blocks: usize,
     pending_bytes: usize,
-    /// The misses that pass before the next poll.
+    /// How many polls are still to be skipped.
     backoff: usize,
     /// Blocks that the GPU has finished with, and that the bins had no room for.
     unbinned: Vec<Block>,
@@ -81,6 +79,12 @@ impl ThreadCache {
     #[inline(always)]
     pub fn acquire(&mut self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
         let block = self.bins.take(needed)?;
+        Some(self.serve(block, size, in_use))
+    }
+
+    /// The same, but a somewhat longer block will do.
+    pub fn acquire_or_longer(&mut self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
+        let block = self.bins.take_or_longer(needed)?;
         Some(self.serve(block, size, in_use))
     }
 
@@ -158,11 +162,10 @@ impl ThreadCache {
         self.long_lens = [self.long_lens[1], len];
     }
 
-    /// After a miss for `len` bytes, starts a poll if a batch is pending or `len` more would exceed the pending bytes
-    /// allowed.
+    /// Starts a poll if `batch` blocks are pending, or `len` more bytes would exceed the pending bytes allowed.
     #[inline]
-    pub fn start_poll(&mut self, len: usize) -> Option<Poll> {
-        let is_due = self.pending_blocks >= POLL_AT || self.pending_bytes + len > self.bins.max_bytes();
+    pub fn start_poll(&mut self, len: usize, batch: usize) -> Option<Poll> {
+        let is_due = self.pending_blocks >= batch || self.pending_bytes + len > self.bins.max_bytes();
         if !is_due || self.pending_blocks == 0 {
             return None;
         }
@@ -180,9 +183,7 @@ impl ThreadCache {
         let _ = self.pending.finish_poll(poll, |block| {
             self.pending_blocks -= 1;
             self.pending_bytes -= block.len();
-            if let Err(block) = self.bins.put(block) {
-                self.unbinned.push(block);
-            }
+            self.bins.put_evicting_longer(block, |evicted| self.unbinned.push(evicted));
         });
         if self.pending_blocks == before {
             self.backoff = (before / BACKOFF_DIVISOR).min(MAX_BACKOFF);

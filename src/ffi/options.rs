@@ -78,6 +78,16 @@ pub struct pinned_pool_config_t {
     /// `pinned_pool_destroy`. A region whose blocks are then still in use, quarantined or in a graph is removed in a
     /// later `pinned_trim`.
     pub region_data: *mut c_void,
+    /// Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`, and collects the blocks
+    /// that the GPU has finished with. An acquire then calls the driver only if no idle range can hold it. Blocks in
+    /// threads' caches do not count as idle, and `keep_bytes` frees none of the spare. A request may get a cached block
+    /// that is up to 256 KiB longer.
+    ///
+    /// The thread starts to pin when the pool is created; `initial_bytes` makes the creation wait for that much. After
+    /// a trim, an invalidate or a shortage of memory, it adds nothing until the pool is used again. It runs the region
+    /// and log callbacks for its own growths, and ends when the pool is closed. For CONTEXTS above it counts as a call
+    /// under way, except from a synchronize and a trim until the pool's next use. Default: no thread.
+    pub spare_bytes: usize,
 }
 
 impl_extensible!(pinned_pool_config_t, 128);
@@ -105,6 +115,7 @@ impl pinned_pool_config_t {
             initial_bytes: self.initial_bytes,
             max_bytes: nonzero(self.max_bytes),
             keep: nonzero(self.keep_bytes).map_or(Keep::Everything, Keep::Bytes),
+            spare_bytes: self.spare_bytes,
             slots: slots.slots()?,
             ..Config::default()
         };

@@ -135,6 +135,10 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 /// `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
 /// the last 2 MiB.
 ///
+/// It commits the memory in steps, so other threads can acquire from the first step while the rest is pinned. There is
+/// only one step where the memory has to be one region: with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`, and for
+/// registered or host-alloc memory in a pool of mixed sizes. After a failure it frees the steps that are still idle.
+///
 /// Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a

@@ -169,8 +169,9 @@ impl Heap {
         self.largest.in_last_bin(bin, self.members(bin).map(|id| self.node(id).len))
     }
 
-    /// The cheapest way to meet `need` with a multiple of `granule`, and the lowest one among equals.
-    pub fn plan(&self, need: Need, granule: usize) -> Option<Plan> {
+    /// The cheapest way to meet `need` with a multiple of `granule`, and the lowest one among equals. A way that starts
+    /// at `preferred` comes before all others.
+    pub fn plan(&self, need: Need, granule: usize, preferred: Option<usize>) -> Option<Plan> {
         let free_len = |id| if self.is(id, State::Free) { self.node(id).len } else { 0 };
         let plans = self.gaps.iter().filter_map(|&id| {
             let Node { left, right, .. } = *self.node(id);
@@ -178,7 +179,7 @@ impl Heap {
                 Gap { id, range: self.range(Extent(id)), free_below: free_len(left), free_above: free_len(right) };
             gap.plan(need, granule)
         });
-        plans.min_by_key(|plan| (plan.len, plan.start))
+        plans.min_by_key(|plan| (Some(plan.start) != preferred, plan.len, plan.start))
     }
 
     /// Takes the extents of a plan. The heap has not changed since the plan was made.

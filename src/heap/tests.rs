@@ -24,7 +24,7 @@ fn take_or_grow(heap: &mut Heap, len: usize) -> (Extent, usize) {
     if let Some(extent) = heap.take(len, 4 * KIB) {
         return (extent, 0);
     }
-    let plan = heap.plan(Need { len, alignment: 4 * KIB, at_least: 0 }, 2 * MIB).unwrap();
+    let plan = heap.plan(Need { len, alignment: 4 * KIB, at_least: 0 }, 2 * MIB, None).unwrap();
     let claim = heap.claim(plan);
     heap.end_claim(claim, true);
     (heap.take(len, 4 * KIB).unwrap(), plan.len)
@@ -68,7 +68,7 @@ fn growth_bridges_a_hole_between_free_extents() {
 fn a_failed_growth_leaves_no_trace() {
     let mut heap = empty_range(GIB);
     take_or_grow(&mut heap, MIB);
-    let plan = heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB).unwrap();
+    let plan = heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB, None).unwrap();
     let claim = heap.claim(plan);
     assert_eq!(heap.take(UNIT, UNIT), None, "the free tail belongs to the claim");
     heap.end_claim(claim, false);
@@ -80,11 +80,11 @@ fn a_failed_growth_leaves_no_trace() {
 fn a_claim_can_give_up_its_neighbours_and_one_for_no_block_has_none() {
     let mut heap = empty_range(GIB);
     take_or_grow(&mut heap, MIB);
-    let ahead = heap.claim(heap.plan(Need { len: 0, alignment: UNIT, at_least: 8 * MIB }, 2 * MIB).unwrap());
+    let ahead = heap.claim(heap.plan(Need { len: 0, alignment: UNIT, at_least: 8 * MIB }, 2 * MIB, None).unwrap());
     assert_eq!(heap.free_bytes(), MIB);
     heap.end_claim(ahead, false);
 
-    let mut claim = heap.claim(heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB).unwrap());
+    let mut claim = heap.claim(heap.plan(Need { len: 8 * MIB, alignment: UNIT, at_least: 0 }, 2 * MIB, None).unwrap());
     heap.free_neighbours(&mut claim);
     assert!(heap.take(UNIT, UNIT).is_some());
     heap.end_claim(claim, true);

@@ -13,9 +13,9 @@
 //! | | `footprint` | How much memory pinning it would take |
 //! | Free memory | `cgroup`, `headroom` | The limits and usage of the machine, its nodes and its cgroups |
 //! | | `claims` | Telling other processes about memory that the kernel does not count |
-//! | Threads | `thread`, `spawn`, `parallel` | A thread's identity, scheduling and exit hook; starting one; helper threads that end with the call |
+//! | Threads | `thread`, `spawn`, `parallel` | A thread's identity, scheduling, signals and exit hook; starting one; helper threads that end with the call |
 //! | | `barrier` | An asymmetric memory barrier, on `membarrier` |
-//! | | `fork` | Detecting a forked child |
+//! | | `fork`, `exit` | Detecting a forked child; making `exit` wait for a thread's work |
 //! | Data | `copy` | `memcpy` of ranges and rows with non-temporal stores, and prefetching |
 //! | | `file`, `file_window` | Reading and writing ranges of the caller's files; writing them through a mapping |
 //! | | `output` | Writing to a stream's descriptor, and replacing a file |
@@ -24,6 +24,7 @@ pub mod barrier;
 mod cgroup;
 pub mod claims;
 pub mod copy;
+pub mod exit;
 pub mod file;
 pub mod file_window;
 pub mod footprint;

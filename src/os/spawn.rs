@@ -53,6 +53,12 @@ impl<'a> Thread<'a> {
         Ok(Self { handle: Some(handle), work: PhantomData })
     }
 
+    /// Whether it is the calling thread.
+    pub fn is_current(&self) -> bool {
+        // SAFETY: it has no preconditions.
+        self.handle == Some(unsafe { libc::pthread_self() })
+    }
+
     /// Waits for the thread to end, and returns its panic if it had one.
     pub fn join(&mut self) -> Option<Panic> {
         let mut result = null_mut();
@@ -60,6 +66,16 @@ impl<'a> Thread<'a> {
         unsafe {
             libc::pthread_join(self.handle.take()?, &mut result);
             (!result.is_null()).then(|| *Box::from_raw(result.cast::<Panic>()))
+        }
+    }
+}
+
+impl Thread<'static> {
+    /// Lets the thread end by itself.
+    pub fn detach(mut self) {
+        if let Some(handle) = self.handle.take() {
+            // SAFETY: the thread has not been joined, and its work borrows nothing.
+            unsafe { libc::pthread_detach(handle) };
         }
     }
 }

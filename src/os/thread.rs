@@ -1,4 +1,4 @@
-//! Thread identities, and a hook for a thread's exit.
+//! A thread's identity, scheduling and signals, and a hook for its exit.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
@@ -34,6 +34,20 @@ pub fn never_preempt_on_waking() {
         if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
             libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         }
+    }
+}
+
+/// Leaves the signals that are sent to the process to the program's own threads. Those that report a fault of this
+/// thread stay unblocked.
+pub fn block_process_signals() {
+    let mut signals = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set, and the calls change nothing but it and this thread's mask.
+    unsafe {
+        libc::sigfillset(signals.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS] {
+            libc::sigdelset(signals.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
     }
 }
 

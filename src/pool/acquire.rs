@@ -55,6 +55,7 @@ pub fn try_acquire(pool: &Pool, size: usize) -> Option<usize> {
     state.counts.hits += 1;
     let base = state.hand_out(shared, block, size);
     shrink(pool, &mut state);
+    pool.wake_spare_thread(&mut state);
     Some(base)
 }
 
@@ -66,7 +67,8 @@ pub fn could_never_serve(pool: &Pool, request: &Request) -> bool {
     }
 }
 
-/// Looks in this thread's cache, and then among the blocks that are pending there.
+/// Looks in this thread's cache, and then among the blocks that are pending there. With `spare_bytes`, releases poll
+/// those instead.
 #[inline(always)]
 fn acquire_local(pool: &Pool, size: usize, fit: &Fit) -> Option<usize> {
     let (caches, in_use) = (&pool.shared.caches, &pool.shared.in_use);
@@ -75,6 +77,9 @@ fn acquire_local(pool: &Pool, size: usize, fit: &Fit) -> Option<usize> {
     }
     if !fit.cacheable {
         return None;
+    }
+    if pool.config().spare_bytes > 0 {
+        return caches.with_local(|cache| cache.acquire_or_longer(size, fit.len, in_use))?;
     }
     let take = || caches.with_local(|cache| cache.acquire(size, fit.len, in_use))?;
     match take() {
@@ -90,6 +95,7 @@ fn acquire_locked(pool: &Pool, request: &Request, fit: Result<Fit>, cancelled: O
         Ok(block) => {
             let base = state.hand_out(&pool.shared, block, request.size);
             shrink(pool, &mut state);
+            pool.wake_spare_thread(&mut state);
             return Ok(base);
         }
         Err(refusal) => refusal,

@@ -84,6 +84,8 @@ struct Attempt<'a> {
     poll_rounds: u32,
     /// Whether the caches and the pending blocks have been searched since the last sleep beside a resize.
     searched_beside_resize: bool,
+    /// Whether it has waited for another thread's resize.
+    was_delayed: bool,
     shortage: Shortage,
     /// The error to return if one last look finds nothing.
     failure: Option<Error>,
@@ -100,6 +102,7 @@ impl<'a> Attempt<'a> {
             next_poll: Some(FIRST_POLL),
             poll_rounds: 0,
             searched_beside_resize: false,
+            was_delayed: false,
             shortage: Shortage::default(),
             failure: None,
         }
@@ -107,6 +110,15 @@ impl<'a> Attempt<'a> {
 
     #[inline(never)]
     fn run(mut self, state: &mut Guard) -> Result<Block> {
+        let outcome = self.search(state);
+        if self.was_delayed {
+            state.resizes.remove_delayed_acquire();
+            self.pool.resized.notify_all();
+        }
+        outcome
+    }
+
+    fn search(&mut self, state: &mut Guard) -> Result<Block> {
         loop {
             self.apply_remedy(state)?;
             state.check_open()?;
@@ -118,7 +130,7 @@ impl<'a> Attempt<'a> {
                 }
                 return Ok(block);
             }
-            if let Some(error) = self.failure {
+            if let Some(error) = self.failure.take() {
                 return Err(error);
             }
         }
@@ -170,6 +182,9 @@ impl<'a> Attempt<'a> {
         };
         self.searched_beside_resize = false;
         self.restart_polls();
+        if !std::mem::replace(&mut self.was_delayed, true) {
+            state.resizes.add_delayed_acquire();
+        }
         resize::wait(self.pool, state, timeout)
     }
 

@@ -9,6 +9,9 @@ pub const ALL: usize = usize::MAX;
 /// How many streams a call polls when it has no need of memory itself. It goes on only while that finds finished
 /// blocks. Together they keep up with a new stream at every call.
 const ROUTINE_POLLS: [usize; 3] = [2, 8, 32];
+/// A thread polls the blocks in its own cache once this many are pending, so that one query answers for all of them.
+const BATCH_AT_MISS: usize = 64;
+const BATCH_AT_RELEASE: usize = 16;
 
 /// Polls up to `streams` streams with the lock released, and reclaims the blocks whose uses have ended.
 pub fn collect(pool: &Pool, state: &mut Guard, streams: usize) {
@@ -40,8 +43,21 @@ pub fn collect_if_due(pool: &Pool, state: &mut Guard) {
 /// held. Returns whether it polled.
 #[inline]
 pub fn collect_local(pool: &Pool, len: usize) -> bool {
+    poll_local(pool, len, BATCH_AT_MISS)
+}
+
+/// Before a release of `len` bytes on a stream, does the same in a pool with `spare_bytes`. A release has to call the
+/// driver anyway, and the pool's acquires then need not.
+#[inline(always)]
+pub fn collect_before_release(pool: &Pool, len: usize) {
+    if pool.config().spare_bytes > 0 {
+        poll_local(pool, len, BATCH_AT_RELEASE);
+    }
+}
+
+fn poll_local(pool: &Pool, len: usize, batch: usize) -> bool {
     let caches = &pool.shared.caches;
-    let Some(Some(poll)) = caches.with_local(|cache| cache.start_poll(len)) else { return false };
+    let Some(Some(poll)) = caches.with_local(|cache| cache.start_poll(len, batch)) else { return false };
     poll.run();
     if caches.with_local(|cache| cache.finish_poll(poll)) == Some(true) {
         let mut state = pool.lock();

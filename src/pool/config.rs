@@ -8,6 +8,7 @@ use crate::base::units::{Bytes, MIB, round_down};
 use crate::heap::class;
 use crate::os;
 use crate::region::MemorySpec;
+use crate::region::chunks::CHUNK;
 
 /// The most that one thread's cache holds, unless two slots are more.
 const THREAD_CACHE_BYTES: usize = 16 * MIB;
@@ -50,6 +51,8 @@ pub struct Config {
     pub initial_bytes: usize,
     pub max_bytes: Option<usize>,
     pub keep: Keep,
+    /// The idle memory that a thread of the pool's own provides. With 0 there is no thread.
+    pub spare_bytes: usize,
     /// `None` is a pool of mixed sizes.
     pub slots: Option<Slots>,
     /// The checking mode.
@@ -97,6 +100,11 @@ impl Config {
             "max_bytes is less than one page; memory is pinned in units of {page} bytes"
         );
         let mut wanted = vec![("initial_bytes", self.initial_bytes)];
+        ensure!(
+            self.spare_bytes <= MAX_SIZE,
+            InvalidArgument,
+            "spare_bytes is more than any machine has; check how it was computed"
+        );
         if let Some(slots) = self.slots {
             let Slots { size, initial, max, .. } = slots;
             ensure!(initial <= max, InvalidArgument, "initial_blocks is {initial}, above max_blocks of {max}");
@@ -118,7 +126,7 @@ impl Config {
 
     /// Refuses a `max_bytes` that is too small once memory comes in huge pages.
     pub fn check_page_size(&self, page: usize) -> Result<()> {
-        let least = self.initial().max(self.slots.map_or(1, |slots| slots.len())).next_multiple_of(page);
+        let least = self.initial().max(self.growth_unit()).next_multiple_of(page);
         ensure!(
             page == os::page_size() || least <= self.limit(),
             InvalidArgument,
@@ -161,6 +169,21 @@ impl Config {
     /// The most that the pool may hold: `max_bytes` in whole pages.
     pub fn limit(&self) -> usize {
         round_down(self.max_bytes.unwrap_or(usize::MAX).min(2 * MAX_SIZE), os::page_size())
+    }
+
+    /// The most that all of its slots take.
+    pub fn all_slots_bytes(&self) -> usize {
+        self.slots.map_or(usize::MAX, |slots| slots.max.saturating_mul(slots.len()))
+    }
+
+    /// What it grows by at least: a slot, or a byte.
+    pub fn growth_unit(&self) -> usize {
+        self.slots.map_or(1, |slots| slots.len())
+    }
+
+    /// The least that the spare thread adds at a time, where the limits allow it.
+    pub fn least_spare_step(&self) -> usize {
+        (self.spare_bytes / 4).clamp(os::HUGE_PAGE, CHUNK).max(self.growth_unit())
     }
 
     pub fn initial(&self) -> usize {

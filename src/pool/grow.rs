@@ -4,7 +4,7 @@
 
 use super::instance::{Guard, Pool};
 use super::policy::growth::{self, Growth, RegionPlan};
-use super::policy::{self, Demand, Snapshot};
+use super::policy::{self, Demand, Purpose, Snapshot};
 use super::resize;
 use super::resizes::ResizeKind::Ordinary;
 use super::shortage::{Relief, Shortage};
@@ -60,7 +60,7 @@ fn grow_by_remainder(pool: &Pool, state: &mut Guard, demand: Demand) -> Result<b
 }
 
 /// Carries out `growth`, or failing that a growth of another backing. Success means that the heap is worth a new look.
-fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Result<()> {
+pub fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Result<()> {
     let (arena, usual) = (state.arenas.serving(demand.is_oversize()).id(), state.source.backing());
     let (backing, outcome) = match growth {
         Growth::Addresses(needed) => (usual, add_addresses(pool, state, arena, demand, needed)),
@@ -78,7 +78,9 @@ fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Resul
             return grow(pool, state, demand, growth);
         }
     }
+    // A later request may still get pinned memory, so none of the spare is pageable.
     if state.source.may_page(&error)
+        && !demand.is_for(Purpose::Spare)
         && let Some(growth) = plan_region(state, Backing::Pageable)
     {
         grow(pool, state, demand, growth)?;

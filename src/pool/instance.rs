@@ -4,6 +4,7 @@ use super::config::Config;
 use super::hooks::{PoolId, ProcessHooks, Upkeep};
 use super::lock;
 use super::shared::Shared;
+use super::spare::{Activity, POLL_PERIOD};
 use super::state::{PoolState, Status};
 use crate::base::log;
 use crate::base::stats::Stats;
@@ -25,6 +26,8 @@ pub struct Pool {
     state: Mutex<PoolState>,
     /// Notified when a resize ends.
     pub(super) resized: Condvar,
+    /// Wakes the spare thread.
+    pub(super) spare_has_work: Condvar,
     pub(super) process: &'static dyn ProcessHooks,
     /// With `PINNED_PAGEABLE_AT_LIMIT`, the pool of pageable memory that serves what a limit refuses.
     overflow: Option<Arc<Pool>>,
@@ -45,7 +48,8 @@ impl Pool {
             let shared = Shared::new(config, this.as_ptr().addr());
             let state = Mutex::new(PoolState::new(&shared, source, Owner::new(this.as_ptr()), this.clone()));
             let id = NEXT_ID.fetch_add(1, Relaxed);
-            Self { shared, state, resized: Condvar::new(), process, overflow, id, this: this.clone() }
+            let (resized, spare_has_work) = Default::default();
+            Self { shared, state, resized, spare_has_work, process, overflow, id, this: this.clone() }
         })
     }
 
@@ -115,6 +119,19 @@ impl Pool {
         }
         state.flush_caches(&self.shared);
         state.notify_waiters();
+        self.spare_has_work.notify_one();
+    }
+
+    /// Wakes the spare thread, if it would otherwise be late for what the pool needs now.
+    #[inline]
+    pub(super) fn wake_spare_thread(&self, state: &mut PoolState) {
+        if let Activity::Asleep(timeout) = state.spare.activity()
+            && timeout > POLL_PERIOD
+            && timeout > state.longest_spare_sleep(&self.shared)
+        {
+            state.spare.set_activity(Activity::Awake);
+            self.spare_has_work.notify_one();
+        }
     }
 
     /// Sets the flag of a waiting [`acquire_cancellable`](super::acquire_cancellable). The wait ends once it is first
@@ -206,7 +223,9 @@ pub fn report_leaks(owner: &dyn fmt::Display, blocks: usize, bytes: usize) {
 
 impl CacheOwner for Pool {
     fn thread_is_ending(&self) {
-        self.lock().remove_cache(&self.shared);
+        let mut state = self.lock();
+        state.remove_cache(&self.shared);
+        self.wake_spare_thread(&mut state);
     }
 }
 

@@ -1,69 +1,13 @@
-//! Reserves memory ahead of need, and retires all of a pool's memory.
+//! Retires all of a pool's memory: on an invalidate, and when the pool is destroyed.
 
 #![forbid(unsafe_code)]
 
-use super::grow::{self, Outcome};
 use super::instance::{Guard, Pool};
-use super::policy::{Demand, growth};
-use super::request::check_size;
-use super::resizes::ResizeKind;
-use super::shortage::{Relief, Shortage};
 use super::state::Status;
 use super::{resize, shrink};
-use crate::base::error::{Result, ensure, error};
-use crate::base::units::{Bytes, round_down};
 use crate::fence;
 use crate::region::{Region, RegionInfo};
 use std::time::Duration;
-
-/// Grows until the pool holds `bytes`.
-pub fn reserve(pool: &Pool, bytes: usize) -> Result<()> {
-    let outcome = check_reserve(pool, bytes).and_then(|()| grow_to(pool, &mut pool.lock(), bytes));
-    outcome.map_err(|error| error.during(format_args!("{pool} cannot reserve {}", Bytes(bytes))))
-}
-
-fn check_reserve(pool: &Pool, bytes: usize) -> Result<()> {
-    check_size(bytes)?;
-    let in_slots = pool.config().slots.map_or(usize::MAX, |slots| slots.max.saturating_mul(slots.len()));
-    let most = pool.config().max_bytes.unwrap_or(usize::MAX).min(in_slots);
-    ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise max_bytes or max_blocks");
-    Ok(())
-}
-
-fn grow_to(pool: &Pool, state: &mut Guard, bytes: usize) -> Result<()> {
-    let (shared, config) = (&pool.shared, pool.config());
-    let block_len = config.slots.map_or(1, |slots| slots.len());
-    let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
-    let mut shortage = Shortage::default();
-    loop {
-        state.check_open()?;
-        let unit = growth::cost(&state.snapshot(shared, Demand::Reserve(1)));
-        let (reachable, held) = (round_down(round_down(config.limit(), unit), block_len), state.arenas.main().held());
-        let missing = bytes.min(reachable).saturating_sub(held);
-        if missing == 0 {
-            state.history.floor = state.history.floor.max(bytes.next_multiple_of(state.source.granule()).min(held));
-            shrink::shrink(pool, state);
-            return Ok(());
-        }
-        if state.resizes.any(ResizeKind::Ordinary) {
-            resize::wait(pool, state, Duration::MAX)?;
-            continue;
-        }
-        let demand = Demand::Reserve(missing.next_multiple_of(block_len).min(shared.room()).max(missing));
-        let Some(growth) = growth::plan(&state.snapshot(shared, demand)) else {
-            let other = Bytes(shared.held.level() - held);
-            return Err(error!(
-                Exhausted,
-                "oversize or invalidated blocks hold {other} of max_bytes; release them and trim"
-            ));
-        };
-        if let Outcome::OutOfMemory(error) =
-            grow::grow_or_relieve(pool, state, (demand, growth), &mut shortage, allowed)?
-        {
-            return Err(error);
-        }
-    }
-}
 
 /// Makes sure that no memory which the pool holds now is handed out again.
 pub fn invalidate(pool: &Pool) {
@@ -75,6 +19,7 @@ pub fn invalidate(pool: &Pool) {
 pub fn destroy(pool: &Pool) {
     pool.close();
     let mut state = pool.lock();
+    end_spare_thread(pool, &mut state);
     // A region callback may be gone once this returns, so no region is left for a later call, or another thread, to
     // remove.
     let has_callback = state.source.callback().is_some();
@@ -95,9 +40,20 @@ pub fn destroy(pool: &Pool) {
     pool.process.give_back_surplus(waited);
 }
 
+/// Waits for the spare thread of a closed pool to end, unless this is called from a callback that it waits for.
+fn end_spare_thread(pool: &Pool, state: &mut Guard) {
+    let Some(thread) = state.spare.take_thread() else { return };
+    if resize::suspend_spare_thread(pool, state, Duration::ZERO) && !thread.is_current() {
+        state.unlocked(|| drop(thread));
+    } else {
+        thread.detach();
+    }
+}
+
 /// Retires the arenas, and gives back their idle regions. Returns whether the pool had regions whose release waits, in
 /// which case the caller expects a wait.
 fn retire(pool: &Pool, state: &mut Guard) -> bool {
+    resize::suspend_spare_thread(pool, state, Duration::ZERO);
     state.flush_caches(&pool.shared);
     state.arenas.retire_all();
     state.history.floor = 0;

@@ -5,9 +5,9 @@
 //! | Group | Files | Does |
 //! |---|---|---|
 //! | Settings and policy | `config`, `request`, `policy/` | Decide what to add and what to give back, as pure functions |
-//! | Parts of the state | `arena`, `arenas`, `held_back`, `resizes`, `wait_queue` | Keep their own invariants |
+//! | Parts of the state | `arena`, `arenas`, `held_back`, `resizes`, `spare`, `wait_queue` | Keep their own invariants |
 //! | The pool | `shared`, `state`, `exhaustion`, `instance` | Move blocks between the parts, under the lock |
-//! | Operations | `resize`, `collect`, `shrink`, `grow`, `attempt`, `wait`, `acquire`, `release`, `lifecycle`, `report` | Call the driver, with the lock released |
+//! | Operations | `resize`, `collect`, `shrink`, `grow`, `attempt`, `wait`, `acquire`, `release`, `reserve`, `spare_thread`, `lifecycle`, `report` | Call the driver, with the lock released |
 //!
 //! `hooks`, `layout`, `lock`, `released` and `shortage` hold small types that these share. A block is *released*, and a
 //! region is *given back*. Where a `waits` argument selects regions, it takes only those whose release does, or does
@@ -39,11 +39,14 @@ mod release;
 mod released;
 mod report;
 mod request;
+mod reserve;
 mod resize;
 mod resizes;
 mod shared;
 mod shortage;
 mod shrink;
+mod spare;
+mod spare_thread;
 mod state;
 mod wait;
 mod wait_queue;
@@ -51,15 +54,18 @@ mod wait_queue;
 mod wait_queue_tests;
 
 pub use acquire::{acquire, acquire_cancellable, could_never_serve, try_acquire};
+pub use collect::collect_before_release;
 pub use config::{Config, Keep, SlotOptions};
 pub use grow::prepare_for_blocks;
 pub use hooks::{PoolId, ProcessHooks, Upkeep};
 pub use instance::{Pool, report_leaks};
-pub use lifecycle::{destroy, invalidate, reserve};
+pub use lifecycle::{destroy, invalidate};
 pub use policy::OWN_REGION_FROM;
 pub use release::release;
 pub use released::Released;
 pub use report::{layout, stats};
 pub use request::{Request, check_size};
+pub use reserve::{reserve, reserve_initial};
 pub use shortage::{Relief, Shortage};
 pub use shrink::{give_back_all_idle, give_back_surplus, trim, unpin_idle, unpinnable_bytes};
+pub use spare_thread::start as start_spare_thread;

@@ -16,4 +16,5 @@ pub fn release(pool: &Pool, block: Block, uses: Uses) {
     collect_if_due(pool, &mut state);
     state.serve_waiters(&pool.shared);
     shrink(pool, &mut state);
+    pool.wake_spare_thread(&mut state);
 }

@@ -4,8 +4,10 @@
 
 use super::instance::{Guard, Pool};
 use super::resizes::{Deadlock, ResizeKind, Waiting};
+use super::spare::Activity;
 use super::state::PoolState;
 use crate::base::error::{Result, error};
+use crate::fence::Deadline;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
@@ -28,6 +30,31 @@ pub fn wait(pool: &Pool, state: &mut Guard, timeout: Duration) -> Result<()> {
     let _waiting = start_waiting(state)?;
     state.wait(&pool.resized, timeout);
     Ok(())
+}
+
+/// Between two steps of a growth ahead of need, gives the acquires that waited for the last one a moment to take its
+/// memory, or to start a growth of their own.
+pub fn yield_to_acquires(pool: &Pool, state: &mut Guard) {
+    let deadline = Deadline::after(RECHECK_PERIOD);
+    while state.resizes.has_delayed_acquires()
+        && let Some(left) = deadline.left()
+    {
+        state.wait(&pool.resized, left);
+    }
+}
+
+/// Makes the spare thread add no memory until the first acquire that comes at least `pause` from now. It also waits for
+/// the thread's present step, unless that would deadlock. Returns whether the thread is then out of the driver.
+pub fn suspend_spare_thread(pool: &Pool, state: &mut Guard, pause: Duration) -> bool {
+    loop {
+        state.spare.suspend(pause);
+        if state.spare.activity() != Activity::Working {
+            return true;
+        }
+        if wait(pool, state, RECHECK_PERIOD).is_err() {
+            return false;
+        }
+    }
 }
 
 /// Declares that this thread is about to wait for the resizes under way. Fails if that would deadlock.

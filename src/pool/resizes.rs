@@ -27,7 +27,11 @@ pub struct Resize {
 }
 
 #[derive(Default)]
-pub struct Resizes(Vec<Arc<Resize>>);
+pub struct Resizes {
+    under_way: Vec<Arc<Resize>>,
+    /// How many acquires have waited for a resize, and are not over yet.
+    delayed_acquires: usize,
+}
 
 /// Why a thread must not wait.
 #[derive(Debug, PartialEq, Eq)]
@@ -58,23 +62,35 @@ impl Resizes {
     pub fn begin(&mut self, kind: ResizeKind) -> Arc<Resize> {
         let resize = Arc::new(Resize { kind, thread: thread::identity(), ended: AtomicBool::new(false) });
         DEPTH.set(DEPTH.get() + 1);
-        self.0.push(resize.clone());
+        self.under_way.push(resize.clone());
         resize
     }
 
     pub fn end(&mut self, resize: &Arc<Resize>) {
         DEPTH.set(DEPTH.get() - 1);
         resize.ended.store(true, SeqCst);
-        self.0.retain(|other| !Arc::ptr_eq(other, resize));
+        self.under_way.retain(|other| !Arc::ptr_eq(other, resize));
     }
 
     pub fn any(&self, kind: ResizeKind) -> bool {
-        self.0.iter().any(|resize| resize.kind == kind)
+        self.under_way.iter().any(|resize| resize.kind == kind)
+    }
+
+    pub fn add_delayed_acquire(&mut self) {
+        self.delayed_acquires += 1;
+    }
+
+    pub fn remove_delayed_acquire(&mut self) {
+        self.delayed_acquires -= 1;
+    }
+
+    pub fn has_delayed_acquires(&self) -> bool {
+        self.delayed_acquires > 0
     }
 
     /// Declares that this thread is about to wait for the resizes of `kind`, unless that would deadlock.
     pub fn start_waiting(&self, kind: ResizeKind) -> Result<Waiting, Deadlock> {
-        let awaited: Vec<_> = self.0.iter().filter(|resize| resize.kind == kind).cloned().collect();
+        let awaited: Vec<_> = self.under_way.iter().filter(|resize| resize.kind == kind).cloned().collect();
         let me = thread::identity();
         if awaited.iter().any(|resize| resize.thread == me) {
             return Err(Deadlock::OwnResize);

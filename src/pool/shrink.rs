@@ -10,9 +10,11 @@ use super::policy::shrink::Quota;
 use super::released::Released;
 use super::resize;
 use super::resizes::ResizeKind;
+use super::spare::PAUSE_AFTER_SHORTAGE;
 use crate::base::log;
 use crate::base::units::Bytes;
 use crate::region::Region;
+use std::time::Duration;
 
 /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU. It ends each locked
 /// acquire and release.
@@ -62,6 +64,7 @@ pub fn trim(pool: &Pool, keep: usize) -> Released {
 }
 
 pub fn trim_locked(pool: &Pool, state: &mut Guard, keep: usize) -> Released {
+    resize::suspend_spare_thread(pool, state, Duration::ZERO);
     let mut released = Released::default();
     for waits in [false, true] {
         make_all_idle_memory_free(pool, state);
@@ -101,6 +104,7 @@ fn do_upkeep(pool: &Pool, state: &mut Guard, may_wait: bool) -> Released {
 /// Under memory pressure: gives back all idle memory that needs no wait for the GPU.
 pub fn give_back_all_idle(pool: &Pool) {
     let mut state = pool.lock();
+    resize::suspend_spare_thread(pool, &mut state, PAUSE_AFTER_SHORTAGE);
     make_all_idle_memory_free(pool, &mut state);
     give_back_idle(pool, &mut state, usize::MAX, false).logged();
 }
@@ -118,6 +122,7 @@ pub fn unpinnable_bytes(pool: &Pool) -> (usize, bool) {
 /// gave any back.
 pub fn unpin_idle(pool: &Pool) -> bool {
     let mut state = pool.lock();
+    state.spare.suspend(PAUSE_AFTER_SHORTAGE);
     let quota = state.usage(&pool.shared).above_floor();
     let released = give_back_quota(pool, &mut state, quota, true).logged();
     resize::wait_for_unpins(pool, &mut state) || released > 0

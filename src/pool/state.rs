@@ -7,10 +7,11 @@ use super::config::Keep;
 use super::held_back::HeldBack;
 use super::hooks::Upkeep;
 use super::policy::shrink::Usage;
-use super::policy::{Demand, Memory, Snapshot};
+use super::policy::{Demand, Memory, Snapshot, growth};
 use super::request::Fit;
 use super::resizes::Resizes;
 use super::shared::Shared;
+use super::spare::{POLL_PERIOD, SLOW_POLL_PERIOD, Spare};
 use super::wait_queue::WaitQueue;
 use crate::base::error::{Result, ensure};
 use crate::base::options;
@@ -22,6 +23,7 @@ use crate::driver;
 use crate::fence::{self, Poll, ReclaimQueue, Uses};
 use crate::region::{Backing, Source};
 use std::sync::Weak;
+use std::time::Duration;
 
 /// Pending blocks are polled at every so many locked calls, so that they come back even if the pool never runs short.
 const CALLS_PER_POLL: u32 = 32;
@@ -56,6 +58,7 @@ pub struct PoolState {
     /// [`Config::wait_queue`](super::config::Config::wait_queue) chooses between them.
     pub waiters: [WaitQueue<Fit, Block>; 2],
     pub resizes: Resizes,
+    pub spare: Spare,
     pub source: Source,
     pub history: History,
     /// The counts of requests. The other fields are filled in for a report.
@@ -75,6 +78,7 @@ impl PoolState {
             held_back: HeldBack::default(),
             waiters: [WaitQueue::new(), WaitQueue::new()],
             resizes: Resizes::default(),
+            spare: Spare::default(),
             source,
             history: History { floor: 0, previous_block: 0, flushes_for_growth: 0, least_carved: usize::MAX },
             counts: Stats::default(),
@@ -151,6 +155,7 @@ impl PoolState {
         }
         shared.in_use.raise(block.len());
         self.counts.count_served(size);
+        self.spare.note_acquire();
         block.hand_out(size)
     }
 
@@ -174,11 +179,11 @@ impl PoolState {
         }
     }
 
-    /// Whether this locked call should poll the pending blocks.
+    /// Whether this locked call should poll the pending blocks. The spare thread does that, if there is one.
     #[inline]
     pub fn is_poll_due(&mut self) -> bool {
         self.calls = self.calls.wrapping_add(1);
-        self.calls.is_multiple_of(CALLS_PER_POLL) && !self.pending.is_empty()
+        self.calls.is_multiple_of(CALLS_PER_POLL) && !self.pending.is_empty() && !self.spare.is_running()
     }
 
     /// Reclaims the blocks that the GPU has finished with. Returns the poll that has to follow, if any.
@@ -265,7 +270,33 @@ impl PoolState {
     pub fn usage(&self, shared: &Shared) -> Usage {
         let main = self.arenas.main();
         let idle = main.heap().free_bytes() + self.caches.transfer_bytes();
-        Usage { keep: shared.config.keep, held: main.attached(), idle, floor: self.history.floor }
+        let (keep, floor) = (shared.config.keep, self.history.floor);
+        let spare = if self.spare.is_running() { shared.config.spare_bytes } else { 0 };
+        Usage { keep, held: main.attached(), idle, floor, spare, spare_step: shared.config.least_spare_step() }
+    }
+
+    /// The idle bytes that the spare thread has to add, as far as the pool's limits allow.
+    #[inline]
+    pub fn missing_spare(&self, shared: &Shared) -> usize {
+        let (config, main) = (&shared.config, self.arenas.main());
+        let free = config.slots.map_or(main.heap().free_bytes(), |slots| main.heap().free_slots() * slots.len());
+        let missing = config.spare_bytes.saturating_sub(free + self.caches.transfer_bytes());
+        if missing == 0 || self.spare.is_suspended() {
+            return 0;
+        }
+        missing.min(growth::spare_room(config, main.held(), shared.room(), self.source.page()))
+    }
+
+    /// How long the spare thread may leave the pool alone.
+    #[inline]
+    pub fn longest_spare_sleep(&self, shared: &Shared) -> Duration {
+        if self.missing_spare(shared) > 0 {
+            POLL_PERIOD
+        } else if !self.pending.is_empty() {
+            SLOW_POLL_PERIOD
+        } else {
+            Duration::MAX
+        }
     }
 
     /// What later calls have to do for the pool. Pending blocks count as if they were about to be idle.

@@ -23,7 +23,8 @@ pub fn create(config: Config, progress: Progress, callback: Option<RegionCallbac
     config.check_page_size(source.page())?;
     source.set_callback(callback);
     let pool = create_empty(config, source);
-    reserve_initial(&pool, progress).inspect_err(|_| destroy(&pool))?;
+    let outcome = reserve_initial(&pool, progress).and_then(|()| pool::start_spare_thread(&pool));
+    outcome.inspect_err(|_| destroy(&pool))?;
     Ok(pool)
 }
 
@@ -40,10 +41,10 @@ pub(super) fn create_empty(config: Config, source: Source) -> Arc<Pool> {
 
 /// The progress callback hears only of the initial memory. The number of threads holds for later growths too.
 fn reserve_initial(pool: &Pool, progress: Progress) -> Result<()> {
-    let (bytes, later) = (pool.config().initial(), Progress::new(progress.threads(), None));
-    let progress = progress.begin(bytes)?;
+    let later = Progress::new(progress.threads(), None);
+    let progress = progress.begin(pool.config().initial())?;
     pool.set_progress(progress.clone());
-    let outcome = pool::reserve(pool, bytes);
+    let outcome = pool::reserve_initial(pool);
     pool.set_progress(later);
     outcome?;
     progress.finish()

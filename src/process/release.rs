@@ -62,7 +62,11 @@ pub fn release(address: usize, pool: Option<&Pool>, after: After) -> Result<()> 
 #[inline(always)]
 fn release_on_stream(block: Block, stream: Stream) -> Result<()> {
     // SAFETY: the pool is used only until its cache has the block.
-    let (pool, mut uncached) = (unsafe { pool_of(&block) }, Some(block));
+    let pool = unsafe { pool_of(&block) };
+    if let Some(pool) = pool {
+        pool::collect_before_release(pool, block.len());
+    }
+    let mut uncached = Some(block);
     let fence = Fence::record_and_offer(
         stream,
         #[inline(always)]
@@ -83,11 +87,9 @@ fn release_on_stream(block: Block, stream: Stream) -> Result<()> {
 
 /// Releases each block as [`After::Stream`] does, with one event for all. Returns the first failure.
 pub fn release_many(addresses: impl IntoIterator<Item = usize>, stream: Option<Stream>) -> Result<()> {
-    let mut addresses = addresses.into_iter().enumerate().filter(|&(_, address)| address != 0).peekable();
-    let fence = addresses.peek().and(stream).and_then(Fence::record);
-    let mut outcome = Ok(());
-    for (index, address) in addresses {
-        if let Err(error) = release_behind(address, fence.as_ref())
+    let (mut batch, mut outcome) = (Batch { stream, fence: None, owner: Owner::DEDICATED }, Ok(()));
+    for (index, address) in addresses.into_iter().enumerate().filter(|&(_, address)| address != 0) {
+        if let Err(error) = batch.release(address)
             && outcome.is_ok()
         {
             outcome = Err(error.during(format_args!("ptrs[{index}]")));
@@ -96,20 +98,38 @@ pub fn release_many(addresses: impl IntoIterator<Item = usize>, stream: Option<S
     outcome
 }
 
-#[inline(always)]
-fn release_behind(address: usize, fence: Option<&Fence>) -> Result<()> {
-    if let Some(Fence::Stream(timeline, event)) = fence
-        && let Some(block) = block::take_back_unused(address, |_| true)
-    {
+/// Blocks that are released behind one fence.
+struct Batch {
+    /// It is taken when the first valid block needs the fence.
+    stream: Option<Stream>,
+    fence: Option<Fence>,
+    /// The pool that was last asked to collect.
+    owner: Owner,
+}
+
+impl Batch {
+    #[inline(always)]
+    fn release(&mut self, address: usize) -> Result<()> {
+        let (mut block, uses) = block::take_back(address, |_| true).ok_or_else(|| release_error(address, None))?;
         // SAFETY: the pool is used only until its cache has the block.
-        let cached = match unsafe { pool_of(&block) } {
-            Some(pool) => pool.release_cached_after(block, timeline, *event),
-            None => Err(block),
-        };
-        return cached.or_else(|block| return_behind_fence(block, Uses::default(), fence.cloned(), false));
+        let pool = unsafe { pool_of(&block) };
+        if let Some(pool) = pool
+            && block.owner() != self.owner
+        {
+            self.owner = block.owner();
+            pool::collect_before_release(pool, block.len());
+        }
+        if let Some(stream) = self.stream.take() {
+            self.fence = Fence::record(stream);
+        }
+        if uses.is_empty()
+            && let (Some(pool), Some(Fence::Stream(timeline, event))) = (pool, &self.fence)
+        {
+            let Err(uncached) = pool.release_cached_after(block, timeline, *event) else { return Ok(()) };
+            block = uncached;
+        }
+        return_behind_fence(block, uses, self.fence.clone(), false)
     }
-    let (block, uses) = block::take_back(address, |_| true).ok_or_else(|| release_error(address, None))?;
-    return_behind_fence(block, uses, fence.cloned(), false)
 }
 
 fn release_with_uses(address: usize, pool: Option<&Pool>, after: After) -> Result<()> {

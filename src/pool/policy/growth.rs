@@ -1,9 +1,11 @@
 //! Plans a pool's next growth: the backing, and how much of it.
 
 use super::mixed::Mixed;
-use super::snapshot::{Demand, Policy, Snapshot};
-use crate::base::units::{GIB, round_down};
+use super::snapshot::{Ahead, Demand, Policy, Snapshot};
+use crate::base::units::{GIB, MIB, round_down};
 use crate::heap::{self, Need};
+use crate::pool::config::Config;
+use crate::region::chunks::CHUNK;
 use crate::region::{Backing, Shape};
 
 /// Free blocks merge only within one reservation of addresses, so a pool reserves this many times what it needs.
@@ -12,6 +14,11 @@ const SPACE_FACTOR: usize = 32;
 const LARGE_SPACE: usize = 64 * GIB;
 /// Under `ulimit -v`, the same holds above this fraction of the limit.
 const ADDRESS_LIMIT_DIVISOR: usize = 64;
+/// The steps of a reserve in regions. The largest takes about 45 ms to pin.
+const FIRST_RESERVE_STEP: usize = 128 * MIB;
+const LARGEST_RESERVE_STEP: usize = GIB;
+/// The steps of a reserve in place. They are made of pieces anyway, so more steps cost little.
+const IN_PLACE_STEP: usize = 128 * MIB;
 
 #[derive(Clone, Copy)]
 pub enum Growth {
@@ -53,11 +60,11 @@ pub fn plan(pool: &Snapshot) -> Option<Growth> {
         return plan_region(pool, Backing::Registered);
     }
     let step = policy(pool).step(pool, true)?.min(room);
-    let need = match demand {
-        Demand::Block(fit) => Need { len: fit.len, alignment: fit.alignment, at_least: step },
-        Demand::Reserve(bytes) => Need { len: 0, alignment: demand.alignment(), at_least: bytes },
+    let (need, follows) = match demand {
+        Demand::Block(fit) => (Need { len: fit.len, alignment: fit.alignment, at_least: step }, None),
+        Demand::Ahead(ahead) => (Need { len: 0, alignment: demand.alignment(), at_least: ahead.bytes }, ahead.follows),
     };
-    match pool.heap.plan(need, memory.granule) {
+    match pool.heap.plan(need, memory.granule, follows) {
         Some(plan) if plan.len <= room => Some(Growth::InPlace(plan)),
         _ if demand.len().next_multiple_of(memory.granule) <= room => {
             Some(Growth::Addresses(demand.len().max(memory.first_step)))
@@ -88,6 +95,53 @@ pub fn plan_region(pool: &Snapshot, mut backing: Backing) -> Option<Growth> {
     }))
 }
 
+/// The first step of `whole`, which is the plan of a reserve that has added `done` bytes so far. Steps start short, so
+/// that the first blocks are soon there, and grow, since each has a fixed cost.
+pub fn reserve_step(pool: &Snapshot, whole: Growth, done: usize) -> Growth {
+    let (config, Demand::Ahead(ahead)) = (pool.config, pool.demand) else { return whole };
+    match (whole, config.slots) {
+        (Growth::InPlace(mut plan), _) => {
+            plan.len = plan.len.min(IN_PLACE_STEP.next_multiple_of(pool.memory.granule));
+            Growth::InPlace(plan)
+        }
+        // Regions never merge, so only slots can be divided among several. Each region that is shared costs a
+        // descriptor, or an exchange with every peer.
+        (Growth::Region(plan), Some(slots)) if !config.spec.shareable && !config.spec.transport => {
+            let whole_pages = slots_in_whole_pages(slots.len(), pool.memory.page);
+            let bytes = round_down((3 * done).clamp(FIRST_RESERVE_STEP, LARGEST_RESERVE_STEP), whole_pages);
+            let demand = Demand::Ahead(Ahead { bytes: bytes.max(whole_pages).min(ahead.bytes), ..ahead });
+            plan_region(&Snapshot { demand, ..*pool }, plan.backing).unwrap_or(whole)
+        }
+        _ => whole,
+    }
+}
+
+/// The bytes of the fewest slots of `len` bytes that fill whole pages. A page size is a power of two.
+fn slots_in_whole_pages(len: usize, page: usize) -> usize {
+    len.saturating_mul(page >> len.trailing_zeros().min(page.trailing_zeros()))
+}
+
+/// How much the spare thread adds next, where the demand is what the pool lacks.
+pub fn spare_step(pool: &Snapshot) -> usize {
+    let Snapshot { config, memory, .. } = *pool;
+    let wanted = pool.demand.len().clamp(config.least_spare_step(), CHUNK.max(config.least_spare_step()));
+    let most = spare_room(config, pool.held, pool.room, memory.page);
+    let step = wanted.max(memory.least_step).min(most);
+    if config.slots.is_some() {
+        step.next_multiple_of(config.growth_unit())
+    } else if step >= memory.granule {
+        round_down(step, memory.granule)
+    } else {
+        step
+    }
+}
+
+/// The most that the spare thread may add to a main arena of `held` bytes, where `max_bytes` leaves `room`.
+#[inline]
+pub fn spare_room(config: &Config, held: usize, room: usize, page: usize) -> usize {
+    round_down(round_down(room, page).min(config.all_slots_bytes().saturating_sub(held)), config.growth_unit())
+}
+
 /// The most that the demand takes from the limit.
 pub fn cost(pool: &Snapshot) -> usize {
     let Snapshot { memory, demand, .. } = *pool;
@@ -116,7 +170,7 @@ fn stand_in(pool: &Snapshot) -> StandIn {
         StandIn::Never
     } else if policy(pool).prefers_registered(pool) {
         StandIn::Always
-    } else if matches!(pool.demand, Demand::Reserve(_)) || !mappable {
+    } else if matches!(pool.demand, Demand::Ahead(_)) || !mappable {
         StandIn::ForTheRemainder
     } else {
         StandIn::Never
@@ -131,7 +185,7 @@ fn can_register(pool: &Snapshot) -> bool {
 fn longest_copy(pool: &Snapshot, len: usize) -> usize {
     match (policy(pool).uniform_block(pool), pool.demand) {
         (Some(block), _) => block,
-        (None, Demand::Reserve(_)) => len.min(pool.memory.largest_registration),
+        (None, Demand::Ahead(_)) => len.min(pool.memory.largest_registration),
         (None, Demand::Block(_)) => len,
     }
 }

@@ -22,7 +22,7 @@ impl Policy for Mixed {
     fn step(&self, pool: &Snapshot, in_place: bool) -> Option<usize> {
         Some(match pool.demand {
             _ if self.is_all_or_nothing(pool) => pool.config.limit(),
-            Demand::Reserve(_) => 0,
+            Demand::Ahead(_) => 0,
             Demand::Block(_) if in_place => pool.memory.least_step,
             Demand::Block(fit) => Steps { near_miss: pool.heap.near_miss(fit.len), ..pool.steps() }.region_len(fit.len),
         })
@@ -40,7 +40,8 @@ impl Policy for Mixed {
 
     fn serves(&self, pool: &Snapshot, len: usize) -> Serves {
         let Demand::Block(fit) = pool.demand else { return Serves::AnyBlock };
-        if !pool.config.spec.device_map || self.is_all_or_nothing(pool) {
+        // All idle memory counts toward `spare_bytes`, so all of it has to serve any block.
+        if !pool.config.spec.device_map || pool.config.spare_bytes > 0 || self.is_all_or_nothing(pool) {
             Serves::AnyBlock
         } else if fit.len >= OWN_REGION_FROM && len <= fit.longest_own_region(pool.memory.page) {
             Serves::OneBlock

@@ -10,5 +10,5 @@ mod snapshot;
 mod steps;
 
 pub use mixed::OWN_REGION_FROM;
-pub use snapshot::{Demand, Memory, Snapshot};
+pub use snapshot::{Ahead, Demand, Memory, Purpose, Snapshot};
 pub use steps::is_affordable;

@@ -18,6 +18,9 @@ pub struct Usage {
     pub idle: usize,
     /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
     pub floor: usize,
+    /// The idle bytes that the spare thread provides, and how far one of its steps may exceed them.
+    pub spare: usize,
+    pub spare_step: usize,
 }
 
 /// How much to give back. Regions go whole, so the result may be more than is `wanted`, but not more than `most`.
@@ -39,14 +42,18 @@ impl Usage {
     /// The idle memory beyond what the pool keeps, for regions whose release does or does not wait.
     #[inline]
     pub fn excess(&self, waits: bool) -> Quota {
-        let (kept, tolerated) = match self.keep {
+        let (mut kept, tolerated) = match self.keep {
             Keep::Everything => (usize::MAX, 0),
             Keep::Bytes(bytes) => (bytes, 0),
             Keep::InUseOr(bytes) => {
                 (bytes.max(self.held - self.idle), if waits { bytes / TOLERANCE_DIVISOR } else { 0 })
             }
         };
-        let most = self.above_floor().most;
+        let mut most = self.above_floor().most;
+        if self.spare > 0 {
+            kept = kept.max(self.spare + self.spare_step);
+            most = most.min(self.idle.saturating_sub(self.spare));
+        }
         Quota { wanted: self.idle.saturating_sub(kept).min(most).saturating_sub(tolerated), most }
     }
 
@@ -131,10 +138,11 @@ mod tests {
 
     #[test]
     fn a_pool_keeps_its_setting_and_what_was_reserved() {
-        let usage = Usage { keep: Keep::Bytes(10), held: 100, idle: 70, floor: 0 };
+        let usage = Usage { keep: Keep::Bytes(10), held: 100, idle: 70, floor: 0, spare: 0, spare_step: 5 };
         assert_eq!(usage.excess(false).wanted, 60);
         assert_eq!(Usage { floor: 80, ..usage }.excess(false), Quota { wanted: 20, most: 20 });
         assert_eq!(Usage { keep: Keep::Everything, ..usage }.excess(false).wanted, 0);
+        assert_eq!(Usage { spare: 20, ..usage }.excess(false), Quota { wanted: 45, most: 50 });
         let default_pool = Usage { keep: Keep::InUseOr(16), ..usage };
         assert_eq!([false, true].map(|waits| default_pool.excess(waits).wanted), [40, 38]);
     }

@@ -1,6 +1,6 @@
 //! The growth policy of a fixed-slot pool.
 
-use super::snapshot::{Demand, Policy, Snapshot};
+use super::snapshot::{Demand, Policy, Purpose, Snapshot};
 use crate::pool::config::{Keep, Slots};
 use crate::region::Serves;
 
@@ -12,8 +12,7 @@ impl Policy for Slots {
         // Slots never need to merge, and without `keep_bytes` no release has to give them back.
         let never_shrinks = pool.config.keep == Keep::Everything && !pool.memory.mapped_by_variable;
         let granule = pool.memory.granule;
-        let granules_would_cost_a_slot =
-            leave_less_than(self, pool, 2 * granule) && !self.len().is_multiple_of(granule);
+        let granules_would_cost_a_slot = leave_less_than(pool, 2 * granule) && !self.len().is_multiple_of(granule);
         self.is_bulk(pool) || never_shrinks || granules_would_cost_a_slot
     }
 
@@ -25,7 +24,7 @@ impl Policy for Slots {
                 (missing > 0).then(|| (step / fit.len).min(missing) * fit.len)
             }
             // An oversize region stays until a trim. Under a tight limit, slots may have to use all of it later.
-            Demand::Block(fit) if !in_place && leave_less_than(self, pool, fit.len) => {
+            Demand::Block(fit) if !in_place && leave_less_than(pool, fit.len) => {
                 Some(fit.len.next_multiple_of(self.len()))
             }
             _ => Some(0),
@@ -46,12 +45,11 @@ impl Policy for Slots {
 
     /// Only the initial slots are bulk memory.
     fn is_bulk(&self, pool: &Snapshot) -> bool {
-        matches!(pool.demand, Demand::Reserve(_)) && pool.held == 0
+        pool.demand.is_for(Purpose::FirstReserve)
     }
 }
 
 /// Whether all the slots that the pool may have would leave less than `bytes` of its `max_bytes`.
-fn leave_less_than(slots: &Slots, pool: &Snapshot, bytes: usize) -> bool {
-    let all_slots = slots.max.saturating_mul(slots.len());
-    pool.config.max_bytes.is_some() && pool.config.limit() < all_slots.saturating_add(bytes)
+fn leave_less_than(pool: &Snapshot, bytes: usize) -> bool {
+    pool.config.max_bytes.is_some() && pool.config.limit() < pool.config.all_slots_bytes().saturating_add(bytes)
 }

@@ -10,23 +10,49 @@ use crate::region::{Backing, Serves};
 #[derive(Clone, Copy, Debug)]
 pub enum Demand {
     Block(Fit),
-    /// By this many bytes, ahead of need.
-    Reserve(usize),
+    Ahead(Ahead),
+}
+
+/// A growth ahead of need.
+#[derive(Clone, Copy, Debug)]
+pub struct Ahead {
+    pub bytes: usize,
+    pub purpose: Purpose,
+    /// Where the previous step ended, if the memory should follow it.
+    pub follows: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A reserve that began when the pool was empty.
+    FirstReserve,
+    LaterReserve,
+    Spare,
+}
+
+impl Ahead {
+    pub fn new(bytes: usize, purpose: Purpose) -> Self {
+        Self { bytes, purpose, follows: None }
+    }
 }
 
 impl Demand {
     pub fn len(self) -> usize {
         match self {
             Self::Block(fit) => fit.len,
-            Self::Reserve(bytes) => bytes,
+            Self::Ahead(ahead) => ahead.bytes,
         }
     }
 
     pub fn alignment(self) -> usize {
         match self {
             Self::Block(fit) => fit.alignment,
-            Self::Reserve(_) => class::UNIT,
+            Self::Ahead(_) => class::UNIT,
         }
+    }
+
+    pub fn is_for(self, purpose: Purpose) -> bool {
+        matches!(self, Self::Ahead(ahead) if ahead.purpose == purpose)
     }
 
     pub fn is_oversize(self) -> bool {
