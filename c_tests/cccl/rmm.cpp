@@ -1,4 +1,4 @@
-// pinned::cccl_resource under RMM, and the code of docs/rmm.md. The CUDA runtime does not start on the simulated
+// pinned::cccl_resource under RMM, and its example in docs/cpp.md. The CUDA runtime does not start on the simulated
 // driver, so RMM's containers and its pool need a GPU.
 #include "cpp/expect.hpp"
 

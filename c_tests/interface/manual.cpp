@@ -28,10 +28,10 @@ void cudaEventSynchronize(cudaEvent_t event) { CU(EventSynchronize(event)); }
 void cudaEventDestroy(cudaEvent_t event) { CU(EventDestroy(event)); }
 
 #define TRY(call) OK(call)
+#include "manual/allocating.inc"
 #include "manual/copies.inc"
 #include "manual/kv-cache.inc"
-#include "manual/migrating.inc"
-#include "manual/staging.inc"
+#include "manual/pools.inc"
 #include "manual/troubleshooting.inc"
 #include "manual/weights.inc"
 

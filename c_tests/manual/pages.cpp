@@ -20,10 +20,11 @@ static std::string code_of(const std::string &page) {
 }
 
 TEST(the_manual_shows_the_code_that_is_tested, NONE) {
-  for (const std::string page :
-       {"copies", "cpp", "kv-cache", "migrating", "rmm", "staging", "troubleshooting", "weights"}) {
+  for (const std::string page : {"allocating", "copies", "cpp", "kv-cache", "pools", "troubleshooting", "weights"}) {
     in_case("docs/" + page + ".md and c_tests/manual/" + page + ".inc");
     const std::string code = code_of(page);
-    CHECK(!code.empty() && code == contents_of(SOURCE_ROOT "/c_tests/manual/" + page + ".inc"));
+    std::string tested = contents_of(SOURCE_ROOT "/c_tests/manual/" + page + ".inc");
+    if (page == "cpp") tested += '\n' + contents_of(SOURCE_ROOT "/c_tests/manual/rmm.inc");
+    CHECK(!code.empty() && code == tested);
   }
 }
