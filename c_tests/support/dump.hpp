@@ -1,4 +1,4 @@
-// Takes dumps, reads them back, and checks what docs/dump.md promises of every one.
+// Takes dumps, reads them back, and checks what docs/troubleshooting.md promises of every one.
 #pragma once
 
 #include "test.hpp"

@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_these_variables() {
-        let manual = include_str!("../../docs/settings.md");
+        let manual = include_str!("../../docs/troubleshooting.md");
         let listed = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
         let listed: Vec<_> = listed.filter(|name| name.starts_with("PINNED_")).collect();
         assert_eq!(listed, SETTINGS.iter().map(|setting| setting.variable).collect::<Vec<_>>());

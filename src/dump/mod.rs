@@ -1,4 +1,5 @@
-//! The dump: every pool, region, block and registration of the process, as JSON. `docs/dump.md` defines the format.
+//! The dump: every pool, region, block and registration of the process, as JSON.
+//! `docs/troubleshooting.md` defines the format.
 //!
 //! The snapshot is complete before the first byte is written, so a slow reader blocks no other thread.
 

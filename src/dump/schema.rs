@@ -1,7 +1,7 @@
 //! Version 1 of the dump. The library serializes these types, and `pinnedctl` deserializes them.
 //!
-//! `docs/dump.md` defines each field. Stored dumps must stay readable, so no field or word may be renamed, and a new
-//! field must be an `Option` or have `#[serde(default)]`. Unknown fields are ignored.
+//! `docs/troubleshooting.md` defines each field. Stored dumps must stay readable, so no field or word may be
+//! renamed, and a new field must be an `Option` or have `#[serde(default)]`. Unknown fields are ignored.
 
 use crate::base::backing::Backing;
 use crate::base::stats::{self, with_stats_fields};

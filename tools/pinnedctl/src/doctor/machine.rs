@@ -1,4 +1,4 @@
-//! Examines the machine. The field names are those of `--json`, which `docs/pinnedctl.md` lists.
+//! Examines the machine. The field names are those of `--json`, which `docs/troubleshooting.md` lists.
 
 use super::variables::Variable;
 use crate::kinds::{self, BACKINGS};
