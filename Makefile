@@ -1,4 +1,4 @@
-# Aliases for the presets and targets of CMake. docs/building.md describes them and their variables.
+# Aliases for the presets and targets of CMake. docs/testing.md describes them and their variables.
 # They need Rust, a C and C++ compiler, make and Python. Other tools are fetched into .tools, and all else goes to build.
 
 JOBS ?= $(shell nproc)
