@@ -1,5 +1,5 @@
 //! `libpinned_preload.so`: takes over some CUDA driver calls of an unchanged program, and makes them through the C
-//! functions of `libpinned.so.0`. `docs/preload.md` describes it.
+//! functions of `libpinned.so.0`. `docs/unchanged-programs.md` describes it.
 //!
 //! A takeover either does all that the driver would have done, or returns a [`reason::Reason`]. The driver then gets
 //! the call, with its original arguments, and so it alone reports errors.
