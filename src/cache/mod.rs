@@ -12,6 +12,6 @@ mod thread_cache;
 mod thread_exit;
 
 pub use set::CacheSet;
-pub use table::CacheTable;
+pub use table::{CacheTable, LocalCache};
 pub use thread_cache::ThreadCache;
 pub use thread_exit::CacheOwner;

@@ -6,7 +6,9 @@ use super::biased_lock::BiasedLock;
 use super::thread_cache::ThreadCache;
 use crate::base::stats::Gauge;
 use crate::block::Block;
+use crate::heap::class;
 use crate::os::thread;
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -29,6 +31,27 @@ struct Entry {
 
 pub struct CacheTable([Entry; BUCKETS]);
 
+/// The calling thread's cache, which may be disabled.
+pub struct LocalCache<'a> {
+    lock: &'a BiasedLock<ThreadCache>,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl LocalCache<'_> {
+    /// [`ThreadCache::release`].
+    #[inline(always)]
+    pub fn release(self, block: Block) -> Result<(), Block> {
+        // SAFETY: the lock is this thread's, which has not entered it, as `CacheTable::for_release` requires.
+        unsafe {
+            self.lock.with(
+                block,
+                #[inline(always)]
+                |cache, block| cache.release(block),
+            )
+        }?
+    }
+}
+
 impl CacheTable {
     pub fn new() -> Self {
         Self(std::array::from_fn(|_| Entry::default()))
@@ -40,32 +63,25 @@ impl CacheTable {
     /// This thread is not inside [`Self::with_local`] or [`Self::offer`]. The warm path saves the check for that.
     #[inline(always)]
     pub unsafe fn acquire(&self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
+        let class = class::early(needed)?;
         // SAFETY: the lock is this thread's, and the caller has not entered it.
         let served = unsafe {
             self.local_lock()?.with(
                 (),
                 #[inline(always)]
-                |cache, ()| cache.acquire(size, needed, in_use),
+                |cache, ()| cache.acquire(size, (needed, class), in_use),
             )
         };
         served.ok()?
     }
 
-    /// [`ThreadCache::release`] on this thread's cache.
+    /// Finds this thread's cache for a release.
     ///
     /// # Safety
-    /// As for [`Self::acquire`].
+    /// As for [`Self::acquire`], when the result is used.
     #[inline(always)]
-    pub unsafe fn release(&self, block: Block) -> Result<(), Block> {
-        let Some(lock) = self.local_lock() else { return Err(block) };
-        // SAFETY: the lock is this thread's, and the caller has not entered it.
-        unsafe {
-            lock.with(
-                block,
-                #[inline(always)]
-                |cache, block| cache.release(block),
-            )
-        }?
+    pub unsafe fn for_release(&self) -> Option<LocalCache<'_>> {
+        Some(LocalCache { lock: self.local_lock()?, on_this_thread: PhantomData })
     }
 
     /// Runs `work`, which must be short, on this thread's cache. Returns `None` if it has none that is enabled.

@@ -10,7 +10,7 @@ use crate::base::log;
 use crate::base::stats::Stats;
 use crate::base::units::Bytes;
 use crate::block::{Block, Owner};
-use crate::cache::CacheOwner;
+use crate::cache::{CacheOwner, LocalCache};
 use crate::fence::Timeline;
 use crate::region::{Progress, Region, Source};
 use std::fmt;
@@ -93,11 +93,20 @@ impl Pool {
     /// The warm path of a release. Returns the block if this thread's cache does not take it.
     #[inline(always)]
     pub fn release_cached(&self, block: Block) -> Result<(), Block> {
-        // SAFETY: as in `acquire_cached`.
-        unsafe { self.shared.caches.release(block) }
+        match self.local_cache() {
+            Some(cache) => cache.release(block),
+            None => Err(block),
+        }
     }
 
-    /// The same for a block that is reused once `timeline` has passed event number `event`.
+    /// This thread's cache, for a block of this pool.
+    #[inline(always)]
+    pub fn local_cache(&self) -> Option<LocalCache<'_>> {
+        // SAFETY: as in `acquire_cached`.
+        unsafe { self.shared.caches.for_release() }
+    }
+
+    /// [`Self::release_cached`] for a block that is reused once `timeline` has passed event number `event`.
     #[inline(always)]
     pub fn release_cached_after(&self, block: Block, timeline: &Arc<Timeline>, event: u64) -> Result<(), Block> {
         self.shared.caches.offer(

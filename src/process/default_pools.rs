@@ -35,10 +35,13 @@ thread_local! {
 /// The pool for this thread's requests with no flags, if it is known without a lock.
 #[inline(always)]
 pub fn plain_pool() -> Option<&'static Pool> {
-    match PLAIN.get() {
-        Some(pool) => Some(pool),
-        None => near_current_gpu(),
-    }
+    shared_plain_pool().or_else(near_current_gpu)
+}
+
+/// The same, if all threads share one.
+#[inline(always)]
+pub fn shared_plain_pool() -> Option<&'static Pool> {
+    PLAIN.get().map(|pool| &**pool)
 }
 
 #[inline(never)]

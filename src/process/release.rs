@@ -1,6 +1,6 @@
 //! Releases any block by its address: `pinned_free`, `pinned_free_after`, `pinned_free_many_after` and `pinned_free_sync`.
 
-use super::{dedicated, pressure};
+use super::{dedicated, default_pools, pressure};
 use crate::base::error::{Error, Result};
 use crate::block::{self, Block, Owner};
 use crate::driver::Stream;
@@ -27,7 +27,15 @@ pub enum Unfinished {
 /// The warm path of `release(address, pool, After::Nothing)`. It takes no lock, and cannot log.
 #[inline(always)]
 pub fn release_cached(address: usize, pool: Option<&Pool>) -> Result<(), Unfinished> {
+    // Loads wait for the compare-and-swap that takes the block back, so the likely cache is looked up before it.
+    let likely = pool.or(default_pools::shared_plain_pool());
+    let cache = likely.and_then(|pool| Some((Owner::new(pool), pool.local_cache()?)));
     let block = block::take_back_unused(address, |owner| accepts(pool, owner)).ok_or(Unfinished::Untouched)?;
+    if let Some((owner, cache)) = cache
+        && block.owner() == owner
+    {
+        return cache.release(block).map_err(Unfinished::Taken);
+    }
     // SAFETY: the pool is used only until its cache has the block.
     match unsafe { pool_of(&block) } {
         Some(pool) => pool.release_cached(block).map_err(Unfinished::Taken),
