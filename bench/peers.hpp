@@ -34,7 +34,9 @@ public:
   void put(Block block) { check(pinned_pool_release(pool_, block)); }
   Block get(size_t size, cu::Stream) { return get(size); }
   void put(Block block, cu::Stream stream) { check(pinned_pool_release_after(pool_, block, stream)); }
-  void put_many(Block *blocks, size_t count, cu::Stream stream) { check(pinned_free_many_after(blocks, count, stream)); }
+  void put_many(Block *blocks, size_t count, cu::Stream stream) {
+    check(pinned_free_many_after(blocks, count, stream));
+  }
   Block get_waiting(size_t size) {
     pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
     options.timeout_us = PINNED_WAIT_FOREVER;

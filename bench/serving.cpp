@@ -124,7 +124,7 @@ void reserving_beside_acquires() {
       const ReserveTimes times = reserve_beside_an_acquire(bytes, initial_slots);
       return first_slot.push_back(times.first_slot_ms), times.all_ms;
     });
-    std::printf("  %-18s first new slot %.1f  all %.0f (%.1fx)\n", initial_slots ? "with slots in use" : "an empty pool",
-                quantile(first_slot, 0.5), all, driver_ms / all);
+    std::printf("  %-18s first new slot %.1f  all %.0f (%.1fx)\n",
+                initial_slots ? "with slots in use" : "an empty pool", quantile(first_slot, 0.5), all, driver_ms / all);
   }
 }

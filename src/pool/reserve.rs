@@ -102,7 +102,7 @@ impl<'a> Reserve<'a> {
     }
 
     fn step(&mut self, state: &mut Guard) -> Result<()> {
-        let (shared, config, held) = (&self.pool.shared, self.pool.config(), state.arenas.main().held());
+        let (shared, config) = (&self.pool.shared, self.pool.config());
         let missing = self.missing(state);
         if missing == 0 {
             return Ok(());
@@ -111,7 +111,7 @@ impl<'a> Reserve<'a> {
         let demand = Demand::Ahead(Ahead { bytes, purpose: self.purpose, follows: self.end });
         let snapshot = state.snapshot(shared, demand);
         let Some(whole) = growth::plan(&snapshot) else {
-            let other = Bytes(shared.held.level() - held);
+            let other = Bytes(shared.held.level() - state.arenas.main().held());
             return Err(error!(
                 Exhausted,
                 "oversize or invalidated blocks hold {other} of max_bytes; release them and trim"
@@ -119,11 +119,12 @@ impl<'a> Reserve<'a> {
         };
         let growth = if self.in_steps { growth::reserve_step(&snapshot, whole, self.added) } else { whole };
         let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
+        let grown = state.history.grown;
         match grow::grow_or_relieve(self.pool, state, (demand, growth), &mut self.shortage, allowed)? {
             Outcome::OutOfMemory(error) => return Err(error),
             Outcome::Relieved => {}
             Outcome::Grew => {
-                self.added += state.arenas.main().held().saturating_sub(held);
+                self.added += state.history.grown.wrapping_sub(grown);
                 self.end = if let Growth::InPlace(plan) = growth { Some(plan.start + plan.len) } else { None };
                 if self.added > 0 {
                     self.raise_floor(state);

@@ -41,6 +41,8 @@ pub enum Status {
 pub struct History {
     /// What was reserved.
     pub floor: usize,
+    /// All that was ever added. It wraps.
+    pub grown: usize,
     /// The length of the block that the pool last added a region for.
     pub previous_block: usize,
     /// How often a flush has stood in for a growth since the last trim.
@@ -80,7 +82,7 @@ impl PoolState {
             resizes: Resizes::default(),
             spare: Spare::default(),
             source,
-            history: History { floor: 0, previous_block: 0, flushes_for_growth: 0, least_carved: usize::MAX },
+            history: History { floor: 0, grown: 0, previous_block: 0, flushes_for_growth: 0, least_carved: usize::MAX },
             counts: Stats::default(),
             status: Status::Open,
             reported_upkeep: Upkeep::None,

@@ -38,6 +38,18 @@ fn a_full_pool_gives_pageable_memory_if_asked() -> Outcome {
 }
 
 #[test]
+fn a_pool_with_spare_bytes_fills_itself() -> Outcome {
+    let (pool, start) = (Pool::builder().spare_bytes(4 * MIB).build()?, std::time::Instant::now());
+    while pool.stats()?.cached_bytes < 4 * MIB {
+        assert!(start.elapsed() < Duration::from_secs(10));
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    drop(pool.acquire(MIB)?);
+    assert_eq!(pool.stats()?.misses, 0);
+    Ok(())
+}
+
+#[test]
 fn settings_that_cannot_be_right_are_refused() {
     assert_fails(Pool::builder().max_blocks(4).build(), InvalidArgument, "block_size is 0");
     assert_fails(Pool::builder().no_oversize().build(), InvalidArgument, "block_size is 0");

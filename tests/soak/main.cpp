@@ -15,8 +15,8 @@
 
 namespace {
 
-// The pools' own limits and the staging come to 22 MiB, and pinned_alloc competes with them for the whole.
-constexpr size_t cap = 28 * MiB, staging = 8 * MiB;
+// The pools' own limits and the staging come to 30 MiB, and pinned_alloc competes with them for the whole.
+constexpr size_t cap = 36 * MiB, staging = 8 * MiB;
 constexpr auto patience = 60s;
 
 Soak soak;
@@ -71,12 +71,13 @@ void watch() {
 void set_up() {
   OK(pinned_set_limit(cap));
   for (Lane &lane : soak.lanes) DRIVER(StreamCreate(&lane.stream, cu::non_blocking));
-  pinned_pool_config_t mixed = PINNED_INIT(pinned_pool_config_t), slots = mixed, registered = mixed;
+  pinned_pool_config_t mixed = PINNED_INIT(pinned_pool_config_t), slots = mixed, registered = mixed, spare = mixed;
   mixed.max_bytes = 8 * MiB, mixed.keep_bytes = 4 * MiB;
   slots.block_size = soak.sources[1].largest, slots.initial_blocks = 16, slots.max_blocks = 32;
   registered.max_bytes = 4 * MiB, registered.backing = PINNED_BACKING_REGISTERED;
+  spare.max_bytes = 8 * MiB, spare.spare_bytes = spare.keep_bytes = 2 * MiB;
   Source *source = soak.sources;
-  for (pinned_pool_config_t config : {mixed, slots, registered}) {
+  for (pinned_pool_config_t config : {mixed, slots, registered, spare}) {
     config.name = source->name;
     OK(pinned_pool_create(&config, &source++->pool));
   }
@@ -181,9 +182,10 @@ void summarize(size_t trimmed) {
   for (const Source &source : soak.sources)
     std::printf("%-16s %10zu blocks, %zu refused at a limit\n", source.name, size_t(source.served),
                 size_t(source.refused));
-  std::printf("checked %zu MiB; %zu graphs, %zu replays; trimmed %zu MiB; peak %zu of %zu MiB\n",
-              size_t(soak.checked_bytes / MiB), size_t(soak.graphs), size_t(soak.replays), trimmed / MiB,
-              size_t(checked_stats(nullptr).peak_held_bytes / MiB), cap / MiB);
+  std::printf(
+      "checked %zu MiB; %zu graphs, %zu replays; %zu layouts; %zu files; trimmed %zu MiB; peak %zu of %zu MiB\n",
+      size_t(soak.checked_bytes / MiB), size_t(soak.graphs), size_t(soak.replays), size_t(soak.layouts),
+      size_t(soak.files), trimmed / MiB, size_t(checked_stats(nullptr).peak_held_bytes / MiB), cap / MiB);
   std::printf("copier MiB: %zu direct, %zu batched, %zu gathered, %zu staged, %zu pageable\n",
               size_t(copier.direct_bytes / MiB), size_t(copier.batched_bytes / MiB),
               size_t(copier.gathered_bytes / MiB), size_t(copier.staged_bytes / MiB),
@@ -230,7 +232,8 @@ int main(int count, char **arguments) {
   for (const Figure &figure : figures)
     if (figure.grows() && (is_long || !figure.needs_time)) fail(std::string("this keeps growing: ") + figure.name);
   const bool all_served = std::all_of(soak.sources, std::end(soak.sources), [](auto &it) { return it.served > 0; });
-  if (is_long && !(all_served && soak.replays > 0 && trimmed > 0)) fail("a source, the graphs or the trims never ran");
+  const bool all_ran = soak.replays > 0 && soak.layouts > 0 && soak.files > 0 && trimmed > 0;
+  if (is_long && !(all_served && all_ran)) fail("a source, or the graphs, layouts, files or trims, never ran");
   tear_down();
   soak.ended = true;
   for (std::thread &thread : threads) thread.join();

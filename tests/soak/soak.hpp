@@ -53,8 +53,11 @@ struct Lane {
 };
 
 struct Soak {
-  Source sources[4] = {
-      {"mixed pool", 2 * MiB}, {"slot pool", 64 * KiB}, {"registered pool", 512 * KiB}, {"pinned_alloc", 2 * MiB}};
+  Source sources[5] = {{"mixed pool", 2 * MiB},
+                       {"slot pool", 64 * KiB},
+                       {"registered pool", 512 * KiB},
+                       {"spare pool", MiB},
+                       {"pinned_alloc", 2 * MiB}};
   std::array<Lane, stream_count> lanes;
   pinned_copier_t *copier = nullptr;
   // A block with a recorded use, which the next thread to come by releases.
@@ -65,7 +68,7 @@ struct Soak {
   std::atomic<size_t> resting = 0;
   std::atomic<bool> ended = false;
 
-  std::atomic<uint64_t> checked_bytes = 0, graphs = 0, replays = 0;
+  std::atomic<uint64_t> checked_bytes = 0, graphs = 0, replays = 0, layouts = 0, files = 0;
 };
 
 void work(Soak &soak, size_t index);

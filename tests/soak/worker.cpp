@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <numeric>
 #include <random>
 #include <sys/mman.h>
 #include <thread>
@@ -80,6 +81,7 @@ public:
     if (one_in(4)) delay(lane_);
     if (executable_) replay();
     for (size_t count = 1 + pick(24); count > 0; count--) one_in(64) ? send_pageable() : send_block();
+    release_the_steps_blocks();
     check();
   }
 
@@ -163,6 +165,39 @@ private:
     OK(pinned_copy_2d(soak_.copier, to + rest, 0, from + rest, 0, parcel.size - rest, 1, lane_.stream));
   }
 
+  // The block becomes the host's end of a layout with two planes, and is released before or after that is destroyed.
+  void upload_by_number_and_release(const Source &source, char *block, const Parcel &parcel) {
+    const size_t count = 1 + pick(std::min<size_t>(64, parcel.size / 2)), piece = parcel.size / 2 / count,
+                 rest = 2 * piece * count;
+    char *to = on_gpu(parcel.offset);
+    const pinned_plane_t planes[] = {{block, 2 * piece, to, 2 * piece, piece},
+                                     {block + piece, 2 * piece, to + piece, 2 * piece, piece}};
+    pinned_layout_config_t config = PINNED_INIT(pinned_layout_config_t);
+    config.planes = planes, config.plane_count = 2, config.host_blocks = config.device_blocks = count;
+    pinned_layout_t *layout = nullptr;
+    OK(pinned_layout_create(soak_.copier, &config, &layout));
+
+    std::vector<int64_t> ids(count);
+    std::iota(ids.begin(), ids.end(), 0);
+    std::shuffle(ids.begin(), ids.end(), random_);
+    pinned_blocks_t blocks = PINNED_INIT(pinned_blocks_t);
+    blocks.host_ids = blocks.device_ids = ids.data(), blocks.count = count;
+    const bool releases_first = one_in(2);
+    const Turn turn(lane_.turn);
+    OK(pinned_upload(soak_.copier, to + rest, block + rest, parcel.size - rest, lane_.stream));
+    if (releases_first) release(source, block);
+    OK(pinned_upload_blocks(layout, &blocks, lane_.stream));
+    OK(pinned_layout_destroy(layout));
+    if (!releases_first) release(source, block);
+    soak_.layouts++;
+  }
+
+  void release_the_steps_blocks() {
+    const Turn turn(lane_.turn);
+    OK(pinned_free_many_after(step_blocks_.data(), step_blocks_.size(), lane_.stream));
+    step_blocks_.clear();
+  }
+
   void send_block() {
     Source &source = pick_source();
     Parcel parcel{end_, pick_size(source.largest), random_(), source.name};
@@ -186,7 +221,8 @@ private:
       std::memset(block, 0, size);
       return release(source, block), "pinned_wait";
     }
-    switch (pick(9)) {
+    if (size > 1 && one_in(32)) return upload_by_number_and_release(source, block, parcel), "a layout";
+    switch (pick(10)) {
     case 0:
       upload_and_record(block, offset, size, lane_);
       return release(source, block), "a recorded use";
@@ -209,6 +245,11 @@ private:
     case 5:
       upload_in_rows(block, parcel);
       return release(source, block), "a copier's rows";
+    case 6: {
+      const Turn turn(lane_.turn);
+      upload(block, offset, size, lane_.stream);
+      return step_blocks_.push_back(block), "a release with the step's other blocks";
+    }
     default:
       const Turn turn(lane_.turn);
       upload(block, offset, size, lane_.stream);
@@ -253,6 +294,7 @@ private:
     OK(pinned_write_files(soak_.copier, writes, 2, nullptr, lane_.stream));
     OK(pinned_read_files(soak_.copier, reads, 2, nullptr, lane_.stream));
     close(fd);
+    soak_.files++;
   }
 
   void expect(const Parcel &parcel) { parcels_.push_back(parcel), end_ += parcel.size; }
@@ -329,6 +371,7 @@ private:
   cu::Handle event_ = nullptr, executable_ = nullptr;
   Parcel graphed_{};
   std::vector<Parcel> parcels_;
+  std::vector<void *> step_blocks_;
   size_t end_ = 0;
   bool used_neighbour_ = false;
 };

@@ -100,7 +100,7 @@ fn steps<'a>() -> Vec<Step<'a>> {
         6 compare, 12 acquire, 5 allocate, 14 release, 6 record_use, 6 hold_up_or_finish, 3 create_pool, 4 tend_pool,
         2 tend_process, 3 capture, 3 replay_or_destroy, 3 register, 2 inspect, 2 misuse, 8 copy, 1 replace_copier,
         2 device_buffer, 1 share, 1 dump, 5 arm_fault, 4 move_elsewhere,
-        3 copy_blocks
+        3 copy_blocks, 3 release_many
     ]
 }
 

@@ -78,6 +78,30 @@ impl Model<'_> {
         }
     }
 
+    /// Among the blocks there may be NULLs, and a pointer that is no block. The blocks are consumed all the same.
+    pub unsafe fn release_many(&mut self) {
+        let ((lane, stream), mut things) = (self.pick_lane(), Vec::new());
+        for _ in 0..self.dice.pick(&[1, 2, 3, 16, 70]) {
+            let Some(thing) = self.pick_thing(|it| it.out && matches!(it.kind, Kind::Block(_))) else { break };
+            thing.check();
+            self.now(thing).out = false;
+            things.push(thing);
+        }
+        let mut pointers: Vec<_> = things.iter().map(|thing| thing.bytes.address).collect();
+        let stranger = self.dice.pick(&[0, 0, 1, usize::MAX]);
+        pointers.insert(self.dice.below(pointers.len() + 1), stranger);
+        let status =
+            self.call(Waits::Never, || pinned_free_many_after(pointers.as_ptr().cast(), pointers.len(), stream));
+        assert!(self.shaken || status == if stranger == 0 { PINNED_OK } else { PINNED_ERR_UNKNOWN_POINTER });
+        for thing in things {
+            self.now(thing).out = true;
+            self.add_use(thing.bytes, lane);
+            self.now(thing).out = false;
+        }
+        self.settle(lane);
+        self.forget_the_finished();
+    }
+
     pub unsafe fn give_up(&mut self, thing: Thing, lane: usize, way: usize) {
         thing.check();
         let (block, mut stream) = (thing.bytes.address as _, self.lanes[lane].stream as _);
