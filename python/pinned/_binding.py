@@ -3,8 +3,17 @@
 import atexit
 import os
 
-from . import _library, _native
+from . import _lazy, _library
 from ._paths import LIBRARY
+
+# Such a Python would try to load the module, and fail with a SystemError that names no cause.
+if _lazy.is_free_threaded:
+    raise ImportError(
+        "this part of pinned needs a Python with the GIL; a free-threaded one has pinned.stats, pinned.trim, "
+        "pinned.dump, pinned.torch.install and pinned.cupy"
+    )
+
+from . import _native
 
 __all__ = ["native"]
 

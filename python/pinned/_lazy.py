@@ -4,7 +4,10 @@ They need the native module, which a free-threaded Python cannot load. The rest 
 """
 
 import importlib
+import sys
 from typing import Any
+
+is_free_threaded = "t" in sys.abiflags
 
 
 def export(namespace: dict[str, Any], **names_by_module: tuple[str, ...]) -> None:
@@ -17,4 +20,9 @@ def export(namespace: dict[str, Any], **names_by_module: tuple[str, ...]) -> Non
         namespace[name] = getattr(importlib.import_module(f"{__package__}.{modules[name]}"), name)
         return namespace[name]
 
-    namespace.update(__getattr__=find, __dir__=lambda: sorted({*namespace, *modules}))
+    namespace["__getattr__"] = find
+    if is_free_threaded:
+        # `import *` and `help` fetch every name that is listed.
+        namespace["__all__"] = [name for name in namespace["__all__"] if name not in modules]
+    else:
+        namespace["__dir__"] = lambda: sorted({*namespace, *modules})

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import operator
 import os
 import re
@@ -67,6 +68,11 @@ c.pinned_layout_create.argtypes = (c_void_p, c_void_p, c_void_p)
 # trimmer may wait.
 collectors: list[Callable[[], object]] = []
 trimmers: list[Callable[[], object]] = []
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def status_name(status: int) -> str:

@@ -2,22 +2,23 @@
 
 import contextlib
 import ctypes
-import functools
 import time
 from collections.abc import Iterator
 from ctypes import byref, c_void_p
+from typing import TYPE_CHECKING
 
-from . import _library, _structs
-from ._binding import native
-from ._library import c
+from . import _lazy, _library, _structs
+from ._library import c, driver
+
+if TYPE_CHECKING or not _lazy.is_free_threaded:
+    from ._binding import native as backend
+else:
+    from . import _fallback as backend
+
+__all__ = ["SHORTAGES", "Pool", "backend", "relaxed"]
 
 SHORTAGES = ("PINNED_ERR_EXHAUSTED", "PINNED_ERR_TIMEOUT", "PINNED_ERR_OUT_OF_MEMORY")
 RELAXED = 2
-
-
-@functools.cache
-def driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ class Pool:
         self._made: dict[None, c_void_p] = {}
 
     def acquire(self, size: int) -> int:
-        native.release_held()
+        backend.release_held()
         pool, block = self.make(), c_void_p()
         status = c.pinned_pool_acquire(pool, size, byref(block))
         if status and _library.status_name(status) in SHORTAGES:
@@ -70,7 +71,7 @@ class Pool:
         deadline = time.monotonic() + 30
         now = _library.read_stats(pool)
         while time.monotonic() < deadline:
-            native.release_held()
+            backend.release_held()
             status = c.pinned_pool_acquire_with(pool, size, byref(briefly), byref(block))
             if block:
                 return

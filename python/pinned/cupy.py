@@ -7,7 +7,6 @@ from typing import Any
 import cupy
 
 from . import _library, _pool
-from ._binding import native
 
 __all__ = ["install", "record_use"]
 
@@ -37,7 +36,9 @@ def install(
     _installed = pool
     if pool.settings != settings:
         raise RuntimeError("pinned is installed in CuPy already, with other settings; give them to the first call")
-    cupy.cuda.set_pinned_memory_allocator(native.CupyAllocator(cupy.cuda, functools.partial(_acquire_slowly, pool)))
+    cupy.cuda.set_pinned_memory_allocator(
+        _pool.backend.CupyAllocator(cupy.cuda, functools.partial(_acquire_slowly, pool))
+    )
 
 
 def record_use(buffer: Any, stream: Any = None) -> None:
@@ -62,11 +63,11 @@ def record_use(buffer: Any, stream: Any = None) -> None:
 
 def _start_context() -> int:
     """The thread's context. The runtime gives a new thread one only when a call needs it."""
-    if context := native.current_context():
+    if context := _pool.backend.current_context():
         return context
     with _pool.relaxed():
         cupy.cuda.runtime.free(0)
-    return native.current_context()
+    return _pool.backend.current_context()
 
 
 def _acquire_slowly(pool: _pool.Pool, size: int) -> tuple[int, int]:

@@ -19,6 +19,7 @@ function(add_python_tests prefix)
 endfunction()
 
 add_python_tests(python sim)
+add_python_tests(free_threaded sim)
 add_python_tests(checkpoint none)
 add_python_tests(copier sim gpu)
 if(FRAMEWORKS)
