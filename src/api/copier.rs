@@ -36,7 +36,7 @@ pub struct Copier(pub(super) ManuallyDrop<Arc<copy::Copier>>);
 /// Builds a [`Copier`]. The names are those of [`pinned_copier_config_t`](crate::ffi::pinned_copier_config_t).
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct CopierBuilder(Config);
+pub struct CopierBuilder(pub(super) Config);
 
 /// One copy of a batch, counted in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -293,7 +293,17 @@ impl CopierBuilder {
         Self(Config { kernel: false, ..self.0 })
     }
 
-    /// Creates the copier. It needs a GPU.
+    /// Has the CPU always copy with `memcpy`. By default a copier times both kinds of stores, and uses the faster.
+    pub fn cached_stores(self) -> Self {
+        Self(Config { streaming: Some(false), ..self.0 })
+    }
+
+    /// Has the CPU's stores always bypass its caches, if it has AVX. It replaces [`Self::cached_stores`].
+    pub fn streaming_stores(self) -> Self {
+        Self(Config { streaming: Some(true), ..self.0 })
+    }
+
+    /// Creates the copier. It needs a GPU, and waits for running kernels.
     pub fn build(self) -> Result<Copier> {
         ensure!(self.0.threads != Some(0), InvalidArgument, "threads is 0; 1 copies on the caller's thread alone");
         call(|| copy::Copier::new(self.0).map(|copier| Copier(ManuallyDrop::new(Arc::new(copier)))))

@@ -38,7 +38,7 @@ use std::sync::Arc;
 ///     device_stride: 64,
 ///     len: 64,
 /// });
-/// let geometry = Geometry { planes: &planes, host_blocks: 100, device_blocks: 10 };
+/// let geometry = Geometry::new(&planes, 100, 10);
 /// let mut cache = Layout::new(&Copier::new()?, host, layers, geometry, &stream)?;
 /// cache.upload(Blocks::new(&[17, 42][..], &[3, 0][..]), &stream)?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -77,6 +77,7 @@ pub struct Plane {
 
 /// The planes of a [`Layout`], and how many blocks each has.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Geometry<'a> {
     /// At least one.
     pub planes: &'a [Plane],
@@ -84,6 +85,13 @@ pub struct Geometry<'a> {
     pub host_blocks: usize,
     /// The number of blocks on the GPU.
     pub device_blocks: usize,
+}
+
+impl<'a> Geometry<'a> {
+    /// Each of `planes` has `host_blocks` blocks on the host, and `device_blocks` on the GPU.
+    pub const fn new(planes: &'a [Plane], host_blocks: usize, device_blocks: usize) -> Self {
+        Self { planes, host_blocks, device_blocks }
+    }
 }
 
 /// The type of a block's number: `i32` or `i64`. A negative one skips its pair.
@@ -106,10 +114,12 @@ impl Sealed for i64 {
 
 /// The numbers of the blocks at one end.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub enum Ids<'a, I> {
     /// They are checked and consumed before the call returns. One that is out of range refuses the whole call.
     Host(&'a [I]),
-    /// They are read when the stream gets there. A pair with one that is out of range moves nothing.
+    /// They are read when the stream gets there. A pair with one that is out of range moves nothing, and
+    /// [`Copier::stats`] counts that id.
     Device(&'a dyn DeviceSource<I>),
 }
 
@@ -143,12 +153,12 @@ impl<T: Pod, D: DeviceTarget<T>, S: Writable + 'static> Layout<T, D, S> {
         }
     }
 
-    /// Queues copies from the host to the GPU, as `pinned_upload_blocks` does.
+    /// Queues copies from the host to the GPU, as `pinned_upload_blocks` does. It never waits for the GPU.
     pub fn upload<I: BlockId>(&mut self, blocks: Blocks<I>, stream: &CudaStream) -> Result<()> {
         self.copy(blocks, Direction::Up, stream)
     }
 
-    /// Queues copies from the GPU to the host.
+    /// Like [`Self::upload`], from the GPU to the host.
     pub fn download<I: BlockId>(&mut self, blocks: Blocks<I>, stream: &CudaStream) -> Result<()> {
         self.host.tracker_mut().note_write();
         self.copy(blocks, Direction::Down, stream)

@@ -30,7 +30,7 @@ use std::ptr::NonNull;
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Registrar {
-    spec: MemorySpec,
+    pub(super) spec: MemorySpec,
     block_size: Option<usize>,
 }
 

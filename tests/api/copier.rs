@@ -235,3 +235,19 @@ fn a_graph_that_writes_a_new_buffer_keeps_the_cpu_from_it() -> Outcome {
     assert_fails(fresh.as_slice().map(drop), Timeout, "a CUDA graph uses it");
     Ok(())
 }
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_statistics_count_each_route_with_either_kind_of_stores() -> Outcome {
+    let (stream, _, mut on_gpu) = setting(4 * LEN);
+    let builder = Copier::builder().threads(2).staging_bytes(8 * MIB).no_kernel();
+    for (seed, builder) in [(1, builder.clone().cached_stores()), (2, builder.streaming_stores())] {
+        let copier = builder.build()?;
+        copier.upload_slice(&pattern(4 * LEN, seed), &mut on_gpu, &stream)?;
+        assert_eq!(copier.download_new(&on_gpu, &Memory::new(), &stream)?.as_slice()?, pattern(4 * LEN, seed));
+        let stats = copier.stats()?;
+        assert_eq!((stats.staged_bytes, stats.direct_bytes), (4 * MIB as u64, 4 * MIB as u64));
+        assert_eq!((stats.staging_bytes, stats.threads, stats.has_kernel, stats.gpu), (8 * MIB, 2, false, 0));
+    }
+    Ok(())
+}

@@ -10,7 +10,7 @@ const HOST_LEN: usize = 4 * 2 * PIECE;
 
 /// The host has 4 blocks of two planes, and the GPU has an array of 2 blocks for each plane.
 const PLANES: [Plane; 2] = [plane(0), plane(1)];
-const GEOMETRY: Geometry = Geometry { planes: &PLANES, host_blocks: 4, device_blocks: 2 };
+const GEOMETRY: Geometry = Geometry::new(&PLANES, 4, 2);
 
 const fn plane(device: usize) -> Plane {
     let host_offset = device * PIECE;
@@ -64,8 +64,7 @@ fn a_plane_that_leaves_its_array_is_refused_and_the_memory_is_returned() -> Outc
         (Plane { device: 2, ..PLANES[1] }, "there are 2 arrays"),
         (Plane { host_stride: 1, ..PLANES[1] }, "would overlap"),
     ] {
-        let geometry = Geometry { planes: &[PLANES[0], bad], ..GEOMETRY };
-        let refused = Layout::new(&copier, host, arrays, geometry, &stream).unwrap_err();
+        let refused = Layout::new(&copier, host, arrays, Geometry::new(&[PLANES[0], bad], 4, 2), &stream).unwrap_err();
         assert_fails(Err::<(), _>(refused.error), InvalidArgument, cause);
         (host, arrays) = refused.value;
     }
@@ -103,5 +102,18 @@ fn a_registered_vec_and_cudarcs_slices_come_back_after_the_queued_copies() -> Ou
     let (host, _arrays) = cache.into_parts();
     hold_up.end_soon();
     assert_eq!(host.into_inner().unwrap()[..3 * PIECE], [[1; PIECE], [2; PIECE], [0; PIECE]].concat());
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn an_id_on_the_gpu_that_is_out_of_range_is_counted() -> Outcome {
+    let (stream, copier, host, arrays) = setting();
+    let mut cache = Layout::new(&copier, host, arrays, GEOMETRY, &stream).unwrap();
+    let mut ids = DeviceBuffer::<i64>::zeroed(1, &stream)?;
+    copier.upload_slice(&[4], &mut ids, &stream)?;
+    cache.upload(Blocks::new(Ids::Device(&ids), &[0][..]), &stream)?;
+    stream.synchronize()?;
+    assert_eq!(copier.stats()?.out_of_range_ids, 1);
     Ok(())
 }

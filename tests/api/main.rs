@@ -5,6 +5,7 @@
 
 mod buffers;
 mod copier;
+mod current_context;
 mod files;
 mod futures;
 mod interop;
