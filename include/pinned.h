@@ -902,7 +902,7 @@ typedef struct pinned_plane_t {
    */
   void *host;
   /**
-   * In bytes. With more than one block, it is `size` at least.
+   * The distance in bytes between the starts of two blocks. With more than one block, it must be `size` at least.
    */
   size_t host_stride;
   /**
@@ -910,9 +910,12 @@ typedef struct pinned_plane_t {
    */
   void *device;
   /**
-   * As `host_stride`.
+   * Like `host_stride`, on the GPU.
    */
   size_t device_stride;
+  /**
+   * The size of one block.
+   */
   size_t size;
 } pinned_plane_t;
 
@@ -934,7 +937,7 @@ typedef struct pinned_layout_config_t {
    */
   size_t host_blocks;
   /**
-   * The same on the GPU.
+   * Like `host_blocks`, on the GPU.
    */
   size_t device_blocks;
 } pinned_layout_config_t;
@@ -957,7 +960,13 @@ typedef struct pinned_layout pinned_layout_t;
  */
 typedef struct pinned_blocks_t {
   size_t struct_size;
+  /**
+   * The numbers of the blocks on the host.
+   */
   const void *host_ids;
+  /**
+   * The numbers of the blocks on the GPU.
+   */
   const void *device_ids;
   /**
    * The number of ids in each array.
@@ -989,7 +998,13 @@ typedef struct pinned_file_copy_t {
    * An entry of size 0 is skipped.
    */
   size_t size;
+  /**
+   * Where the range starts in the file.
+   */
   uint64_t offset;
+  /**
+   * The open file. The caller keeps it open until the call returns.
+   */
   int32_t fd;
   /**
    * Must be 0.
@@ -1003,9 +1018,12 @@ typedef struct pinned_file_copy_t {
 typedef struct pinned_file_options_t {
   size_t struct_size;
   /**
-   * Is told of the bytes that have been read or written, and may cancel the call. What is done then stays done.
+   * Called with the number of bytes that have been read or written. Cancelling undoes none of them. Default: none.
    */
   pinned_progress_callback_t progress;
+  /**
+   * Passed to `progress`.
+   */
   void *progress_data;
   /**
    * `PINNED_DROP_CACHE`, or 0.
@@ -1614,15 +1632,14 @@ pinned_status_t pinned_download_blocks(pinned_layout_t *layout,
  * Reads many ranges of files into memory, such as all the tensors of a checkpoint. The entries may have any order,
  * size and alignment, and may overlap in a file but not in memory. `options` may be NULL.
  *
- * When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed
- * memory, is filled in the order of `stream`.
- * The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
+ * When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed memory, is
+ * filled in the order of `stream`. The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
  *
  * If one entry is refused, nothing is read, and the message names the entry. A short file or a failed read returns
  * `PINNED_ERR_IO`. After a failure midway, or a cancellation, the message also says how many bytes and leading entries
  * were done; the memory of the others may be partly written. It is refused on a stream that is being captured.
  *
- * Short ranges of GPU memory are copied as in `pinned_copy_batch`, and what that says of graph launches applies.
+ * Short ranges of GPU memory are copied as in `pinned_copy_batch`, so its rule on graph launches applies.
  *
  * WAITS for `stream` first if any entry is host memory, and otherwise as `pinned_upload` does for pageable memory.
  */
@@ -1638,7 +1655,7 @@ pinned_status_t pinned_read_files(pinned_copier_t *copier,
  *
  * The writes have ended when this returns, but are not synced. No byte outside the entries changes, and a file grows
  * only to the end of its last entry. A full disk returns `PINNED_ERR_IO`, with the entry and the offset. Entries are
- * written in no order, so after a failure a file's length does not show what it holds.
+ * written in any order, so after a failure a file may have its full length and still lack some.
  *
  * A file takes one buffered write at a time, so several files are faster than one. One that is open with `O_RDWR` may
  * be written through a mapping instead, on all the threads. With `O_DIRECT`, the partial blocks at the ends of a range

@@ -52,7 +52,7 @@ public:
     check(pinned_copy_2d(get(), dst, dst_pitch, src, src_pitch, width, height, stream), outcome);
   }
 
-  /// `copies` is a contiguous range of pinned_file_copy_t.
+  /// `copies` is a contiguous range of pinned_file_copy_t. A write WAITS for `stream`, and a read may.
   template <class Range>
   void read_files(const Range &copies, pinned_file_options_t options, pinned_stream_t stream,
                   error *outcome = nullptr) const {

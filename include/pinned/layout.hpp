@@ -29,11 +29,12 @@ public:
   layout(const copier &owner, const Range &planes, size_t host_blocks, size_t device_blocks, error *outcome = nullptr)
       : layout(owner, config_of(std::data(planes), std::size(planes), host_blocks, device_blocks), outcome) {}
 
-  /// Takes ownership of a handle.
+  /// Takes ownership of a handle. Null creates an empty object.
   static layout adopt(pinned_layout_t *raw) noexcept { return layout(handle(raw)); }
   pinned_layout_t *get() const noexcept { return handle_.get(); }
   [[nodiscard]] pinned_layout_t *detach() noexcept { return handle_.detach(); }
 
+  /// These call pinned_upload_blocks and pinned_download_blocks.
   void upload(pinned_blocks_t blocks, pinned_stream_t stream, error *outcome = nullptr) const {
     blocks = detail::sized(blocks);
     check(pinned_upload_blocks(get(), &blocks, stream), outcome);

@@ -20,7 +20,9 @@ pub struct pinned_file_copy_t {
     pub memory: *mut c_void,
     /// An entry of size 0 is skipped.
     pub size: usize,
+    /// Where the range starts in the file.
     pub offset: u64,
+    /// The open file. The caller keeps it open until the call returns.
     pub fd: i32,
     /// Must be 0.
     pub reserved: u32,
@@ -32,8 +34,9 @@ pub struct pinned_file_copy_t {
 #[non_exhaustive]
 pub struct pinned_file_options_t {
     pub struct_size: usize,
-    /// Is told of the bytes that have been read or written, and may cancel the call. What is done then stays done.
+    /// Called with the number of bytes that have been read or written. Cancelling undoes none of them. Default: none.
     pub progress: pinned_progress_callback_t,
+    /// Passed to `progress`.
     pub progress_data: *mut c_void,
     /// `PINNED_DROP_CACHE`, or 0.
     pub flags: u32,
@@ -80,15 +83,14 @@ unsafe fn copy_files(
 /// Reads many ranges of files into memory, such as all the tensors of a checkpoint. The entries may have any order,
 /// size and alignment, and may overlap in a file but not in memory. `options` may be NULL.
 ///
-/// When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed
-/// memory, is filled in the order of `stream`.
-/// The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
+/// When this returns, the reads have ended and host memory is filled. GPU memory, which includes managed memory, is
+/// filled in the order of `stream`. The reads of a descriptor with `O_DIRECT` are direct. No file position changes.
 ///
 /// If one entry is refused, nothing is read, and the message names the entry. A short file or a failed read returns
 /// `PINNED_ERR_IO`. After a failure midway, or a cancellation, the message also says how many bytes and leading entries
 /// were done; the memory of the others may be partly written. It is refused on a stream that is being captured.
 ///
-/// Short ranges of GPU memory are copied as in `pinned_copy_batch`, and what that says of graph launches applies.
+/// Short ranges of GPU memory are copied as in `pinned_copy_batch`, so its rule on graph launches applies.
 ///
 /// WAITS for `stream` first if any entry is host memory, and otherwise as `pinned_upload` does for pageable memory.
 #[unsafe(no_mangle)]
@@ -108,7 +110,7 @@ pub unsafe extern "C" fn pinned_read_files(
 ///
 /// The writes have ended when this returns, but are not synced. No byte outside the entries changes, and a file grows
 /// only to the end of its last entry. A full disk returns `PINNED_ERR_IO`, with the entry and the offset. Entries are
-/// written in no order, so after a failure a file's length does not show what it holds.
+/// written in any order, so after a failure a file may have its full length and still lack some.
 ///
 /// A file takes one buffered write at a time, so several files are faster than one. One that is open with `O_RDWR` may
 /// be written through a mapping instead, on all the threads. With `O_DIRECT`, the partial blocks at the ends of a range

@@ -33,12 +33,13 @@ pub type pinned_layout_t = pinned_layout;
 pub struct pinned_plane_t {
     /// Pinned memory, from the first block to the end of the last. It may span chunks, and blocks of one pool.
     pub host: *mut c_void,
-    /// In bytes. With more than one block, it is `size` at least.
+    /// The distance in bytes between the starts of two blocks. With more than one block, it must be `size` at least.
     pub host_stride: usize,
     /// One allocation of the copier's GPU, or of managed memory.
     pub device: *mut c_void,
-    /// As `host_stride`.
+    /// Like `host_stride`, on the GPU.
     pub device_stride: usize,
+    /// The size of one block.
     pub size: usize,
 }
 
@@ -54,7 +55,7 @@ pub struct pinned_layout_config_t {
     pub plane_count: usize,
     /// The number of blocks that each plane has on the host, from 1 to 2^31.
     pub host_blocks: usize,
-    /// The same on the GPU.
+    /// Like `host_blocks`, on the GPU.
     pub device_blocks: usize,
 }
 
@@ -91,7 +92,9 @@ impl pinned_layout_config_t {
 #[non_exhaustive]
 pub struct pinned_blocks_t {
     pub struct_size: usize,
+    /// The numbers of the blocks on the host.
     pub host_ids: *const c_void,
+    /// The numbers of the blocks on the GPU.
     pub device_ids: *const c_void,
     /// The number of ids in each array.
     pub count: usize,

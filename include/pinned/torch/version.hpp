@@ -1,4 +1,5 @@
 // Part of pinned/torch.hpp: refuses an old PyTorch, and says which hooks its host allocator has.
+// The macros here are not part of the API.
 // SPDX-License-Identifier: MIT OR Apache-2.0
 #pragma once
 
