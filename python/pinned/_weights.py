@@ -24,7 +24,7 @@ def load_safetensors(
     device: Device = "cpu",
     *,
     keys: Keys = None,
-    progress: bool | Progress = False,
+    progress: bool | Progress | None = None,
     direct: bool = False,
     drop_cache: bool = False,
 ) -> dict[str, torch.Tensor]:
