@@ -150,3 +150,10 @@ fn only_the_chosen_gpu_gets_a_context() -> Outcome {
     assert_eq!([0, 1, 2].map(is_active), [false, true, false]);
     Ok(())
 }
+
+/// A dependency with an `impl PartialEq<Its> for u8`, as `serde_json` has, would keep this from compiling.
+#[test]
+fn elements_can_be_compared_with_an_empty_array_of_no_named_type() -> Outcome {
+    assert_eq!(Buffer::<u8>::zeroed(0)?.as_slice()?, []);
+    Ok(())
+}
