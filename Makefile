@@ -6,8 +6,8 @@ export PATH := $(CURDIR)/.tools/cmake/cmake/data/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
 SETTINGS := PREBUILT JOBS ROWS FIX DURATION FUZZERS COMPUTE_SANITIZER
-TARGETS := demo bench bench-preload soak package dist sim rust-programs rust-test header abi ptx chart lint fuzz \
-	nixl rmm safetensors torch-headers stage-nixl stage-rmm
+TARGETS := demo bench bench-preload soak compatibility package dist sim rust-programs rust-test header abi \
+	ptx chart lint fuzz nixl rmm safetensors torch-headers stage-nixl stage-rmm
 CHECKERS := asan asan-short tsan valgrind compute-sanitizer
 
 # $(call build,preset,target) and $(call run_tests,preset)

@@ -86,6 +86,17 @@ else()
   add_task(rust-programs COMMAND ${command} COMMAND "${CMAKE_STRIP}" "${out}/rust/api" "${out}/rust/copies")
   add_task(rust-test COMMAND "${PINNED_CARGO}" test --locked)
 
+  # Each release has a script that runs its programs on this library.
+  file(GLOB releases CONFIGURE_DEPENDS tests/compatibility/[0-9]*.sh)
+  set(commands "")
+  foreach(script IN LISTS releases)
+    list(APPEND commands COMMAND "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS "PREFIX=${prefix}" "SIM_DIR=${out}/sim"
+      "WORK=${out}/compatibility" "JOBS=${PINNED_JOBS}" "CARGO=${PINNED_CARGO}"
+      "CARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" bash "${script}")
+  endforeach()
+  add_task(compatibility ${commands})
+  add_dependencies(compatibility package sim)
+
   foreach(name conan numpy pip nixl rmm safetensors torch-headers)
     add_task(${name} COMMAND ${fetch} ${name})
   endforeach()
