@@ -41,19 +41,13 @@ impl Bins {
     /// Takes the newest block of `size`'s class, if it serves that size.
     #[inline(always)]
     pub fn take(&mut self, size: usize) -> Option<Block> {
-        self.take_of_class(class::of(size), size)
-    }
-
-    /// The same, where the class is known.
-    #[inline(always)]
-    pub fn take_of_class(&mut self, class: usize, size: usize) -> Option<Block> {
-        self.take_if(class, |block| serves(block, size))
+        self.take_if(class::of(size), |block| serves(block, size))
     }
 
     /// The same, but it also looks in the next classes. Their blocks are as well aligned.
     pub fn take_or_longer(&mut self, size: usize) -> Option<Block> {
         let mut classes = (class::of(size)..class::COUNT).take(1 + LONGER_CLASSES);
-        classes.find_map(|class| self.take_of_class(class, size))
+        classes.find_map(|class| self.take_if(class, |block| serves(block, size)))
     }
 
     /// Passes to `evict` the newest blocks of `size`'s class, until one serves that size.

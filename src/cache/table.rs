@@ -6,7 +6,6 @@ use super::biased_lock::BiasedLock;
 use super::thread_cache::ThreadCache;
 use crate::base::stats::Gauge;
 use crate::block::Block;
-use crate::heap::class;
 use crate::os::thread;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
@@ -63,13 +62,12 @@ impl CacheTable {
     /// This thread is not inside [`Self::with_local`] or [`Self::offer`]. The warm path saves the check for that.
     #[inline(always)]
     pub unsafe fn acquire(&self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
-        let class = class::early(needed)?;
         // SAFETY: the lock is this thread's, and the caller has not entered it.
         let served = unsafe {
             self.local_lock()?.with(
                 (),
                 #[inline(always)]
-                |cache, ()| cache.acquire(size, (needed, class), in_use),
+                |cache, ()| cache.acquire(size, needed, in_use),
             )
         };
         served.ok()?

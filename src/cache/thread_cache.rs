@@ -75,10 +75,10 @@ impl ThreadCache {
         &mut self.records
     }
 
-    /// Serves a request for `size` bytes with a cached block of `class` that holds `needed` bytes. Returns its address.
+    /// Serves a request for `size` bytes with a cached block that holds `needed` bytes. Returns its address.
     #[inline(always)]
-    pub fn acquire(&mut self, size: usize, (needed, class): (usize, usize), in_use: &Gauge) -> Option<usize> {
-        let block = self.bins.take_of_class(class, needed)?;
+    pub fn acquire(&mut self, size: usize, needed: usize, in_use: &Gauge) -> Option<usize> {
+        let block = self.bins.take(needed)?;
         Some(self.serve(block, size, in_use))
     }
 

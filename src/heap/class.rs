@@ -32,18 +32,6 @@ pub fn align_up(address: usize, alignment: usize) -> usize {
 /// The class of a size that is not zero. Sizes above [`LARGEST`] fall in the last class.
 #[inline(always)]
 pub fn of(size: usize) -> usize {
-    look_up(size) % COUNT
-}
-
-/// The same as [`of`], and never `None`. But a test of the result keeps the compiler from moving the look-up down to
-/// its use, where it would wait for the stores in between.
-#[inline(always)]
-pub fn early(size: usize) -> Option<usize> {
-    Some(look_up(size)).filter(|&class| class < COUNT)
-}
-
-#[inline(always)]
-fn look_up(size: usize) -> usize {
     static CLASSES: [u8; LARGEST / UNIT] = {
         let (mut classes, mut units) = ([0; LARGEST / UNIT], 0);
         while units < classes.len() {
@@ -52,7 +40,7 @@ fn look_up(size: usize) -> usize {
         }
         classes
     };
-    CLASSES[(size.wrapping_sub(1) / UNIT).min(CLASSES.len() - 1)] as usize
+    CLASSES[(size.wrapping_sub(1) / UNIT).min(CLASSES.len() - 1)] as usize % COUNT
 }
 
 /// One class for each length up to [`IO_UNIT`], then four for each doubling.

@@ -9,7 +9,6 @@ use super::state::Status;
 use super::wait::{self, Refusal};
 use crate::base::error::{Kind, Result};
 use crate::base::units::Bytes;
-use crate::heap::class;
 use crate::os::parallel;
 use std::sync::atomic::AtomicBool;
 
@@ -82,7 +81,7 @@ fn acquire_local(pool: &Pool, size: usize, fit: &Fit) -> Option<usize> {
     if pool.config().spare_bytes > 0 {
         return caches.with_local(|cache| cache.acquire_or_longer(size, fit.len, in_use))?;
     }
-    let take = || caches.with_local(|cache| cache.acquire(size, (fit.len, class::of(fit.len)), in_use))?;
+    let take = || caches.with_local(|cache| cache.acquire(size, fit.len, in_use))?;
     match take() {
         None if collect_local(pool, fit.len) => take(),
         base => base,
