@@ -59,7 +59,7 @@
 #include <stdint.h>
 
 #define PINNED_VERSION_MAJOR 0
-#define PINNED_VERSION_MINOR 1
+#define PINNED_VERSION_MINOR 2
 #define PINNED_VERSION_PATCH 0
 /** The header's version as one number: 1.2.3 is 1002003. */
 #define PINNED_VERSION (PINNED_VERSION_MAJOR * 1000000 + PINNED_VERSION_MINOR * 1000 + PINNED_VERSION_PATCH)
@@ -673,7 +673,7 @@ typedef struct pinned_stats_t {
   uint64_t peak_held_bytes;
   /**
    * The highest `in_use_bytes`. It is exact for one thread on one pool. Otherwise it may include what other threads'
-   * caches held at the time.
+   * caches held at the time. With `spare_bytes` it may also include 2 MiB for each thread.
    */
   uint64_t peak_in_use_bytes;
   /**

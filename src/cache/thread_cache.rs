@@ -209,10 +209,11 @@ impl ThreadCache {
         std::mem::take(&mut self.pending_blocks) > 0
     }
 
-    /// Moves its counts into the pool's.
+    /// Moves its counts into the pool's, apart from `kept_credit` bytes of its credit.
     #[inline]
-    pub fn move_counts(&mut self, in_use: &Gauge, counts: &mut Stats) {
-        in_use.lower(std::mem::take(&mut self.credit));
+    pub fn move_counts(&mut self, in_use: &Gauge, counts: &mut Stats, kept_credit: usize) {
+        in_use.lower(self.credit.saturating_sub(kept_credit));
+        self.credit = self.credit.min(kept_credit);
         counts.hits += std::mem::take(&mut self.hits);
         counts.count_served(std::mem::take(&mut self.served_bytes));
         counts.count_released(std::mem::take(&mut self.released_bytes));

@@ -8,7 +8,7 @@
 //! - A [`Hold`] stands for all the uses that a layout has made, and will make, of the memory under it.
 //! - A [`ReclaimQueue`] holds released items until their uses have ended.
 //!
-//! No thread watches the GPU. Reading a [`State`] makes no driver call, and is allowed under any lock. Only a poll
+//! Nothing here watches the GPU. Reading a [`State`] makes no driver call, and is allowed under any lock. Only a poll
 //! queries the driver, and it runs with no lock held.
 
 mod deadline;

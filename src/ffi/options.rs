@@ -249,6 +249,20 @@ pub struct pinned_acquire_options_t {
 impl_extensible!(pinned_acquire_options_t, 32);
 
 impl pinned_acquire_options_t {
+    /// Whether they are valid, and ask for nothing but perhaps a timeout.
+    ///
+    /// # Safety
+    /// `options` is NULL, or as large as it says.
+    #[inline(always)]
+    pub(super) unsafe fn are_plain(options: *const Self) -> bool {
+        // SAFETY: the other fields are read only if the struct has them.
+        unsafe {
+            options.is_null()
+                || (options.cast::<usize>().read() == size_of::<Self>()
+                    && matches!(*options, Self { alignment: 0, flags: 0, reserved: 0, .. }))
+        }
+    }
+
     pub(super) fn translate(&self, size: usize) -> Result<Request> {
         ensure!(self.reserved == 0, InvalidArgument, "reserved is {}; it must be 0", self.reserved);
         let request = Flags::new(self.flags, PINNED_ZERO, "an acquire")?.request(size, self.alignment);

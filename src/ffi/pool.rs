@@ -118,7 +118,14 @@ pub unsafe extern "C" fn pinned_pool_acquire_with(
     out: *mut *mut c_void,
 ) -> pinned_status_t {
     // SAFETY: as in `pinned_pool_acquire`, and `options` is NULL or as large as it says.
-    unsafe { guard::produce(out, || pool::acquire(open(pool)?, extensible::read(options)?.translate(size)?)) }
+    unsafe {
+        if pinned_acquire_options_t::are_plain(options)
+            && guard::produce_cached(pool.cast::<Pool>().as_ref(), size, out)
+        {
+            return PINNED_OK;
+        }
+        guard::produce(out, || pool::acquire(open(pool)?, extensible::read(options)?.translate(size)?))
+    }
 }
 
 /// Like `pinned_free`, but also checks that the block is from this pool. Never waits for the GPU.

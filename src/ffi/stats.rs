@@ -23,7 +23,7 @@ pub struct pinned_stats_t {
     /// The highest `held_bytes`.
     pub peak_held_bytes: u64,
     /// The highest `in_use_bytes`. It is exact for one thread on one pool. Otherwise it may include what other threads'
-    /// caches held at the time.
+    /// caches held at the time. With `spare_bytes` it may also include 2 MiB for each thread.
     pub peak_in_use_bytes: u64,
     /// For a pool, its `max_bytes`, or 0. For the process, the limit that was set, or else the most that it could hold
     /// and register now.

@@ -159,11 +159,14 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Idle memory is served at once, wherever it is. Only a request that it cannot serve waits for the resize.
+    /// Idle memory is served at once, from all the caches that [`Self::flush`] would empty. Only a request that it cannot
+    /// serve waits for the resize.
     fn search_or_wait_beside_resize(&mut self, state: &mut Guard) -> Result<()> {
         if !self.searched_beside_resize {
             self.searched_beside_resize = true;
-            state.flush_caches(&self.pool.shared);
+            if !state.spare.is_running() || self.pool.config().slots.is_some() {
+                state.flush_caches(&self.pool.shared);
+            }
             collect(self.pool, state, collect::ALL);
             return Ok(());
         }
@@ -192,7 +195,9 @@ impl<'a> Attempt<'a> {
     fn flush(&mut self, state: &mut PoolState, cannot_grow: bool) -> bool {
         // A fixed-slot pool adds no slot while one is idle.
         let must = cannot_grow || self.pool.config().slots.is_some();
-        let should = must || !self.fit.cacheable || state.history.flushes_for_growth < FLUSHES_BEFORE_GROWTH;
+        let is_cheaper = !self.fit.cacheable || state.history.flushes_for_growth < FLUSHES_BEFORE_GROWTH;
+        // A flush slows the next acquires of every thread, which a pool with `spare_bytes` is meant to keep fast.
+        let should = must || (is_cheaper && !state.spare.is_running());
         if !should || !state.flush_caches(&self.pool.shared) {
             return false;
         }

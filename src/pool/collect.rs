@@ -10,8 +10,9 @@ pub const ALL: usize = usize::MAX;
 /// blocks. Together they keep up with a new stream at every call.
 const ROUTINE_POLLS: [usize; 3] = [2, 8, 32];
 /// A thread polls the blocks in its own cache once this many are pending, so that one query answers for all of them.
-const BATCH_AT_MISS: usize = 64;
-const BATCH_AT_RELEASE: usize = 16;
+const BATCH: usize = 64;
+/// The same before the release of a single block. No miss prompts that poll, so it has to come before the bins run dry.
+const EARLY_BATCH: usize = 16;
 
 /// Polls up to `streams` streams with the lock released, and reclaims the blocks whose uses have ended.
 pub fn collect(pool: &Pool, state: &mut Guard, streams: usize) {
@@ -43,15 +44,15 @@ pub fn collect_if_due(pool: &Pool, state: &mut Guard) {
 /// held. Returns whether it polled.
 #[inline]
 pub fn collect_local(pool: &Pool, len: usize) -> bool {
-    poll_local(pool, len, BATCH_AT_MISS)
+    poll_local(pool, len, BATCH)
 }
 
 /// Before a release of `len` bytes on a stream, does the same in a pool with `spare_bytes`. A release has to call the
 /// driver anyway, and the pool's acquires then need not.
 #[inline(always)]
-pub fn collect_before_release(pool: &Pool, len: usize) {
+pub fn collect_before_release(pool: &Pool, len: usize, is_one_of_many: bool) {
     if pool.config().spare_bytes > 0 {
-        poll_local(pool, len, BATCH_AT_RELEASE);
+        poll_local(pool, len, if is_one_of_many { BATCH } else { EARLY_BATCH });
     }
 }
 

@@ -16,6 +16,7 @@ use super::wait_queue::WaitQueue;
 use crate::base::error::{Result, ensure};
 use crate::base::options;
 use crate::base::stats::Stats;
+use crate::base::units::MIB;
 use crate::block::checks::Accessible;
 use crate::block::{Block, Owner};
 use crate::cache::{CacheOwner, CacheSet, ThreadCache};
@@ -27,6 +28,9 @@ use std::time::Duration;
 
 /// Pending blocks are polled at every so many locked calls, so that they come back even if the pool never runs short.
 const CALLS_PER_POLL: u32 = 32;
+/// The credit that a thread's cache keeps in a pool with `spare_bytes`. Its next small acquires then leave the shared
+/// gauges alone, which are likely to be in another core's cache.
+const CREDIT_WITH_A_SPARE: usize = 2 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -216,7 +220,8 @@ impl PoolState {
     pub fn enable_cache(&mut self, shared: &Shared) {
         if self.status == Status::Open && !self.has_waiters() {
             self.caches.enable_local(&shared.caches, self.arenas.main().id());
-            shared.caches.with_local(|cache| cache.move_counts(&shared.in_use, &mut self.counts));
+            let credit = if self.spare.is_running() { CREDIT_WITH_A_SPARE } else { 0 };
+            shared.caches.with_local(|cache| cache.move_counts(&shared.in_use, &mut self.counts, credit));
         }
     }
 
@@ -361,7 +366,7 @@ fn empty(
     pending: &mut ReclaimQueue<Block>,
     counts: &mut Stats,
 ) -> bool {
-    cache.move_counts(&shared.in_use, counts);
+    cache.move_counts(&shared.in_use, counts, 0);
     cache.evict_all(|block| arenas.coalesce(block));
     arenas.take_records(cache.records());
     cache.move_pending(pending)

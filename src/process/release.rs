@@ -72,7 +72,7 @@ fn release_on_stream(block: Block, stream: Stream) -> Result<()> {
     // SAFETY: the pool is used only until its cache has the block.
     let pool = unsafe { pool_of(&block) };
     if let Some(pool) = pool {
-        pool::collect_before_release(pool, block.len());
+        pool::collect_before_release(pool, block.len(), false);
     }
     let mut uncached = Some(block);
     let fence = Fence::record_and_offer(
@@ -125,7 +125,7 @@ impl Batch {
             && block.owner() != self.owner
         {
             self.owner = block.owner();
-            pool::collect_before_release(pool, block.len());
+            pool::collect_before_release(pool, block.len(), true);
         }
         if let Some(stream) = self.stream.take() {
             self.fence = Fence::record(stream);
