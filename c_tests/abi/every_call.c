@@ -2,6 +2,7 @@
 #define _POSIX_C_SOURCE 200809L
 #include <dlfcn.h>
 #include <pinned.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -246,6 +247,21 @@ static void many_blocks(void) {
   CHECK(pinned_free(blocks[2]) == PINNED_ERR_DOUBLE_FREE);
 }
 
+static void spare_memory(void) {
+  pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+  pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
+  pinned_pool_t *pool;
+  int tries;
+  config.spare_bytes = 2 * MIB;
+  OK(pinned_pool_create(&config, &pool));
+  for (tries = 0; tries < 10000 && stats.cached_bytes < config.spare_bytes; tries++) {
+    poll(NULL, 0, 1);
+    OK(pinned_pool_stats(pool, &stats));
+  }
+  CHECK(stats.cached_bytes >= config.spare_bytes);
+  OK(pinned_pool_destroy(pool));
+}
+
 static void dumps(void) {
   FILE *file = tmpfile();
   char first = 0;
@@ -265,6 +281,7 @@ int main(void) {
   layouts();
   rows_and_files();
   many_blocks();
+  spare_memory();
   dumps();
   return 0;
 }

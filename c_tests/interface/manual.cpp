@@ -62,6 +62,17 @@ TEST(the_manuals_layouts_move_the_blocks_that_they_name, CUDA) {
   OK(pinned_layout_destroy(layout)), OK(pinned_free(cache));
 }
 
+TEST(the_manuals_input_pool_is_ready_and_can_be_reserved_in_the_background, MODERN) {
+  pinned_pool_t *pool = create_input_pool();
+  pinned_stats_t stats = PINNED_INIT(pinned_stats_t);
+  OK(pinned_pool_stats(pool, &stats));
+  CHECK_EQ(stats.cached_bytes, 256 * MiB);
+  OK(pin_in_background(pool, 260 * MiB).get());
+  OK(pinned_pool_stats(pool, &stats));
+  CHECK_EQ(stats.cached_bytes, 260 * MiB);
+  OK(pinned_pool_destroy(pool));
+}
+
 TEST(the_manuals_staging_loop_delivers_every_byte, CUDA) {
   constexpr size_t size = 30 * MiB + 5;
   CHECK(cu::use_gpu());

@@ -1,3 +1,16 @@
+pinned_pool_t *create_input_pool() {
+  pinned_pool_config_t config = PINNED_INIT(pinned_pool_config_t);
+  config.spare_bytes = 256 << 20;
+  config.initial_bytes = config.spare_bytes; // The first requests find it ready.
+  pinned_pool_t *pool;
+  TRY(pinned_pool_create(&config, &pool));
+  return pool;
+}
+
+std::future<pinned_status_t> pin_in_background(pinned_pool_t *pool, size_t bytes) {
+  return std::async(std::launch::async, pinned_pool_reserve, pool, bytes);
+}
+
 void upload(pinned_pool_t *pool, char *device, const char *source, size_t size, cudaStream_t stream) {
   const size_t chunk = 4 << 20;
   pinned_acquire_options_t options = PINNED_INIT(pinned_acquire_options_t);
