@@ -25,6 +25,10 @@ foreach(library pinned::pinned plugin)
   add_tests(NAMES a_thread_outlives_dlclose_of_the_${name} MACHINES sim
     COMMAND ${launcher} $<TARGET_FILE:unload> $<TARGET_FILE:${library}> PROPERTIES FAIL_REGULAR_EXPRESSION .)
 endforeach()
+add_library(spare_plugin MODULE support/spare_plugin.c)
+target_link_libraries(spare_plugin PRIVATE pinned::pinned)
+add_tests(NAMES a_plugins_constructor_may_use_a_pool_with_a_spare MACHINES sim
+  COMMAND ${launcher} $<TARGET_FILE:unload> $<TARGET_FILE:spare_plugin> PROPERTIES FAIL_REGULAR_EXPRESSION .)
 
 if(ONLY_C_API)
   return()

@@ -600,15 +600,22 @@ typedef struct pinned_pool_config_t {
    */
   void *region_data;
   /**
-   * Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`, and collects the blocks
-   * that the GPU has finished with. An acquire then calls the driver only if no idle range can hold it. Blocks in
-   * threads' caches do not count as idle, and `keep_bytes` frees none of the spare. A request may get a cached block
-   * that is up to 256 KiB longer.
+   * Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`. An acquire then calls the
+   * driver only if no idle range can hold it. The thread also collects the blocks that the GPU has finished with,
+   * apart from those in a thread's cache, which that thread's next releases collect. Cached blocks do not count as
+   * idle, and `keep_bytes` frees none of the spare. To avoid a lock, an acquire may return a cached block that is up
+   * to 256 KiB larger than requested.
    *
    * The thread starts to pin when the pool is created; `initial_bytes` makes the creation wait for that much. After
-   * a trim, an invalidate or a shortage of memory, it adds nothing until the pool is used again. It runs the region
-   * and log callbacks for its own growths, and ends when the pool is closed. For CONTEXTS above it counts as a call
-   * under way, except from a synchronize and a trim until the pool's next use. Default: no thread.
+   * a trim or an invalidate it adds nothing until the next acquire, and after a shortage of memory not for a second
+   * either. It runs the region and log callbacks for its own growths, and ends when the pool is closed.
+   *
+   * The thread may be inside the driver at any time. Before you reset a device or destroy a context, synchronize and
+   * trim the pool, and do not use it until you have finished.
+   *
+   * An acquire or a reserve that would otherwise fail frees idle regions, and WAITS, as with `PINNED_DEVICE_MAP`. A
+   * pool with `PINNED_TRANSPORT` cannot, so there a block that no region holds has to fit in what the spare leaves
+   * of `max_bytes`. Default: no thread.
    */
   size_t spare_bytes;
 } pinned_pool_config_t;
@@ -1283,8 +1290,8 @@ pinned_status_t pinned_memset(void *ptr, int value, size_t size);
 pinned_status_t pinned_pool_create(const struct pinned_pool_config_t *config, pinned_pool_t **out);
 
 /**
- * Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the
- * GPU.
+ * Makes every waiting and later acquire or reserve fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits
+ * for the GPU.
  */
 pinned_status_t pinned_pool_close(pinned_pool_t *pool);
 
@@ -1306,8 +1313,8 @@ pinned_status_t pinned_pool_destroy(pinned_pool_t *pool);
  * growth of the pool would deadlock, as when the callbacks of two pools acquire from each other.
  *
  * It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
- * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
- * them where it would otherwise fail, to free idle regions that stand in the way of growth.
+ * growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` or
+ * `spare_bytes` also WAITS for them where it would otherwise fail, to free idle regions that are in the way.
  */
 pinned_status_t pinned_pool_acquire(pinned_pool_t *pool, size_t size, void **out);
 
@@ -1332,12 +1339,13 @@ pinned_status_t pinned_pool_release(pinned_pool_t *pool, void *ptr);
 
 /**
  * Grows the pool until it holds `bytes`, counting what is in use. After that only a trim shrinks it below `bytes`;
- * `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
- * the last 2 MiB.
+ * `keep_bytes` does not. More than `max_bytes` is `PINNED_ERR_TOO_LARGE`. Up to that, it stops at the last whole page
+ * or slot that fits, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
  *
  * It commits the memory in steps, so other threads can acquire from the first step while the rest is pinned. There is
  * only one step where the memory has to be one region: with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`, and for
  * registered or host-alloc memory in a pool of mixed sizes. After a failure it frees the steps that are still idle.
+ * `pinned_pool_close` ends it after the present step with `PINNED_ERR_CANCELLED`, and the pool keeps those steps.
  *
  * Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
  *

@@ -99,3 +99,36 @@ TEST(a_close_ends_a_reserve_and_trims_do_not_prolong_one, NONE) {
     os::on("mlock", [](long *) { return 0; });
   }
 }
+
+TEST(a_reserve_that_runs_out_of_memory_once_still_holds_all_of_it, SIM) {
+  const Pool pool([](auto &it) { it.backing = PINNED_BACKING_MAPPED; });
+  sim::fail("cuMemCreate", cu::out_of_memory, 1, 9);
+  OK(pinned_pool_reserve(pool, total));
+  CHECK(sim::heal() == 1 && pool.stats().held_bytes == total);
+}
+
+TEST(a_failed_reserve_leaves_what_others_have_reserved, SIM) {
+  const Pool pool([](auto &it) { it.block_size = MiB; });
+  OK(pinned_pool_reserve(pool, 30 * MiB));
+  char *first = pool.acquire(MiB);
+  pool.release(first);
+  sim::fail("cuMemHostRegister", cu::unknown, sim::for_good, 2);
+  REFUSED(pinned_pool_reserve(pool, total), CUDA, "in the step after 128 MiB");
+  sim::heal();
+  CHECK(pool.stats().held_bytes == 30 * MiB && driver_has_pinned(first));
+}
+
+TEST(a_failed_reserve_keeps_a_step_that_another_reserve_has_counted_on, SIM) {
+  const Pool pool([](auto &it) { it.block_size = MiB; });
+  const std::thread::id reserver = std::this_thread::get_id();
+  bool other_has_returned = false;
+  os::on("madvise", [&](long *) {
+    if (std::this_thread::get_id() == reserver && !other_has_returned && pool.stats().held_bytes > 0) {
+      std::thread([&] { OK(pinned_pool_reserve(pool, 64 * MiB)); }).join();
+      other_has_returned = true, sim::fail("cuMemHostRegister", cu::unknown);
+    }
+    return std::nullopt;
+  });
+  REFUSED(pinned_pool_reserve(pool, total), CUDA, "cannot reserve");
+  CHECK(other_has_returned && pool.stats().held_bytes == 128 * MiB);
+}

@@ -86,7 +86,8 @@ TEST(the_spare_stays_within_max_bytes_and_max_blocks, ANY) {
   }
   CHECK_EQ(warnings, 0);
   OK(pinned_set_log_callback(nullptr, nullptr));
-  REFUSED(try_create([](auto &it) { it.spare_bytes = SIZE_MAX; }), INVALID_ARGUMENT, "spare_bytes");
+  for (const size_t bytes : {SIZE_MAX, 60000 * GiB})
+    REFUSED(try_create([&](auto &it) { it.spare_bytes = bytes; }), INVALID_ARGUMENT, "more than this machine has");
 }
 
 TEST(keep_bytes_frees_none_of_the_spare, MODERN) {
@@ -94,7 +95,7 @@ TEST(keep_bytes_frees_none_of_the_spare, MODERN) {
   await_idle(pool, 8 * MiB);
   pool.release(pool.acquire(64 * MiB));
   const size_t held = settled_bytes(pool);
-  CHECK(8 * MiB <= held && held <= 18 * MiB);
+  CHECK(8 * MiB <= held && held <= 20 * MiB);
   const uint64_t in_driver = pool.stats().driver_ns;
   for (int i = 0; i < 20; i++) pool.release(pool.acquire(4 * KiB)), std::this_thread::sleep_for(1ms);
   CHECK_EQ(pool.stats().driver_ns, in_driver);
@@ -299,4 +300,87 @@ TEST(the_spare_thread_leaves_a_capture_intact, CUDA) {
   CU(StreamEndCapture(captured.stream, &graph));
   CU(GraphDestroy(graph));
   pool.release(kept);
+}
+
+TEST(cached_blocks_of_another_size_do_not_pass_for_a_spare, ANY) {
+  const Pool pool([](auto &it) { it.flags = PINNED_DEVICE_MAP, it.spare_bytes = 16 * MiB; });
+  await_idle(pool, 16 * MiB);
+  std::vector<char *> blocks;
+  // Statistics would flush the caches, so the log tells who has grown the pool.
+  static thread_local int growths;
+  static std::atomic<int> all_growths;
+  const auto count = [](uint32_t, const char *line, void *) {
+    if (std::strstr(line, "grew")) growths++, all_growths++;
+  };
+  const auto await_rest = [] {
+    for (int before = -1; std::exchange(before, all_growths) != all_growths;) std::this_thread::sleep_for(150ms);
+  };
+  OK(pinned_set_log_callback(count, nullptr));
+  for (int i = 0; i < 400; i++) blocks.push_back(pool.acquire(64 * KiB));
+  for (char *block : std::exchange(blocks, {})) pool.release(block);
+  await_rest(), growths = 0;
+  for (int i = 0; i < 16; i++) {
+    blocks.push_back(pool.acquire(2 * MiB));
+    if (i % 4 == 0) await_rest();
+  }
+  CHECK_EQ(growths, 0);
+  for (char *block : blocks) pool.release(block);
+}
+
+TEST(a_spare_holds_whole_blocks_of_the_longest_size_in_use, ANY) {
+  const Pool pool([](auto &it) { it.flags = PINNED_DEVICE_MAP, it.spare_bytes = 16 * MiB; });
+  await_idle(pool, 16 * MiB);
+  std::vector<char *> blocks;
+  for (int i = 0; i < 20; i++) {
+    CHECK(eventually([&] { return pool.stats().largest_free_bytes >= 2 * MiB + 300 * KiB; }));
+    blocks.push_back(pool.acquire(2 * MiB + 300 * KiB));
+  }
+  CHECK_EQ(pool.stats().misses, 0);
+  for (char *block : blocks) pool.release(block);
+}
+
+TEST(a_fragmented_pool_that_keeps_nothing_does_not_free_and_pin_its_spare_in_turn, MODERN) {
+  for (const size_t slot : {3 * MiB, size_t{0}}) {
+    const Pool pool(
+        [&](auto &it) { it.block_size = slot, it.keep_bytes = PINNED_KEEP_NONE, it.spare_bytes = 4 * MiB; });
+    std::vector<char *> blocks(32);
+    for (char *&block : blocks) block = pool.acquire(3 * MiB);
+    for (size_t i = 0; i < blocks.size(); i += 2) pool.release(blocks[i]);
+    CHECK(eventually([&] {
+      const uint64_t before = pool.stats().driver_ns;
+      return std::this_thread::sleep_for(100ms), pool.stats().driver_ns == before;
+    }));
+    for (size_t i = 1; i < blocks.size(); i += 2) pool.release(blocks[i]);
+  }
+}
+
+TEST(a_spare_makes_way_for_a_block_that_it_cannot_hold, ANY) {
+  for (const size_t slot : {MiB, size_t{0}}) {
+    const Pool pool([&](auto &it) {
+      it.block_size = slot, it.max_bytes = 64 * MiB, it.spare_bytes = 40 * MiB, it.flags = PINNED_SHAREABLE;
+    });
+    await_idle(pool, 40 * MiB);
+    pool.release(pool.acquire(60 * MiB));
+  }
+}
+
+TEST(a_spare_takes_what_the_process_limit_leaves, ANY) {
+  OK(pinned_set_limit(22 * MiB));
+  const Pool pool([](auto &it) { it.spare_bytes = 256 * MiB; });
+  await_idle(pool, 20 * MiB);
+}
+
+TEST(a_stuck_spare_thread_does_not_hold_up_another_pools_refusal, ANY) {
+  static std::atomic<bool> entered, refused;
+  OK(pinned_set_limit(16 * MiB));
+  const Pool other, stuck([](auto &it) {
+    it.flags = PINNED_TRANSPORT, it.spare_bytes = 8 * MiB;
+    it.region_callback = [](uint32_t, const pinned_descriptor_t *, void *) {
+      return entered = true, CHECK(eventually([] { return refused.load(); })), 0;
+    };
+  });
+  CHECK(eventually([] { return entered.load(); }));
+  void *block = nullptr;
+  REFUSED(pinned_pool_acquire(other, 12 * MiB, &block), OUT_OF_MEMORY, "pinned_set_limit");
+  refused = true;
 }

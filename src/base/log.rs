@@ -8,6 +8,7 @@ use crate::base::options;
 use crate::base::sync::Unpoisoned;
 use std::cell::RefCell;
 use std::io::Write;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
@@ -28,7 +29,8 @@ static SINK: RwLock<Option<Sink>> = RwLock::new(None);
 static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static QUEUE: RefCell<Vec<(Level, String)>> = const { RefCell::new(Vec::new()) };
+    // It has no destructor, since registering one takes the loader's lock. Every call leaves it empty.
+    static QUEUE: ManuallyDrop<RefCell<Vec<(Level, String)>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 pub fn set_sink(sink: Option<Sink>) {
@@ -71,7 +73,8 @@ pub fn info(line: std::fmt::Arguments<'_>) {
 }
 
 fn queue(level: Level, line: std::fmt::Arguments<'_>) {
-    if sink().is_some() && QUEUE.try_with(|queue| queue.borrow_mut().push((level, line.to_string()))).is_ok() {
+    if sink().is_some() {
+        QUEUE.with(|queue| queue.borrow_mut().push((level, line.to_string())));
         QUEUED.fetch_add(1, Relaxed);
     }
 }
@@ -86,7 +89,7 @@ pub fn flush() {
 
 #[cold]
 fn deliver() {
-    let lines = QUEUE.try_with(RefCell::take).unwrap_or_default();
+    let lines = QUEUE.with(|queue| queue.take());
     QUEUED.fetch_sub(lines.len(), Relaxed);
     for (level, line) in lines {
         if let Some(sink) = sink() {

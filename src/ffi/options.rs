@@ -78,15 +78,22 @@ pub struct pinned_pool_config_t {
     /// `pinned_pool_destroy`. A region whose blocks are then still in use, quarantined or in a graph is removed in a
     /// later `pinned_trim`.
     pub region_data: *mut c_void,
-    /// Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`, and collects the blocks
-    /// that the GPU has finished with. An acquire then calls the driver only if no idle range can hold it. Blocks in
-    /// threads' caches do not count as idle, and `keep_bytes` frees none of the spare. A request may get a cached block
-    /// that is up to 256 KiB longer.
+    /// Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`. An acquire then calls the
+    /// driver only if no idle range can hold it. The thread also collects the blocks that the GPU has finished with,
+    /// apart from those in a thread's cache, which that thread's next releases collect. Cached blocks do not count as
+    /// idle, and `keep_bytes` frees none of the spare. To avoid a lock, an acquire may return a cached block that is up
+    /// to 256 KiB larger than requested.
     ///
     /// The thread starts to pin when the pool is created; `initial_bytes` makes the creation wait for that much. After
-    /// a trim, an invalidate or a shortage of memory, it adds nothing until the pool is used again. It runs the region
-    /// and log callbacks for its own growths, and ends when the pool is closed. For CONTEXTS above it counts as a call
-    /// under way, except from a synchronize and a trim until the pool's next use. Default: no thread.
+    /// a trim or an invalidate it adds nothing until the next acquire, and after a shortage of memory not for a second
+    /// either. It runs the region and log callbacks for its own growths, and ends when the pool is closed.
+    ///
+    /// The thread may be inside the driver at any time. Before you reset a device or destroy a context, synchronize and
+    /// trim the pool, and do not use it until you have finished.
+    ///
+    /// An acquire or a reserve that would otherwise fail frees idle regions, and WAITS, as with `PINNED_DEVICE_MAP`. A
+    /// pool with `PINNED_TRANSPORT` cannot, so there a block that no region holds has to fit in what the spare leaves
+    /// of `max_bytes`. Default: no thread.
     pub spare_bytes: usize,
 }
 

@@ -54,8 +54,8 @@ pub unsafe extern "C" fn pinned_pool_create(
     }
 }
 
-/// Makes every waiting and later acquire fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits for the
-/// GPU.
+/// Makes every waiting and later acquire or reserve fail with `PINNED_ERR_CANCELLED`. Releases still work. Never waits
+/// for the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_close(pool: *mut pinned_pool_t) -> pinned_status_t {
     // SAFETY: `pool` is NULL or a live handle.
@@ -86,8 +86,8 @@ pub unsafe extern "C" fn pinned_pool_destroy(pool: *mut pinned_pool_t) -> pinned
 /// growth of the pool would deadlock, as when the callbacks of two pools acquire from each other.
 ///
 /// It blocks while the pool grows. It never waits for the GPU, except that it WAITS for running kernels to undo a
-/// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` also WAITS for
-/// them where it would otherwise fail, to free idle regions that stand in the way of growth.
+/// growth that fails, or is refused, after some of it was registered. A pool with `PINNED_DEVICE_MAP` or
+/// `spare_bytes` also WAITS for them where it would otherwise fail, to free idle regions that are in the way.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinned_pool_acquire(
     pool: *mut pinned_pool_t,
@@ -139,12 +139,13 @@ pub unsafe extern "C" fn pinned_pool_release(pool: *mut pinned_pool_t, ptr: *mut
 }
 
 /// Grows the pool until it holds `bytes`, counting what is in use. After that only a trim shrinks it below `bytes`;
-/// `keep_bytes` does not. It stops at the last whole page or slot within `max_bytes`, or for `PINNED_BACKING_MAPPED`
-/// the last 2 MiB.
+/// `keep_bytes` does not. More than `max_bytes` is `PINNED_ERR_TOO_LARGE`. Up to that, it stops at the last whole page
+/// or slot that fits, or for `PINNED_BACKING_MAPPED` the last 2 MiB.
 ///
 /// It commits the memory in steps, so other threads can acquire from the first step while the rest is pinned. There is
 /// only one step where the memory has to be one region: with `PINNED_SHAREABLE` or `PINNED_TRANSPORT`, and for
 /// registered or host-alloc memory in a pool of mixed sizes. After a failure it frees the steps that are still idle.
+/// `pinned_pool_close` ends it after the present step with `PINNED_ERR_CANCELLED`, and the pool keeps those steps.
 ///
 /// Inside a callback it fails with `PINNED_ERR_INVALID_ARGUMENT` instead of deadlocking, as `pinned_pool_acquire` does.
 ///

@@ -84,6 +84,18 @@ impl Heap {
         Self { slot_len: NonZeroUsize::new(slot_len), ..Self::default() }
     }
 
+    /// Counts blocks of `slot_len` from now on.
+    pub fn set_slot_len(&mut self, slot_len: usize) {
+        self.slot_len = NonZeroUsize::new(slot_len);
+        self.free_slots = self.free_extents(slot_len).map(|Extent(id)| self.node(id).len / slot_len).sum();
+    }
+
+    /// The length of the blocks that [`Self::free_slots`] counts, or 0.
+    #[inline]
+    pub fn slot_len(&self) -> usize {
+        self.slot_len.map_or(0, NonZeroUsize::get)
+    }
+
     /// Adds a span as one taken extent, for the caller to free or vacate.
     pub fn add_span(&mut self, range: Range<usize>) -> Extent {
         Extent(self.new_node(range, NONE, NONE))

@@ -17,7 +17,7 @@ pub struct Need {
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     pub(super) gap: u32,
-    pub start: usize,
+    pub(super) start: usize,
     /// The bytes to add.
     pub len: usize,
     /// Whether its claim keeps the neighbours even if other requests could use them.

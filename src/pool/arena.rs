@@ -83,6 +83,14 @@ impl Arena {
         &self.heap
     }
 
+    /// Makes the heap count how many blocks of `len` bytes it could serve, unless it counts longer ones.
+    #[inline]
+    pub fn count_blocks_of(&mut self, len: usize) {
+        if len > self.heap.slot_len() {
+            self.heap.set_slot_len(len);
+        }
+    }
+
     pub fn regions(&self) -> impl Iterator<Item = &Region> {
         self.regions.values()
     }
@@ -290,8 +298,14 @@ impl Arena {
     /// Takes out idle regions whose release does, or does not, wait. Each hole goes to [`Self::forget`] or
     /// [`Self::restore`].
     pub fn detach(&mut self, quota: Quota, waits: bool) -> Vec<(Hole, Region)> {
-        let idle = self.idle_regions(waits);
+        self.detach_where(quota, waits, |_| true)
+    }
+
+    /// The same, among the regions whose start is `allowed`.
+    pub fn detach_where(&mut self, quota: Quota, waits: bool, allowed: impl Fn(usize) -> bool) -> Vec<(Hole, Region)> {
+        let mut idle = self.idle_regions(waits);
         let (count, range) = (idle.len(), |idle: &IdleRegion| idle.range.clone());
+        idle.retain(|idle| allowed(idle.range.start));
         let mut chosen =
             if waits { shrink::choose_regions(idle, range, quota) } else { shrink::choose_pieces(idle, range, quota) };
         self.maybe_idle[usize::from(waits)] = chosen.len() < count;

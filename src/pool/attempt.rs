@@ -16,6 +16,7 @@ use super::resize::{self, RECHECK_PERIOD};
 use super::resizes::ResizeKind;
 use super::shortage::{Relief, Shortage};
 use super::shrink;
+use super::spare::PAUSE_AFTER_SHORTAGE;
 use super::state::PoolState;
 use crate::base::bookkeeping;
 use crate::base::error::{Error, Result, error};
@@ -284,9 +285,12 @@ impl<'a> Attempt<'a> {
         if waits {
             idle += state.arenas.sum(|arena| arena.idle_region_bytes(true));
         }
-        exhaustion::may_trade(state, &self.fit)
-            && (1..=idle).contains(&lacking)
-            && shrink::give_back_idle(self.pool, state, lacking, waits).logged() > 0
+        if !exhaustion::may_trade(state, &self.fit) || !(1..=idle).contains(&lacking) {
+            return false;
+        }
+        // The spare thread would otherwise take the room.
+        state.spare.suspend(PAUSE_AFTER_SHORTAGE);
+        shrink::give_back_idle(self.pool, state, lacking, waits).logged() > 0
     }
 
     fn may_unpin(&self, state: &PoolState) -> bool {

@@ -100,11 +100,6 @@ impl Config {
             "max_bytes is less than one page; memory is pinned in units of {page} bytes"
         );
         let mut wanted = vec![("initial_bytes", self.initial_bytes)];
-        ensure!(
-            self.spare_bytes <= MAX_SIZE,
-            InvalidArgument,
-            "spare_bytes is more than any machine has; check how it was computed"
-        );
         if let Some(slots) = self.slots {
             let Slots { size, initial, max, .. } = slots;
             ensure!(initial <= max, InvalidArgument, "initial_blocks is {initial}, above max_blocks of {max}");
@@ -121,6 +116,13 @@ impl Config {
             let room = if what == "initial_bytes" { self.max_bytes.unwrap_or(limit) } else { limit };
             ensure!(bytes <= room, InvalidArgument, "{what} needs {bytes} bytes, and max_bytes leaves room for {room}");
         }
+        ensure!(
+            self.spare_bytes <= MAX_SIZE
+                && self.spare_bytes.min(limit).min(self.all_slots_bytes()) <= os::headroom::installed(),
+            InvalidArgument,
+            "spare_bytes is {}, which is more than this machine has; check how it was computed",
+            Bytes(self.spare_bytes)
+        );
         Ok(())
     }
 
@@ -146,9 +148,10 @@ impl Config {
         if self.check && self.max_bytes.is_none() { self.round_size(class::UNIT) } else { 0 }
     }
 
-    /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions.
+    /// Whether an acquire that would otherwise fail may wait for running kernels, to give back idle regions. A spare
+    /// could otherwise fill the limit with regions that are too short for a request.
     pub fn acquire_may_unpin(&self) -> bool {
-        self.spec.device_map && !self.spec.transport
+        (self.spec.device_map || self.spare_bytes > 0) && !self.spec.transport
     }
 
     /// Whether calls other than a trim may unpin its idle regions. A region counts toward `max_bytes` until it is

@@ -118,12 +118,14 @@ pub fn error(shared: &Shared, state: &PoolState, fit: &Fit, has_timeout: bool) -
     let trimmable = state.arenas.sum(|arena| arena.idle_region_bytes(true));
     let trim_helps = trimmable > 0 && cost <= shared.room() + trimmable;
     let trim = if trim_helps { format!(", trim the pool to free {},", Bytes(trimmable)) } else { String::new() };
+    let outside = if fit.oversize { " outside the slots" } else { "" };
     error!(
         Exhausted,
-        "{} of {} is held, {} of it in use{parts}, and the largest free block is {}; {remedy}{trim} or raise max_bytes",
+        "{} of {} is held, {} of it in use{parts}, and the largest free block{outside} is {}; \
+         {remedy}{trim} or raise max_bytes",
         Bytes(shared.held.level()),
         Bytes(shared.config.limit()),
         Bytes(state.arenas.carved().bytes - pending.pending_bytes - pending.quarantined_bytes),
-        Bytes(state.arenas.main().heap().largest_free())
+        Bytes(state.arenas.serving(fit.oversize).heap().largest_free())
     )
 }

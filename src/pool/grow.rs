@@ -158,7 +158,7 @@ fn commit(pool: &Pool, state: &mut PoolState, arena: ArenaId, regions: Vec<Regio
     let bytes = regions.iter().map(|region| region.range().len()).sum();
     log::info(format_args!("{pool} grew by {} of {} memory", Bytes(bytes), regions[0].info().backing.name()));
     pool.shared.held.raise(bytes);
-    state.history.grown = state.history.grown.wrapping_add(bytes);
+    state.history.last_growth = Some(regions[0].range().start..regions[0].range().start + bytes);
     state.history.least_carved = usize::MAX;
     for region in regions {
         state.arenas.get(arena).add(region);

@@ -7,7 +7,6 @@ use super::state::Status;
 use super::{resize, shrink};
 use crate::fence;
 use crate::region::{Region, RegionInfo};
-use std::time::Duration;
 
 /// Makes sure that no memory which the pool holds now is handed out again.
 pub fn invalidate(pool: &Pool) {
@@ -43,7 +42,7 @@ pub fn destroy(pool: &Pool) {
 /// Waits for the spare thread of a closed pool to end, unless this is called from a callback that it waits for.
 fn end_spare_thread(pool: &Pool, state: &mut Guard) {
     let Some(thread) = state.spare.take_thread() else { return };
-    if resize::suspend_spare_thread(pool, state, Duration::ZERO) && !thread.is_current() {
+    if resize::suspend_spare_thread(pool, state) && !thread.is_current() {
         state.unlocked(|| drop(thread));
     } else {
         thread.detach();
@@ -53,7 +52,7 @@ fn end_spare_thread(pool: &Pool, state: &mut Guard) {
 /// Retires the arenas, and gives back their idle regions. Returns whether the pool had regions whose release waits, in
 /// which case the caller expects a wait.
 fn retire(pool: &Pool, state: &mut Guard) -> bool {
-    resize::suspend_spare_thread(pool, state, Duration::ZERO);
+    resize::suspend_spare_thread(pool, state);
     state.flush_caches(&pool.shared);
     state.arenas.retire_all();
     state.history.floor = 0;

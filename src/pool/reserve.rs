@@ -11,10 +11,11 @@ use super::resizes::ResizeKind;
 use super::shortage::{Relief, Shortage};
 use super::state::PoolState;
 use super::{resize, shrink};
-use crate::base::error::{Error, Kind, Result, ensure, error};
+use crate::base::error::{Kind, Result, ensure, error};
 use crate::base::units::{Bytes, round_down};
 use crate::block::ArenaId;
 use crate::region::budget;
+use std::ops::Range;
 use std::time::Duration;
 
 /// Grows until the pool holds `bytes`.
@@ -30,16 +31,27 @@ pub fn reserve_initial(pool: &Pool) -> Result<()> {
 fn run(pool: &Pool, bytes: usize, in_steps: bool) -> Result<()> {
     let outcome = check(pool, bytes).and_then(|()| {
         let mut state = pool.lock();
-        let mut reserve = Reserve::new(pool, &state, bytes, in_steps);
-        reserve.run(&mut state).inspect_err(|error| reserve.undo(&mut state, error))
+        state.history.reserves += 1;
+        let outcome = Reserve::new(pool, &state, bytes, in_steps).run(&mut state);
+        state.history.reserves -= 1;
+        if outcome.is_ok() {
+            let reserved = bytes.next_multiple_of(state.source.granule()).min(state.arenas.main().held());
+            state.history.floor = state.history.floor.max(reserved);
+        }
+        shrink::shrink(pool, &mut state);
+        outcome
     });
     outcome.map_err(|error| error.during(format_args!("{pool} cannot reserve {}", Bytes(bytes))))
 }
 
 fn check(pool: &Pool, bytes: usize) -> Result<()> {
     check_size(bytes)?;
-    let most = pool.config().max_bytes.unwrap_or(usize::MAX).min(pool.config().all_slots_bytes());
-    ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise max_bytes or max_blocks");
+    let config = pool.config();
+    for (setting, most) in
+        [("max_bytes", config.max_bytes.unwrap_or(usize::MAX)), ("max_blocks", config.all_slots_bytes())]
+    {
+        ensure!(bytes <= most, TooLarge, "it holds {most} bytes at most; raise {setting}");
+    }
     Ok(())
 }
 
@@ -52,10 +64,8 @@ struct Reserve<'a> {
     /// The main arena. After an invalidate, the reserve starts again in the new one.
     arena: ArenaId,
     /// What the steps so far have added to it.
+    steps: Vec<Range<usize>>,
     added: usize,
-    /// Where the last step ended, if it was in place.
-    end: Option<usize>,
-    floor_before: usize,
     shortage: Shortage,
 }
 
@@ -63,32 +73,33 @@ impl<'a> Reserve<'a> {
     fn new(pool: &'a Pool, state: &PoolState, bytes: usize, in_steps: bool) -> Self {
         let main = state.arenas.main();
         let purpose = if main.held() == 0 { Purpose::FirstReserve } else { Purpose::LaterReserve };
-        let (arena, floor_before, shortage) = (main.id(), state.history.floor, Shortage::default());
-        Self { pool, bytes, in_steps, purpose, arena, added: 0, end: None, floor_before, shortage }
+        let (steps, shortage) = Default::default();
+        Self { pool, bytes, in_steps, purpose, arena: main.id(), steps, added: 0, shortage }
     }
 
-    fn run(&mut self, state: &mut Guard) -> Result<()> {
+    fn run(mut self, state: &mut Guard) -> Result<()> {
         // A reserve that the budget refuses must fail before it has pinned anything, and so is asked for whole.
         let missing = self.missing(state);
         self.in_steps = self.in_steps && missing > 0 && missing <= state.unlocked(budget::room);
         loop {
             state.check_open()?;
             if state.arenas.main().id() != self.arena {
-                *self = Self::new(self.pool, state, self.bytes, self.in_steps);
+                self = Self::new(self.pool, state, self.bytes, self.in_steps);
             }
-            let missing = self.missing(state);
-            if missing == 0 {
-                self.raise_floor(state);
-                shrink::shrink(self.pool, state);
+            if self.missing(state) == 0 {
                 return Ok(());
-            }
-            if self.added > 0 {
-                resize::yield_to_acquires(self.pool, state);
             }
             if state.resizes.any(ResizeKind::Ordinary) {
                 resize::wait(self.pool, state, Duration::MAX)?;
-            } else if state.arenas.main().id() == self.arena {
-                self.step(state)?;
+            } else if !self.in_steps {
+                self.grow_whole(state)?;
+            } else if let Err(error) = self.grow_by_a_step(state) {
+                shrink::give_back_ranges(self.pool, state, &self.steps);
+                if error.kind() != Kind::OutOfMemory {
+                    return Err(error);
+                }
+                // Only a request for the whole can tell whether the other pools' idle memory would be enough.
+                self = Self::new(self.pool, state, self.bytes, false);
             }
         }
     }
@@ -101,54 +112,46 @@ impl<'a> Reserve<'a> {
         self.bytes.min(reachable).saturating_sub(state.arenas.main().held().max(self.added))
     }
 
-    fn step(&mut self, state: &mut Guard) -> Result<()> {
-        let (shared, config) = (&self.pool.shared, self.pool.config());
-        let missing = self.missing(state);
-        if missing == 0 {
-            return Ok(());
-        }
-        let bytes = missing.next_multiple_of(config.growth_unit()).min(shared.room()).max(missing);
-        let demand = Demand::Ahead(Ahead { bytes, purpose: self.purpose, follows: self.end });
-        let snapshot = state.snapshot(shared, demand);
-        let Some(whole) = growth::plan(&snapshot) else {
+    /// Plans a growth by all that is missing.
+    fn plan(&self, state: &PoolState) -> Result<(Demand, Growth)> {
+        let (shared, missing) = (&self.pool.shared, self.missing(state));
+        let bytes = missing.next_multiple_of(self.pool.config().growth_unit()).min(shared.room()).max(missing);
+        let follows = self.steps.last().map(|step| step.end);
+        let demand = Demand::Ahead(Ahead { bytes, purpose: self.purpose, follows });
+        let Some(growth) = growth::plan(&state.snapshot(shared, demand)) else {
             let other = Bytes(shared.held.level() - state.arenas.main().held());
             return Err(error!(
                 Exhausted,
                 "oversize or invalidated blocks hold {other} of max_bytes; release them and trim"
             ));
         };
-        let growth = if self.in_steps { growth::reserve_step(&snapshot, whole, self.added) } else { whole };
-        let allowed = if config.acquire_may_unpin() { Relief::WithWaiting } else { Relief::WithoutWaiting };
-        let grown = state.history.grown;
-        match grow::grow_or_relieve(self.pool, state, (demand, growth), &mut self.shortage, allowed)? {
-            Outcome::OutOfMemory(error) => return Err(error),
-            Outcome::Relieved => {}
-            Outcome::Grew => {
-                self.added += state.history.grown.wrapping_sub(grown);
-                self.end = if let Growth::InPlace(plan) = growth { Some(plan.start + plan.len) } else { None };
-                if self.added > 0 {
-                    self.raise_floor(state);
-                }
-            }
+        Ok((demand, growth))
+    }
+
+    fn grow_whole(&mut self, state: &mut Guard) -> Result<()> {
+        let may_unpin = self.pool.config().acquire_may_unpin();
+        let (plan, allowed) = (self.plan(state)?, if may_unpin { Relief::WithWaiting } else { Relief::WithoutWaiting });
+        match grow::grow_or_relieve(self.pool, state, plan, &mut self.shortage, allowed)? {
+            Outcome::OutOfMemory(error) => Err(error),
+            Outcome::Grew | Outcome::Relieved => Ok(()),
+        }
+    }
+
+    fn grow_by_a_step(&mut self, state: &mut Guard) -> Result<()> {
+        let (demand, whole) = self.plan(state)?;
+        let step = growth::reserve_step(&state.snapshot(&self.pool.shared, demand), whole, self.added);
+        state.history.last_growth = None;
+        grow::grow(self.pool, state, demand, step).map_err(|error| match self.added {
+            0 => error,
+            added => error.during(format_args!("in the step after {}", Bytes(added))),
+        })?;
+        if let Some(range) = state.history.last_growth.take() {
+            self.added += range.len();
+            self.steps.push(range);
+        }
+        if self.missing(state) > 0 {
+            resize::yield_to_acquires(self.pool, state);
         }
         Ok(())
-    }
-
-    /// Protects what has been reserved so far from `keep_bytes`.
-    fn raise_floor(&self, state: &mut PoolState) {
-        let reserved = self.bytes.next_multiple_of(state.source.granule()).min(state.arenas.main().held());
-        state.history.floor = state.history.floor.max(reserved);
-    }
-
-    /// After a failure, gives back as much as the steps have added, if that is idle.
-    fn undo(&self, state: &mut Guard, error: &Error) {
-        // A closed pool keeps its memory until it is destroyed.
-        if self.added == 0 || error.kind() == Kind::Cancelled {
-            return;
-        }
-        state.history.floor = state.history.floor.min(self.floor_before);
-        state.flush_caches(&self.pool.shared);
-        let waits = self.end.is_none() && state.arenas.main().has_regions(true);
-        shrink::give_back_idle(self.pool, state, self.added, waits).logged();
     }
 }

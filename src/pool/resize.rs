@@ -4,7 +4,7 @@
 
 use super::instance::{Guard, Pool};
 use super::resizes::{Deadlock, ResizeKind, Waiting};
-use super::spare::Activity;
+use super::spare::{Activity, PAUSE_AFTER_SHORTAGE};
 use super::state::PoolState;
 use crate::base::error::{Result, error};
 use crate::fence::Deadline;
@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 /// Nothing notifies a waiting thread when a block is cached, the GPU moves on or a resize begins. It looks this often.
 pub const RECHECK_PERIOD: Duration = Duration::from_millis(2);
+/// A step of the spare thread takes less than this, unless something holds it up.
+const SPARE_STEP_TIME: Duration = Duration::from_millis(50);
 
 /// Runs `work` with the lock released, listed among the pool's resizes.
 pub fn run_unlocked<R>(pool: &Pool, state: &mut Guard, kind: ResizeKind, work: impl FnOnce() -> R) -> R {
@@ -43,15 +45,26 @@ pub fn yield_to_acquires(pool: &Pool, state: &mut Guard) {
     }
 }
 
-/// Makes the spare thread add no memory until the first acquire that comes at least `pause` from now. It also waits for
-/// the thread's present step, unless that would deadlock. Returns whether the thread is then out of the driver.
-pub fn suspend_spare_thread(pool: &Pool, state: &mut Guard, pause: Duration) -> bool {
+/// Makes the spare thread add no memory until the next acquire, and waits for its present step unless that would
+/// deadlock. Returns whether the thread is then out of the driver.
+pub fn suspend_spare_thread(pool: &Pool, state: &mut Guard) -> bool {
+    suspend_and_wait(pool, state, Duration::ZERO, Duration::MAX)
+}
+
+/// The same when the process is out of memory. The caller is an acquire of any pool, and so does not wait for a step
+/// that is held up by a callback or by the GPU.
+pub fn suspend_spare_thread_in_a_shortage(pool: &Pool, state: &mut Guard) {
+    suspend_and_wait(pool, state, PAUSE_AFTER_SHORTAGE, SPARE_STEP_TIME);
+}
+
+fn suspend_and_wait(pool: &Pool, state: &mut Guard, pause: Duration, timeout: Duration) -> bool {
+    let deadline = Deadline::after(timeout);
     loop {
         state.spare.suspend(pause);
         if state.spare.activity() != Activity::Working {
             return true;
         }
-        if wait(pool, state, RECHECK_PERIOD).is_err() {
+        if deadline.left().is_none() || wait(pool, state, RECHECK_PERIOD).is_err() {
             return false;
         }
     }

@@ -14,7 +14,7 @@ use super::spare::PAUSE_AFTER_SHORTAGE;
 use crate::base::log;
 use crate::base::units::Bytes;
 use crate::region::Region;
-use std::time::Duration;
+use std::ops::Range;
 
 /// Gives back what the pool is not meant to keep, as far as that needs no wait for the GPU. It ends each locked
 /// acquire and release.
@@ -60,11 +60,13 @@ pub fn trim(pool: &Pool, keep: usize) -> Released {
     let mut state = pool.lock();
     let mut released = trim_locked(pool, &mut state, keep);
     released.add(do_upkeep(pool, &mut state, true));
+    // The thread may have begun to poll the blocks that came out of the caches.
+    resize::suspend_spare_thread(pool, &mut state);
     released
 }
 
 pub fn trim_locked(pool: &Pool, state: &mut Guard, keep: usize) -> Released {
-    resize::suspend_spare_thread(pool, state, Duration::ZERO);
+    resize::suspend_spare_thread(pool, state);
     let mut released = Released::default();
     for waits in [false, true] {
         make_all_idle_memory_free(pool, state);
@@ -104,7 +106,7 @@ fn do_upkeep(pool: &Pool, state: &mut Guard, may_wait: bool) -> Released {
 /// Under memory pressure: gives back all idle memory that needs no wait for the GPU.
 pub fn give_back_all_idle(pool: &Pool) {
     let mut state = pool.lock();
-    resize::suspend_spare_thread(pool, &mut state, PAUSE_AFTER_SHORTAGE);
+    resize::suspend_spare_thread_in_a_shortage(pool, &mut state);
     make_all_idle_memory_free(pool, &mut state);
     give_back_idle(pool, &mut state, usize::MAX, false).logged();
 }
@@ -138,6 +140,18 @@ fn make_all_idle_memory_free(pool: &Pool, state: &mut Guard) {
 pub fn give_back_idle(pool: &Pool, state: &mut Guard, bytes: usize, waits: bool) -> Released {
     let detached = state.arenas.detach(bytes, waits);
     give_back_regions(pool, state, detached, waits)
+}
+
+/// Gives back the idle regions of the main arena that start in one of `ranges`, unless they were reserved. It may wait
+/// for the GPU.
+pub fn give_back_ranges(pool: &Pool, state: &mut Guard, ranges: &[Range<usize>]) {
+    state.flush_caches(&pool.shared);
+    for waits in [false, true] {
+        let quota = state.usage(&pool.shared).above_floor();
+        let is_in_ranges = |start| ranges.iter().any(|range| range.contains(&start));
+        let detached = state.arenas.serving_mut(false).detach_where(quota, waits, is_in_ranges);
+        give_back_regions(pool, state, detached, waits).logged();
+    }
 }
 
 #[inline]

@@ -9,11 +9,11 @@ use super::resizes::ResizeKind;
 use super::shrink::shrink;
 use super::spare::{Activity, PAUSE_AFTER_SHORTAGE, POLL_PERIOD};
 use super::state::Status;
-use crate::base::error::{Error, Result, error};
+use crate::base::error::{Error, Kind, Result, error};
 use crate::base::log;
 use crate::fence;
 use crate::os::spawn::Thread;
-use crate::os::{exit, thread};
+use crate::os::{HUGE_PAGE, exit, thread};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,8 @@ pub fn start(pool: &Arc<Pool>) -> Result<()> {
 struct SpareThread<'a> {
     pool: &'a Pool,
     last_work: Instant,
+    /// The longest step to try. It is halved each time that the process's budget refuses one.
+    longest_step: usize,
     /// Whether the last growth failed. Only the first of several failures is logged.
     is_failing: bool,
 }
@@ -53,7 +55,7 @@ impl Drop for SpareThread<'_> {
 
 impl<'a> SpareThread<'a> {
     fn new(pool: &'a Pool) -> Self {
-        Self { pool, last_work: Instant::now(), is_failing: false }
+        Self { pool, last_work: Instant::now(), longest_step: usize::MAX, is_failing: false }
     }
 
     fn run(mut self) {
@@ -76,6 +78,12 @@ impl<'a> SpareThread<'a> {
                 self.sleep(&mut state);
             }
         }
+        // The process is exiting, so nobody will join this thread.
+        if state.status == Status::Open
+            && let Some(thread) = state.spare.take_thread()
+        {
+            thread.detach();
+        }
     }
 
     fn collect(&mut self, state: &mut Guard) {
@@ -94,15 +102,18 @@ impl<'a> SpareThread<'a> {
         shrink(self.pool, state);
     }
 
-    /// Takes one step toward `spare_bytes`. Returns whether it did.
+    /// Tries one step toward `spare_bytes`. Returns whether the next may follow at once.
     fn grow(&mut self, state: &mut Guard) -> bool {
         let shared = &self.pool.shared;
         let missing = state.missing_spare(shared);
+        if missing == 0 {
+            self.longest_step = usize::MAX;
+        }
         if missing == 0 || state.status != Status::Open || state.resizes.any(ResizeKind::Ordinary) {
             return false;
         }
         let ahead = |bytes| Demand::Ahead(Ahead::new(bytes, Purpose::Spare));
-        let bytes = growth::spare_step(&state.snapshot(shared, ahead(missing)));
+        let bytes = growth::spare_step(&state.snapshot(shared, ahead(missing)), self.longest_step);
         let Some(growth) = growth::plan(&state.snapshot(shared, ahead(bytes))) else {
             // What `max_bytes` leaves is less than a unit of the backing.
             state.spare.suspend(PAUSE_AFTER_SHORTAGE);
@@ -110,6 +121,7 @@ impl<'a> SpareThread<'a> {
         };
         match grow::grow(self.pool, state, ahead(bytes), growth) {
             Ok(()) => (self.last_work, self.is_failing) = (Instant::now(), false),
+            Err(error) if self.try_a_shorter_step(&error, bytes) => return true,
             Err(error) => self.give_up(state, error),
         }
         state.serve_waiters(shared);
@@ -117,7 +129,14 @@ impl<'a> SpareThread<'a> {
         !self.is_failing
     }
 
+    /// Returns whether a shorter step may succeed where one of `bytes` has failed with `error`.
+    fn try_a_shorter_step(&mut self, error: &Error, bytes: usize) -> bool {
+        self.longest_step = self.longest_step.min(bytes) / 2;
+        error.kind() == Kind::OutOfMemory && !error.is_from_driver() && self.longest_step >= HUGE_PAGE
+    }
+
     fn give_up(&mut self, state: &mut Guard, error: Error) {
+        self.longest_step = usize::MAX;
         state.spare.suspend(PAUSE_AFTER_SHORTAGE);
         if !std::mem::replace(&mut self.is_failing, true) {
             log::failure(&error.during(format_args!("{} cannot keep its spare_bytes idle", self.pool)));

@@ -16,13 +16,14 @@ use super::wait_queue::WaitQueue;
 use crate::base::error::{Result, ensure};
 use crate::base::options;
 use crate::base::stats::Stats;
-use crate::base::units::MIB;
+use crate::base::units::{MIB, round_down};
 use crate::block::checks::Accessible;
 use crate::block::{Block, Owner};
 use crate::cache::{CacheOwner, CacheSet, ThreadCache};
 use crate::driver;
 use crate::fence::{self, Poll, ReclaimQueue, Uses};
 use crate::region::{Backing, Source};
+use std::ops::Range;
 use std::sync::Weak;
 use std::time::Duration;
 
@@ -45,8 +46,10 @@ pub enum Status {
 pub struct History {
     /// What was reserved.
     pub floor: usize,
-    /// All that was ever added. It wraps.
-    pub grown: usize,
+    /// How many reserves are under way. Meanwhile the pool keeps everything.
+    pub reserves: usize,
+    /// The addresses that the latest growth added.
+    pub last_growth: Option<Range<usize>>,
     /// The length of the block that the pool last added a region for.
     pub previous_block: usize,
     /// How often a flush has stood in for a growth since the last trim.
@@ -86,7 +89,14 @@ impl PoolState {
             resizes: Resizes::default(),
             spare: Spare::default(),
             source,
-            history: History { floor: 0, grown: 0, previous_block: 0, flushes_for_growth: 0, least_carved: usize::MAX },
+            history: History {
+                floor: 0,
+                reserves: 0,
+                last_growth: None,
+                previous_block: 0,
+                flushes_for_growth: 0,
+                least_carved: usize::MAX,
+            },
             counts: Stats::default(),
             status: Status::Open,
             reported_upkeep: Upkeep::None,
@@ -161,7 +171,13 @@ impl PoolState {
         }
         shared.in_use.raise(block.len());
         self.counts.count_served(size);
-        self.spare.note_acquire();
+        if self.spare.is_running() {
+            self.spare.note_acquire();
+            // Ranges that are too short for the pool's blocks must not pass for a spare.
+            if shared.config.slots.is_none() && block.len() <= shared.config.spare_bytes {
+                self.arenas.serving_mut(false).count_blocks_of(block.len());
+            }
+        }
         block.hand_out(size)
     }
 
@@ -275,19 +291,42 @@ impl PoolState {
     /// The input of the shrink policy.
     #[inline]
     pub fn usage(&self, shared: &Shared) -> Usage {
-        let main = self.arenas.main();
+        let (config, main) = (&shared.config, self.arenas.main());
+        let keep = if self.history.reserves > 0 { Keep::Everything } else { config.keep };
         let idle = main.heap().free_bytes() + self.caches.transfer_bytes();
-        let (keep, floor) = (shared.config.keep, self.history.floor);
-        let spare = if self.spare.is_running() { shared.config.spare_bytes } else { 0 };
-        Usage { keep, held: main.attached(), idle, floor, spare, spare_step: shared.config.least_spare_step() }
+        let usage =
+            Usage { keep, held: main.attached(), idle, floor: self.history.floor, spare: 0, spare_overshoot: 0 };
+        if !self.spare.is_running() {
+            return usage;
+        }
+        // A step is rounded up to blocks and to granules, and may complete a block at each of its ends.
+        let spare_overshoot = config.least_spare_step() + 3 * main.heap().slot_len() + self.source.granule();
+        Usage { idle: self.spare_in_whole_blocks(shared), spare: config.spare_bytes, spare_overshoot, ..usage }
+    }
+
+    /// The idle bytes that could be served as slots, or as blocks of the longest size that the spare provides for.
+    #[inline]
+    fn spare_in_whole_blocks(&self, shared: &Shared) -> usize {
+        let heap = self.arenas.main().heap();
+        match (shared.config.slots, heap.slot_len()) {
+            (Some(_), len) => heap.free_slots() * len + self.caches.transfer_bytes(),
+            (None, 0) => heap.free_bytes(),
+            (None, len) => heap.free_slots() * len,
+        }
     }
 
     /// The idle bytes that the spare thread has to add, as far as the pool's limits allow.
     #[inline]
     pub fn missing_spare(&self, shared: &Shared) -> usize {
         let (config, main) = (&shared.config, self.arenas.main());
-        let free = config.slots.map_or(main.heap().free_bytes(), |slots| main.heap().free_slots() * slots.len());
-        let missing = config.spare_bytes.saturating_sub(free + self.caches.transfer_bytes());
+        let (wanted, whole) = (config.spare_bytes, self.spare_in_whole_blocks(shared));
+        let missing = match config.slots {
+            Some(_) => wanted.saturating_sub(whole),
+            None => {
+                let wanted_whole = round_down(wanted, main.heap().slot_len().max(1));
+                wanted_whole.saturating_sub(whole).max(wanted.saturating_sub(main.heap().free_bytes()))
+            }
+        };
         if missing == 0 || self.spare.is_suspended() {
             return 0;
         }

@@ -121,19 +121,16 @@ fn slots_in_whole_pages(len: usize, page: usize) -> usize {
     len.saturating_mul(page >> len.trailing_zeros().min(page.trailing_zeros()))
 }
 
-/// How much the spare thread adds next, where the demand is what the pool lacks.
-pub fn spare_step(pool: &Snapshot) -> usize {
+/// How much the spare thread adds next, where the demand is what the pool lacks. It adds about `allowed` bytes at most.
+pub fn spare_step(pool: &Snapshot, allowed: usize) -> usize {
     let Snapshot { config, memory, .. } = *pool;
-    let wanted = pool.demand.len().clamp(config.least_spare_step(), CHUNK.max(config.least_spare_step()));
-    let most = spare_room(config, pool.held, pool.room, memory.page);
-    let step = wanted.max(memory.least_step).min(most);
-    if config.slots.is_some() {
-        step.next_multiple_of(config.growth_unit())
-    } else if step >= memory.granule {
-        round_down(step, memory.granule)
-    } else {
-        step
+    let wanted = pool.demand.len().min(CHUNK).max(config.least_spare_step()).max(memory.least_step).min(allowed);
+    let mut step = wanted.next_multiple_of(pool.heap.slot_len().max(1));
+    let mut most = spare_room(config, pool.held, pool.room, memory.page);
+    if config.slots.is_none() && most >= memory.granule {
+        (step, most) = (step.next_multiple_of(memory.granule), round_down(most, memory.granule));
     }
+    step.min(most)
 }
 
 /// The most that the spare thread may add to a main arena of `held` bytes, where `max_bytes` leaves `room`.

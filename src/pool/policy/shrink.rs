@@ -14,13 +14,13 @@ pub struct Usage {
     pub keep: Keep,
     /// What it holds that is not already being given back.
     pub held: usize,
-    /// The part of that which is free or in the transfer cache.
+    /// The part of that which is free or in the transfer cache. With a spare, only what counts toward that.
     pub idle: usize,
     /// What was reserved. Only a trim, or memory pressure, takes the pool below it.
     pub floor: usize,
-    /// The idle bytes that the spare thread provides, and how far one of its steps may exceed them.
+    /// The idle bytes that the spare thread provides, and the most by which a step of its may exceed them.
     pub spare: usize,
-    pub spare_step: usize,
+    pub spare_overshoot: usize,
 }
 
 /// How much to give back. Regions go whole, so the result may be more than is `wanted`, but not more than `most`.
@@ -51,7 +51,7 @@ impl Usage {
         };
         let mut most = self.above_floor().most;
         if self.spare > 0 {
-            kept = kept.max(self.spare + self.spare_step);
+            kept = kept.max(self.spare + self.spare_overshoot);
             most = most.min(self.idle.saturating_sub(self.spare));
         }
         Quota { wanted: self.idle.saturating_sub(kept).min(most).saturating_sub(tolerated), most }
@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_pool_keeps_its_setting_and_what_was_reserved() {
-        let usage = Usage { keep: Keep::Bytes(10), held: 100, idle: 70, floor: 0, spare: 0, spare_step: 5 };
+        let usage = Usage { keep: Keep::Bytes(10), held: 100, idle: 70, floor: 0, spare: 0, spare_overshoot: 5 };
         assert_eq!(usage.excess(false).wanted, 60);
         assert_eq!(Usage { floor: 80, ..usage }.excess(false), Quota { wanted: 20, most: 20 });
         assert_eq!(Usage { keep: Keep::Everything, ..usage }.excess(false).wanted, 0);
