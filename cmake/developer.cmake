@@ -94,8 +94,10 @@ else()
       "WORK=${out}/compatibility" "JOBS=${PINNED_JOBS}" "CARGO=${PINNED_CARGO}"
       "CARGO_TARGET_DIR=${PINNED_CARGO_TARGET_DIR}" bash "${script}")
   endforeach()
-  add_task(compatibility ${commands})
-  add_dependencies(compatibility package sim)
+  if(releases)
+    add_task(compatibility ${commands})
+    add_dependencies(compatibility package sim)
+  endif()
 
   foreach(name conan numpy pip nixl rmm safetensors torch-headers)
     add_task(${name} COMMAND ${fetch} ${name})
