@@ -28,10 +28,10 @@ reword() {
 # was built against the release. Only the version's numbers are today's, since tests compare them with the library's.
 make_mixed_prefix() {
   rm -rf "$work/prefix" && cp -a "$PREFIX" "$work/prefix"
-  rm -r "$work/prefix/include" && cp -a "$release/include" "$work/prefix/include"
   grep -E '^#define PINNED_VERSION_(MAJOR|MINOR|PATCH) ' "$PREFIX/include/pinned.h" | while read -r _ name number; do
-    sed -i "s/^#define $name .*/#define $name $number/" "$work/prefix/include/pinned.h"
+    sed -i "s/^#define $name .*/#define $name $number/" "$release/include/pinned.h"
   done
+  rm -r "$work/prefix/include" && cp -a "$release/include" "$work/prefix/include"
 }
 
 # Builds a CMake project of the release: build_project FOLDER BUILD PREFIX [OPTION...]
