@@ -5,7 +5,7 @@
 use super::copier::Copier;
 use super::entry::call;
 use crate::base::error::Result;
-use crate::copy::{FileAccess, Route};
+use crate::copy::{self, FileAccess, Route};
 
 /// A copier's limits and use, as in [`pinned_copier_stats_t`](crate::ffi::pinned_copier_stats_t). The fields of type
 /// `u64` never decrease.
@@ -46,29 +46,33 @@ pub struct CopierStats {
     pub gpu: usize,
 }
 
+impl CopierStats {
+    pub(crate) fn of(copier: &copy::Copier) -> Self {
+        let report = copier.report();
+        Self {
+            staging_bytes: report.staging_bytes,
+            staging_in_use_bytes: report.staging.in_use,
+            staging_quarantined_bytes: report.staging.quarantined,
+            peak_staging_bytes: report.staging.peak,
+            direct_bytes: report.bytes[Route::Direct as usize],
+            batched_bytes: report.bytes[Route::Batched as usize],
+            gathered_bytes: report.bytes[Route::Gathered as usize],
+            staged_bytes: report.bytes[Route::Staged as usize],
+            pageable_bytes: report.bytes[Route::Pageable as usize],
+            file_bytes: report.file_bytes[FileAccess::Read as usize],
+            written_file_bytes: report.file_bytes[FileAccess::Write as usize],
+            waits: report.waits,
+            out_of_range_ids: copier.out_of_range_ids(),
+            threads: report.threads,
+            has_kernel: report.has_kernel,
+            gpu: report.gpu as usize,
+        }
+    }
+}
+
 impl Copier {
     /// Returns its limits, and how many bytes took each route. It never waits for the GPU.
     pub fn stats(&self) -> Result<CopierStats> {
-        call(|| {
-            let report = self.0.report();
-            Ok(CopierStats {
-                staging_bytes: report.staging_bytes,
-                staging_in_use_bytes: report.staging.in_use,
-                staging_quarantined_bytes: report.staging.quarantined,
-                peak_staging_bytes: report.staging.peak,
-                direct_bytes: report.bytes[Route::Direct as usize],
-                batched_bytes: report.bytes[Route::Batched as usize],
-                gathered_bytes: report.bytes[Route::Gathered as usize],
-                staged_bytes: report.bytes[Route::Staged as usize],
-                pageable_bytes: report.bytes[Route::Pageable as usize],
-                file_bytes: report.file_bytes[FileAccess::Read as usize],
-                written_file_bytes: report.file_bytes[FileAccess::Write as usize],
-                waits: report.waits,
-                out_of_range_ids: self.0.out_of_range_ids(),
-                threads: report.threads,
-                has_kernel: report.has_kernel,
-                gpu: report.gpu as usize,
-            })
-        })
+        call(|| Ok(CopierStats::of(&self.0)))
     }
 }

@@ -6,8 +6,9 @@ use super::flags::{self, Flags, nonzero};
 use super::guard;
 use super::status::pinned_status_t;
 use super::streams::pinned_stream_t;
+use crate::api::CopierStats;
 use crate::base::error::{Result, ensure, error};
-use crate::copy::{Config, Copier, Copy2d, FileAccess, Route};
+use crate::copy::{Config, Copier, Copy2d};
 use crate::driver::{Direction, Stream};
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -118,26 +119,26 @@ impl_extensible!(pinned_copier_stats_t, 112);
 
 impl pinned_copier_stats_t {
     fn new(copier: &Copier) -> Self {
-        let report = copier.report();
+        let stats = CopierStats::of(copier);
         Self {
             struct_size: size_of::<Self>(),
-            staging_bytes: report.staging_bytes as u64,
-            staging_in_use_bytes: report.staging.in_use as u64,
-            staging_quarantined_bytes: report.staging.quarantined as u64,
-            peak_staging_bytes: report.staging.peak as u64,
-            direct_bytes: report.bytes[Route::Direct as usize],
-            batched_bytes: report.bytes[Route::Batched as usize],
-            gathered_bytes: report.bytes[Route::Gathered as usize],
-            staged_bytes: report.bytes[Route::Staged as usize],
-            pageable_bytes: report.bytes[Route::Pageable as usize],
-            file_bytes: report.file_bytes[FileAccess::Read as usize],
-            waits: report.waits,
-            threads: report.threads as u32,
-            flags: if report.has_kernel { 0 } else { PINNED_NO_KERNEL },
-            gpu: report.gpu,
+            staging_bytes: stats.staging_bytes as u64,
+            staging_in_use_bytes: stats.staging_in_use_bytes as u64,
+            staging_quarantined_bytes: stats.staging_quarantined_bytes as u64,
+            peak_staging_bytes: stats.peak_staging_bytes as u64,
+            direct_bytes: stats.direct_bytes,
+            batched_bytes: stats.batched_bytes,
+            gathered_bytes: stats.gathered_bytes,
+            staged_bytes: stats.staged_bytes,
+            pageable_bytes: stats.pageable_bytes,
+            file_bytes: stats.file_bytes,
+            waits: stats.waits,
+            threads: stats.threads as u32,
+            flags: if stats.has_kernel { 0 } else { PINNED_NO_KERNEL },
+            gpu: stats.gpu as i32,
             reserved: 0,
-            out_of_range_ids: copier.out_of_range_ids(),
-            written_file_bytes: report.file_bytes[FileAccess::Write as usize],
+            out_of_range_ids: stats.out_of_range_ids,
+            written_file_bytes: stats.written_file_bytes,
         }
     }
 }
