@@ -28,14 +28,17 @@ pub fn check_block_size(block_size: Option<usize>, size: usize) -> Result<()> {
     Ok(())
 }
 
+/// Returns the fewest blocks that make up whole pages. A page size is a power of two.
+pub fn blocks_in_whole_pages(block_size: usize, page: usize) -> usize {
+    page >> block_size.trailing_zeros().min(page.trailing_zeros())
+}
+
 /// Returns as many blocks as fit in [`CHUNK`]. Chunks that share no page register a little faster, so up to half of the
 /// blocks are given up to end on a huge page, or else on a base page.
 fn blocks_per_chunk(block_size: usize) -> usize {
     let most = (CHUNK / block_size).max(1);
     for page in [HUGE_PAGE, os::page_size()] {
-        // The fewest blocks that make up whole pages. A page size is a power of two.
-        let period = page >> block_size.trailing_zeros().min(page.trailing_zeros());
-        let count = round_down(most, period);
+        let count = round_down(most, blocks_in_whole_pages(block_size, page));
         if 2 * count >= most {
             return count;
         }

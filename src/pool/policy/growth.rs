@@ -5,7 +5,7 @@ use super::snapshot::{Ahead, Demand, Policy, Snapshot};
 use crate::base::units::{GIB, MIB, round_down};
 use crate::heap::{self, Need};
 use crate::pool::config::Config;
-use crate::region::chunks::CHUNK;
+use crate::region::chunks::{CHUNK, blocks_in_whole_pages};
 use crate::region::{Backing, Shape};
 
 /// Free blocks merge only within one reservation of addresses, so a pool reserves this many times what it needs.
@@ -107,18 +107,13 @@ pub fn reserve_step(pool: &Snapshot, whole: Growth, done: usize) -> Growth {
         // Regions never merge, so only slots can be divided among several. Each region that is shared costs a
         // descriptor, or an exchange with every peer.
         (Growth::Region(plan), Some(slots)) if !config.spec.shareable && !config.spec.transport => {
-            let whole_pages = slots_in_whole_pages(slots.len(), pool.memory.page);
+            let whole_pages = slots.len().saturating_mul(blocks_in_whole_pages(slots.len(), pool.memory.page));
             let bytes = round_down((3 * done).clamp(FIRST_RESERVE_STEP, LARGEST_RESERVE_STEP), whole_pages);
             let demand = Demand::Ahead(Ahead { bytes: bytes.max(whole_pages).min(ahead.bytes), ..ahead });
             plan_region(&Snapshot { demand, ..*pool }, plan.backing).unwrap_or(whole)
         }
         _ => whole,
     }
-}
-
-/// The bytes of the fewest slots of `len` bytes that fill whole pages. A page size is a power of two.
-fn slots_in_whole_pages(len: usize, page: usize) -> usize {
-    len.saturating_mul(page >> len.trailing_zeros().min(page.trailing_zeros()))
 }
 
 /// How much the spare thread adds next, where the demand is what the pool lacks. It adds about `allowed` bytes at most.
