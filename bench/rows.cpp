@@ -38,10 +38,9 @@ void large() {
 void on_streams() {
   const auto pool = warm_pairs<PinnedPool, true>(), alloc = warm_pairs<PinnedAlloc, true>(),
              driver = warm_pairs<DriverPool, true>();
-  const auto plain = measure_torch("stream", pool.size()),
-             helped = measure_torch("stream", pool.size(), background_threads);
+  const auto best = best_of_torch("stream", pool.size());
   for (size_t i = 0; i < pool.size(); i++) {
-    const double torch = std::fmin(plain[i], helped[i]);
+    const double torch = best[i];
     start_pair_line("Acquire and release on a stream", i);
     const double slower = std::max(pool[i], alloc[i]);
     std::printf(" pool %5.0f  pinned_alloc %5.0f  PyTorch %6.0f (%4.1fx)  driver's pool %6.0f (%4.1fx)\n", pool[i],

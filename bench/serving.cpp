@@ -7,14 +7,6 @@
 
 namespace {
 
-// PyTorch's better figures, with and without its background thread.
-std::vector<double> best_of_torch(const std::string &row, size_t count) {
-  std::vector<double> best = measure_torch(row, count);
-  const std::vector<double> helped = measure_torch(row, count, background_threads);
-  for (size_t i = 0; i < count; i++) best[i] = std::fmin(best[i], helped[i]);
-  return best;
-}
-
 void print_serving(const char *name, const std::vector<double> &it) {
   std::printf("  %-19s acquire %.2f / %.1f / %.0f us  release %.1f us  %.1f s  %.0f wrong words  peak held %.0f, %.0f  "
               "resident %.0f, %.0f MiB\n",
