@@ -603,8 +603,8 @@ typedef struct pinned_pool_config_t {
    * Starts a thread that keeps this many bytes idle, within `max_bytes` and `max_blocks`. An acquire then calls the
    * driver only if no idle range can hold it. The thread also collects the blocks that the GPU has finished with,
    * apart from those in a thread's cache, which that thread's next releases collect. Cached blocks do not count as
-   * idle, and `keep_bytes` frees none of the spare. To avoid a lock, an acquire may return a cached block that is up
-   * to 256 KiB larger than requested.
+   * idle, and `keep_bytes` frees none of the spare. So that more acquires find a cached block, a block may take up
+   * to 256 KiB more than requested.
    *
    * The thread starts to pin when the pool is created; `initial_bytes` makes the creation wait for that much. After
    * a trim or an invalidate it adds nothing until the next acquire, and after a shortage of memory not for a second

@@ -354,6 +354,20 @@ TEST(a_fragmented_pool_that_keeps_nothing_does_not_free_and_pin_its_spare_in_tur
   }
 }
 
+TEST(with_a_spare_a_cached_block_serves_its_whole_class_unless_blocks_have_to_fit_in_max_bytes, ANY) {
+  const Pool unlimited([](auto &it) { it.spare_bytes = 4 * MiB; });
+  for (const size_t size : {16 * KiB, 64 * KiB, MiB}) {
+    char *shortest = unlimited.acquire(size + 1), *neighbour = unlimited.acquire(size + 1);
+    unlimited.release(shortest);
+    CHECK(unlimited.acquire(size + size / 4) == shortest);
+    unlimited.release(shortest), unlimited.release(neighbour);
+  }
+  const Pool limited([](auto &it) { it.initial_bytes = it.max_bytes = 4 * MiB, it.spare_bytes = MiB; });
+  std::vector<char *> blocks(4 * MiB / (68 * KiB));
+  for (char *&block : blocks) block = limited.acquire(68 * KiB);
+  for (char *block : blocks) limited.release(block);
+}
+
 TEST(a_spare_makes_way_for_a_block_that_it_cannot_hold, ANY) {
   for (const size_t slot : {MiB, size_t{0}}) {
     const Pool pool([&](auto &it) {

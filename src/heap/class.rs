@@ -32,15 +32,29 @@ pub fn align_up(address: usize, alignment: usize) -> usize {
 /// The class of a size that is not zero. Sizes above [`LARGEST`] fall in the last class.
 #[inline(always)]
 pub fn of(size: usize) -> usize {
-    static CLASSES: [u8; LARGEST / UNIT] = {
-        let (mut classes, mut units) = ([0; LARGEST / UNIT], 0);
-        while units < classes.len() {
-            classes[units] = of_len(block_len((units + 1) * UNIT)) as u8;
-            units += 1;
+    static CLASSES: [u8; len_index(LARGEST) + 1] = {
+        let (mut classes, mut len) = ([0; _], UNIT);
+        while len <= LARGEST {
+            classes[len_index(len)] = of_len(len) as u8;
+            len = block_len(len + 1);
         }
         classes
     };
-    CLASSES[(size.wrapping_sub(1) / UNIT).min(CLASSES.len() - 1)] as usize % COUNT
+    CLASSES[len_index(size).min(CLASSES.len() - 1)] as usize % COUNT
+}
+
+/// Numbers the lengths that [`block_len`] gives, from 0. The table of classes is then short enough to stay in cache.
+#[inline(always)]
+const fn len_index(size: usize) -> usize {
+    let last = size.wrapping_sub(1);
+    let (in_units, in_io_units) = (last / UNIT, IO_UNIT / UNIT - 1 + last / IO_UNIT);
+    if in_units < in_io_units { in_units } else { in_io_units }
+}
+
+/// The longest length in the class of `len`, which is a block's length of at most [`LARGEST`].
+#[inline]
+pub fn longest_len(len: usize) -> usize {
+    if len <= IO_UNIT { len } else { align_up(len, 1 << ((len - 1).ilog2() - 2)) }
 }
 
 /// One class for each length up to [`IO_UNIT`], then four for each doubling.
@@ -66,11 +80,21 @@ mod tests {
         for size in (1..=LARGEST).step_by(61) {
             let len = block_len(size);
             assert!(len >= size && len - size < IO_UNIT && len.is_multiple_of(alignment(size)));
+            assert_eq!(of(size), of_len(len), "{size}");
             let first = &mut smallest[of(size)];
             if *first == 0 {
                 *first = len;
             }
             assert!(len <= *first + *first / 4 && alignment(len) == alignment(*first), "{len} and {first}");
+        }
+    }
+
+    #[test]
+    fn the_longest_length_of_a_class_is_the_last_before_the_next_class() {
+        for len in (1..LARGEST).step_by(61).map(block_len) {
+            let longest = longest_len(len);
+            assert!(longest >= len && longest == block_len(longest), "{len}");
+            assert!(of_len(longest) == of_len(len) && of_len(block_len(longest + 1)) > of_len(len), "{len}");
         }
     }
 }

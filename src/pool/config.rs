@@ -12,6 +12,8 @@ use crate::region::chunks::CHUNK;
 
 /// The most that one thread's cache holds, unless two slots are more.
 const THREAD_CACHE_BYTES: usize = 16 * MIB;
+/// Above this length a class spans more than a cached block may exceed a request by.
+const LONGEST_FILLED: usize = 2 * MIB;
 
 /// How much idle memory a pool keeps without being trimmed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -246,10 +248,20 @@ impl Config {
         size.wrapping_add(mask) & !mask
     }
 
+    /// Whether a block of `len` bytes is cut to its class's longest length, so that once cached it serves the whole
+    /// class. A pool with `spare_bytes` prefers that to the memory, unless its blocks have to fit in `max_bytes`.
+    #[inline]
+    fn fills_its_class(&self, len: usize) -> bool {
+        self.spare_bytes > 0 && self.slots.is_none() && self.max_bytes.is_none() && !self.check && len <= LONGEST_FILLED
+    }
+
     /// The block for a checked request of at least one byte.
     pub fn fit(&self, request: &Request) -> Result<Fit> {
         let cached = self.cached_size(request.size);
-        let len = class::block_len(cached.unwrap_or(request.size) + self.guard());
+        let mut len = class::block_len(cached.unwrap_or(request.size) + self.guard());
+        if self.fills_its_class(len) {
+            len = class::longest_len(len);
+        }
         let natural = class::alignment(len);
         let oversize = self.slots.is_some() && cached.is_none();
         if oversize && let Some(slots) = self.slots {
