@@ -164,31 +164,49 @@ TEST(a_call_is_one_launch_whose_cost_does_not_grow_with_the_planes, SIM) {
   OK(pinned_free(host));
 }
 
-TEST(the_hosts_end_may_span_chunks_and_the_slots_of_a_pool, CUDA) {
-  constexpr size_t slot = 64 * KiB, slots = 8, size = slots * slot;
-  CHECK(cu::use_gpu());
+namespace spanning {
+
+constexpr size_t slot = 64 * KiB, slots = 8, size = slots * slot;
+
+void check_round_trips(char *host) {
   const Lane lane;
+  static uint64_t seed = 0;
+  for (uint32_t flags : {0u, uint32_t{PINNED_NO_KERNEL}})
+    for (size_t planes : {1, 16}) {
+      const Copier copier([&](auto &config) { config.flags = flags; });
+      const Layout layout(copier, block_major(host, on_gpu(lane), planes, slot / planes, slots), slots, slots);
+      const Ids order = planes == 1 ? first_ids(slots) : Ids{7, 5, 3, 1, 0, 2, 4, 6};
+      fill(host, size, ++seed), OK(layout.upload(order, first_ids(slots), lane));
+      CU(StreamSynchronize(lane.stream));
+      std::memset(host, 0, size), OK(layout.download(order, first_ids(slots), lane));
+      CU(StreamSynchronize(lane.stream));
+      CHECK(holds(host, size, seed));
+    }
+}
+
+void check_registrations_that_meet_at(size_t seam) {
+  char *host = map_untouched(size);
+  OK(pinned_register(host, seam, 0)), OK(pinned_register(host + seam, size - seam, 0));
+  check_round_trips(host);
+  OK(pinned_unregister(host)), OK(pinned_unregister(host + seam));
+}
+
+TEST(the_hosts_end_may_span_chunks_and_the_slots_of_a_pool, CUDA) {
+  CHECK(cu::use_gpu());
   const Pool pool([](auto &config) { config.block_size = slot, config.initial_blocks = config.max_blocks = slots; });
   std::vector<char *> all(slots);
   for (char *&it : all) it = pool.acquire(slot);
-  char *registered = map_untouched(size);
-  OK(pinned_register(registered, slot + 100, 0)), OK(pinned_register(registered + slot + 100, size - slot - 100, 0));
-  uint64_t seed = 0;
-  for (uint32_t flags : {0u, uint32_t{PINNED_NO_KERNEL}})
-    for (char *host : {*std::min_element(all.begin(), all.end()), registered})
-      for (size_t planes : {1, 16}) {
-        const Copier copier([&](auto &config) { config.flags = flags; });
-        const Layout layout(copier, block_major(host, on_gpu(lane), planes, slot / planes, slots), slots, slots);
-        const Ids order = planes == 1 ? first_ids(slots) : Ids{7, 5, 3, 1, 0, 2, 4, 6};
-        fill(host, size, ++seed), OK(layout.upload(order, first_ids(slots), lane));
-        CU(StreamSynchronize(lane.stream));
-        std::memset(host, 0, size), OK(layout.download(order, first_ids(slots), lane));
-        CU(StreamSynchronize(lane.stream));
-        CHECK(holds(host, size, seed));
-      }
+  check_round_trips(*std::min_element(all.begin(), all.end()));
   for (char *it : all) pool.release(it);
-  OK(pinned_unregister(registered)), OK(pinned_unregister(registered + slot + 100));
+  check_registrations_that_meet_at(slot + 96);
 }
+
+TEST(two_registrations_may_meet_inside_one_load_of_the_kernel, CUDA) {
+  CHECK(cu::use_gpu());
+  check_registrations_that_meet_at(slot + 100);
+}
+
+} // namespace spanning
 
 TEST(read_only_host_memory_allows_only_uploads, CUDA) {
   const Copier copier;

@@ -77,6 +77,8 @@ foreach(name
     caches_stay_reachable_where_membarrier_is_refused
     a_child_forked_before_first_use_works_fully
     frees_from_destructors_and_atexit_with_copies_pending_are_silent
+    a_process_exits_only_once_the_spare_thread_has_left_the_driver
+    another_ranks_mapped_memory_counts_until_that_rank_ends
     another_process_maps_and_pins_a_pools_blocks
     killed_processes_leave_nothing_behind)
   leave_out(compute-sanitizer ${name} "it starts CUDA in a forked child, which then hangs")
@@ -85,7 +87,15 @@ leave_out(compute-sanitizer each_thread_has_its_own_per_thread_stream
   "under the tool an event may pass a little after its stream")
 leave_out(compute-sanitizer a_recycled_stream_handle_does_not_answer_for_the_old_stream
   "the tool makes cuStreamDestroy wait for the stream's kernel")
-foreach(name a_block_used_on_several_streams_waits_for_the_last random_programs_agree_with_the_model)
+leave_out(compute-sanitizer two_registrations_may_meet_inside_one_load_of_the_kernel
+  "the tool reports a load that spans two registrations, though all its bytes are registered")
+foreach(name
+    a_block_used_on_several_streams_waits_for_the_last
+    a_caller_that_waits_never_yields_its_cpu
+    a_layout_is_destroyed_without_a_wait_and_its_memory_waits_for_every_stream
+    a_pool_finds_the_one_finished_stream_among_many_before_it_grows
+    blocks_that_are_freed_together_keep_their_own_uses_and_survive_a_bad_one
+    random_programs_agree_with_the_model)
   leave_out(compute-sanitizer ${name} "the tool runs one kernel at a time, so a stream that is held up stops the others")
 endforeach()
 
