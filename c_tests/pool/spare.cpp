@@ -368,6 +368,19 @@ TEST(with_a_spare_a_cached_block_serves_its_whole_class_unless_blocks_have_to_fi
   for (char *block : blocks) limited.release(block);
 }
 
+TEST(with_a_spare_a_block_takes_at_most_256_kib_more_than_requested, ANY) {
+  const Pool pool([](auto &it) { it.initial_bytes = 16 * MiB, it.spare_bytes = 4 * MiB; });
+  for (size_t size = 64 * KiB + 1; size < 3 * MiB; size += 64 * KiB)
+    for (const size_t more : {128 * KiB, 300 * KiB, 480 * KiB}) {
+      // The statistics flush the caches, so the longer block is the only one there.
+      CHECK_EQ(pool.stats().in_use_bytes, 0);
+      pool.release(pool.acquire(size + more));
+      char *block = pool.acquire(size);
+      CHECK_LE(pool.stats().in_use_bytes, size + 256 * KiB);
+      pool.release(block);
+    }
+}
+
 TEST(a_spare_makes_way_for_a_block_that_it_cannot_hold, ANY) {
   for (const size_t slot : {MiB, size_t{0}}) {
     const Pool pool([&](auto &it) {

@@ -79,7 +79,9 @@ fn acquire_local(pool: &Pool, size: usize, fit: &Fit) -> Option<usize> {
         return None;
     }
     if pool.config().spare_bytes > 0 {
-        return caches.with_local(|cache| cache.acquire_or_longer(size, fit.len, in_use))?;
+        // `fit.len` may be rounded up already, and a longer block's waste would add to that.
+        let needed = pool.config().cached_size(size)?;
+        return caches.with_local(|cache| cache.acquire_or_longer(size, needed, in_use))?;
     }
     let take = || caches.with_local(|cache| cache.acquire(size, fit.len, in_use))?;
     match take() {
