@@ -165,7 +165,7 @@ impl<'a> Attempt<'a> {
     fn search_or_wait_beside_resize(&mut self, state: &mut Guard) -> Result<()> {
         if !self.searched_beside_resize {
             self.searched_beside_resize = true;
-            if !state.spare.is_running() || self.pool.config().slots.is_some() {
+            if self.may_flush_below_the_limit(state) {
                 state.flush_caches(&self.pool.shared);
             }
             collect(self.pool, state, collect::ALL);
@@ -197,8 +197,7 @@ impl<'a> Attempt<'a> {
         // A fixed-slot pool adds no slot while one is idle.
         let must = cannot_grow || self.pool.config().slots.is_some();
         let is_cheaper = !self.fit.cacheable || state.history.flushes_for_growth < FLUSHES_BEFORE_GROWTH;
-        // A flush slows the next acquires of every thread, which a pool with `spare_bytes` is meant to keep fast.
-        let should = must || (is_cheaper && !state.spare.is_running());
+        let should = must || (is_cheaper && self.may_flush_below_the_limit(state));
         if !should || !state.flush_caches(&self.pool.shared) {
             return false;
         }
@@ -210,6 +209,11 @@ impl<'a> Attempt<'a> {
         }
         self.restart_polls();
         true
+    }
+
+    /// A flush slows the next acquires of every thread, which a pool with `spare_bytes` is meant to keep fast.
+    fn may_flush_below_the_limit(&self, state: &PoolState) -> bool {
+        !state.spare.is_running() || self.pool.config().slots.is_some()
     }
 
     /// Polls the next few streams, and at last all. So a block that is done is found after few queries, and the pool
