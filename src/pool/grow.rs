@@ -35,7 +35,7 @@ pub fn grow_or_relieve(
     allowed: Relief,
 ) -> Result<Outcome> {
     let error = match grow(pool, state, demand, growth) {
-        Ok(()) => return Ok(Outcome::Grew),
+        Ok(_) => return Ok(Outcome::Grew),
         Err(error) if error.kind() == Kind::OutOfMemory => error,
         Err(error) => return Err(error),
     };
@@ -60,19 +60,20 @@ fn grow_by_remainder(pool: &Pool, state: &mut Guard, demand: Demand) -> Result<b
 }
 
 /// Carries out `growth`, or failing that a growth of another backing. Success means that the heap is worth a new look.
-pub fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Result<()> {
+/// Returns the range of the memory that it added, if any.
+pub fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> Result<Option<Range<usize>>> {
     let (arena, usual) = (state.arenas.serving(demand.is_oversize()).id(), state.source.backing());
     let (backing, outcome) = match growth {
-        Growth::Addresses(needed) => (usual, add_addresses(pool, state, arena, demand, needed)),
-        Growth::InPlace(plan) => (usual, fill(pool, state, arena, plan)),
-        Growth::Region(plan) => (plan.backing, add_region(pool, state, arena, demand, plan)),
+        Growth::Addresses(needed) => (usual, add_addresses(pool, state, arena, demand, needed).map(|()| None)),
+        Growth::InPlace(plan) => (usual, fill(pool, state, arena, plan).map(Some)),
+        Growth::Region(plan) => (plan.backing, add_region(pool, state, arena, demand, plan).map(Some)),
     };
-    let Err(error) = outcome else { return Ok(()) };
+    let Err(error) = outcome else { return outcome };
 
     let plan_region = |state: &PoolState, backing| growth::plan_region(&state.snapshot(&pool.shared, demand), backing);
     if let Some(next) = state.source.step_down(backing, &error) {
         if state.source.backing() == next {
-            return Ok(());
+            return Ok(None);
         }
         if let Some(growth) = plan_region(state, next) {
             return grow(pool, state, demand, growth);
@@ -83,9 +84,9 @@ pub fn grow(pool: &Pool, state: &mut Guard, demand: Demand, growth: Growth) -> R
         && !demand.is_for(Purpose::Spare)
         && let Some(growth) = plan_region(state, Backing::Pageable)
     {
-        grow(pool, state, demand, growth)?;
+        let added = grow(pool, state, demand, growth)?;
         region::note_pageable(&error);
-        return Ok(());
+        return Ok(added);
     }
     Err(error)
 }
@@ -102,7 +103,7 @@ fn add_addresses(pool: &Pool, state: &mut Guard, arena: ArenaId, demand: Demand,
     Ok(())
 }
 
-fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Result<()> {
+fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Result<Range<usize>> {
     let source = state.source.clone();
     let (space, range) = state.arenas.get(arena).begin_fill(plan);
     let pieces = resize::run_unlocked(pool, state, Ordinary, move || -> Result<_> {
@@ -112,19 +113,23 @@ fn fill(pool: &Pool, state: &mut Guard, arena: ArenaId, plan: heap::Plan) -> Res
         Ok(pieces)
     });
     state.arenas.get(arena).end_fill(pieces.is_ok());
-    commit(pool, state, arena, pieces?);
-    Ok(())
+    Ok(commit(pool, state, arena, pieces?))
 }
 
-fn add_region(pool: &Pool, state: &mut Guard, arena: ArenaId, demand: Demand, plan: RegionPlan) -> Result<()> {
+fn add_region(
+    pool: &Pool,
+    state: &mut Guard,
+    arena: ArenaId,
+    demand: Demand,
+    plan: RegionPlan,
+) -> Result<Range<usize>> {
     let source = state.source.clone();
     let region = resize::run_unlocked(pool, state, Ordinary, || {
         pool.process.give_back_surplus(false);
         pin_with_slack(&source, plan)
     })?;
-    commit(pool, state, arena, vec![region]);
     state.history.previous_block = demand.len();
-    Ok(())
+    Ok(commit(pool, state, arena, vec![region]))
 }
 
 /// Pins the planned region, or the shorter one if memory is short.
@@ -154,13 +159,15 @@ pub fn prepare_for_blocks(range: &Range<usize>) -> Result<()> {
     block::prepare(range)
 }
 
-fn commit(pool: &Pool, state: &mut PoolState, arena: ArenaId, regions: Vec<Region>) {
+/// Adds regions that follow one another, and returns their range.
+fn commit(pool: &Pool, state: &mut PoolState, arena: ArenaId, regions: Vec<Region>) -> Range<usize> {
+    let start = regions[0].range().start;
     let bytes = regions.iter().map(|region| region.range().len()).sum();
     log::info(format_args!("{pool} grew by {} of {} memory", Bytes(bytes), regions[0].info().backing.name()));
     pool.shared.held.raise(bytes);
-    state.history.last_growth = Some(regions[0].range().start..regions[0].range().start + bytes);
     state.history.least_carved = usize::MAX;
     for region in regions {
         state.arenas.get(arena).add(region);
     }
+    start..start + bytes
 }

@@ -65,7 +65,6 @@ struct Reserve<'a> {
     arena: ArenaId,
     /// What the steps so far have added to it.
     steps: Vec<Range<usize>>,
-    added: usize,
     shortage: Shortage,
 }
 
@@ -74,7 +73,7 @@ impl<'a> Reserve<'a> {
         let main = state.arenas.main();
         let purpose = if main.held() == 0 { Purpose::FirstReserve } else { Purpose::LaterReserve };
         let (steps, shortage) = Default::default();
-        Self { pool, bytes, in_steps, purpose, arena: main.id(), steps, added: 0, shortage }
+        Self { pool, bytes, in_steps, purpose, arena: main.id(), steps, shortage }
     }
 
     fn run(mut self, state: &mut Guard) -> Result<()> {
@@ -109,7 +108,11 @@ impl<'a> Reserve<'a> {
         let (shared, config) = (&self.pool.shared, self.pool.config());
         let unit = growth::cost(&state.snapshot(shared, Demand::Ahead(Ahead::new(1, self.purpose))));
         let reachable = round_down(round_down(config.limit(), unit), config.growth_unit());
-        self.bytes.min(reachable).saturating_sub(state.arenas.main().held().max(self.added))
+        self.bytes.min(reachable).saturating_sub(state.arenas.main().held().max(self.added()))
+    }
+
+    fn added(&self) -> usize {
+        self.steps.iter().map(Range::len).sum()
     }
 
     /// Plans a growth by all that is missing.
@@ -139,16 +142,12 @@ impl<'a> Reserve<'a> {
 
     fn grow_by_a_step(&mut self, state: &mut Guard) -> Result<()> {
         let (demand, whole) = self.plan(state)?;
-        let step = growth::reserve_step(&state.snapshot(&self.pool.shared, demand), whole, self.added);
-        state.history.last_growth = None;
-        grow::grow(self.pool, state, demand, step).map_err(|error| match self.added {
+        let step = growth::reserve_step(&state.snapshot(&self.pool.shared, demand), whole, self.added());
+        let range = grow::grow(self.pool, state, demand, step).map_err(|error| match self.added() {
             0 => error,
             added => error.during(format_args!("in the step after {}", Bytes(added))),
         })?;
-        if let Some(range) = state.history.last_growth.take() {
-            self.added += range.len();
-            self.steps.push(range);
-        }
+        self.steps.extend(range);
         if self.missing(state) > 0 {
             resize::yield_to_acquires(self.pool, state);
         }

@@ -120,7 +120,7 @@ impl<'a> SpareThread<'a> {
             return false;
         };
         match grow::grow(self.pool, state, ahead(bytes), growth) {
-            Ok(()) => (self.last_work, self.is_failing) = (Instant::now(), false),
+            Ok(_) => (self.last_work, self.is_failing) = (Instant::now(), false),
             Err(error) if self.try_a_shorter_step(&error, bytes) => return true,
             Err(error) => self.give_up(state, error),
         }

@@ -23,7 +23,6 @@ use crate::cache::{CacheOwner, CacheSet, ThreadCache};
 use crate::driver;
 use crate::fence::{self, Poll, ReclaimQueue, Uses};
 use crate::region::{Backing, Source};
-use std::ops::Range;
 use std::sync::Weak;
 use std::time::Duration;
 
@@ -48,8 +47,6 @@ pub struct History {
     pub floor: usize,
     /// How many reserves are under way. Meanwhile the pool keeps everything.
     pub reserves: usize,
-    /// The addresses that the latest growth added.
-    pub last_growth: Option<Range<usize>>,
     /// The length of the block that the pool last added a region for.
     pub previous_block: usize,
     /// How often a flush has stood in for a growth since the last trim.
@@ -92,7 +89,6 @@ impl PoolState {
             history: History {
                 floor: 0,
                 reserves: 0,
-                last_growth: None,
                 previous_block: 0,
                 flushes_for_growth: 0,
                 least_carved: usize::MAX,
